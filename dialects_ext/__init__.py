@@ -1,0 +1,1 @@
+"""The MLIR bindings, the `fuse` dialect, and the form of a program."""

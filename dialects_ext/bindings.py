@@ -1,0 +1,82 @@
+"""The MLIR Python bindings, and the only module that takes them from jaxlib.
+
+jaxlib is the one wheel that ships the upstream bindings together with Triton's `tt` dialect.
+
+Two things kill the process instead of raising: erasing an op that has uses, and touching an op
+after its `Module` was collected. Use `erase`, and hold the module while you hold its ops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir._mlir_libs import _jax_mlir_ext
+from jaxlib.triton import dialect as tt
+
+from opt_fuse.dialects_ext.errors import SourceLine
+
+__all__ = [
+    "erase",
+    "ir",
+    "new_context",
+    "ops_in",
+    "passmanager",
+    "source_line",
+    "tt",
+    "walk",
+]
+
+
+def new_context() -> ir.Context:
+    """A context with every dialect that a program may hold. It serves one thread at a time."""
+    registry = ir.DialectRegistry()
+    _jax_mlir_ext.register_dialects(registry)
+    context = ir.Context()
+    context.append_dialect_registry(registry)
+    context.enable_multithreading(False)
+    tt.register_dialect(context)
+    context.load_all_available_dialects()
+    context.allow_unregistered_dialects = True
+    return context
+
+
+def ops_in(block: ir.Block) -> list[ir.Operation]:
+    """A block's ops as plain `Operation`s, whose `name` is never shadowed by a symbol's name."""
+    return [view.operation for view in block.operations]
+
+
+def walk(op: ir.Operation) -> Iterator[ir.Operation]:
+    """Every op nested in `op`, parents first, in program order."""
+    for region in op.regions:
+        for block in region.blocks:
+            for child in ops_in(block):
+                yield child
+                yield from walk(child)
+
+
+def erase(op: ir.Operation) -> None:
+    """Erase an op, raising where the bindings would abort."""
+    if any(True for result in op.results for _ in result.uses):
+        raise RuntimeError(f"cannot erase {op.name}: its results are still used")
+    op.erase()
+
+
+def source_line(location: ir.Location) -> SourceLine | None:
+    """The innermost file position in a location that is not inside Triton's own library."""
+    lines = list(_source_lines(location))
+    own = [line for line in lines if "/triton/language/" not in line.file]
+    return next(iter(own or lines), None)
+
+
+def _source_lines(location: ir.Location) -> Iterator[SourceLine]:
+    if isinstance(location, ir.FileLineColLoc):
+        yield SourceLine(location.filename, location.start_line, location.start_col)
+    elif isinstance(location, ir.NameLoc):
+        yield from _source_lines(location.child_loc)
+    elif isinstance(location, ir.CallSiteLoc):
+        yield from _source_lines(location.callee)
+        yield from _source_lines(location.caller)
+    elif isinstance(location, ir.FusedLoc):
+        for part in location.locations:
+            yield from _source_lines(part)

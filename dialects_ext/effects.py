@@ -1,0 +1,88 @@
+"""Which operands a host op may read and write."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.formats import is_pointer
+from opt_fuse.dialects_ext.host import VIEW_OPS, Launch
+
+
+@dataclass(frozen=True)
+class Effects:
+    """Operand positions. Each stands for the operand's whole storage, not just its view."""
+
+    reads: frozenset[int] = frozenset()
+    writes: frozenset[int] = frozenset()
+
+
+_READERS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather")
+_WRITERS = ("tt.store", "tt.descriptor_store", "tt.descriptor_scatter")
+_DERIVERS = (
+    *("tt.addptr", "tt.splat", "tt.unsplat", "tt.broadcast", "tt.expand_dims", "tt.reshape"),
+    *("tt.trans", "tt.bitcast", "tt.join", "tt.split", "tt.cat", "arith.select"),
+    *("tt.make_tensor_descriptor", "tt.make_tensor_ptr", "tt.advance"),
+)
+
+
+def effects_of(op: ir.Operation, kernels: Mapping[str, ir.Operation]) -> Effects:
+    """The effects of any op in a host function. One that declares none may touch everything."""
+    if op.name == "fuse.launch":
+        return kernel_effects(kernels[Launch(op).kernel_name])
+    if op.name in VIEW_OPS:
+        return Effects()
+    memory = [i for i, value in enumerate(op.operands) if isinstance(value.type, ir.MemRefType)]
+    if op.name == "func.return":
+        return Effects(reads=frozenset(memory))
+    return Effects(
+        frozenset(get_attribute(op, "reads", memory)),
+        frozenset(get_attribute(op, "writes", memory)),
+    )
+
+
+def kernel_effects(kernel: ir.Operation) -> Effects:
+    """Follow each pointer argument to the loads and stores that it can reach."""
+    reads, writes = set(), set()
+    for position, argument in enumerate(kernel.regions[0].blocks[0].arguments):
+        if is_pointer(argument.type) or "tensordesc" in str(argument.type):
+            read, written = _accesses(argument)
+            if read:
+                reads.add(position)
+            if written:
+                writes.add(position)
+    return Effects(frozenset(reads), frozenset(writes))
+
+
+def _accesses(pointer: ir.Value) -> tuple[bool, bool]:
+    read = written = False
+    seen, pending = {pointer}, [pointer]
+    while pending:
+        for use in pending.pop().uses:
+            op, position = use.owner.operation, use.operand_number
+            derived = _derived(op, position)
+            if derived is not None:
+                pending += [value for value in derived if value not in seen]
+                seen.update(derived)
+            elif op.name in _READERS and position == 0:
+                read = True
+            elif op.name in _WRITERS and position == 0:
+                written = True
+            else:
+                return True, True
+    return read, written
+
+
+def _derived(op: ir.Operation, position: int) -> list[ir.Value] | None:
+    """The values that carry on a pointer given to `op`, or None if `op` consumes it."""
+    if op.name in _DERIVERS:
+        return list(op.results)
+    if op.name == "scf.for":
+        return [op.results[position - 3], op.regions[0].blocks[0].arguments[position - 2]]
+    if op.name == "scf.yield" and (parent := op.parent.operation).name in ("scf.for", "scf.if"):
+        if parent.name == "scf.for":
+            return _derived(parent, position + 3)
+        return [parent.results[position]]
+    return None

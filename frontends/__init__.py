@@ -1,0 +1,1 @@
+"""Ways into a program: captured Triton launches, and StableHLO."""

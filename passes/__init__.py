@@ -1,0 +1,1 @@
+"""The pass framework, and one pass to a module."""

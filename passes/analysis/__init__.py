@@ -1,0 +1,1 @@
+"""Analyses: they return plain values and change no IR."""

@@ -1,0 +1,66 @@
+"""Passes: small frozen dataclasses whose fields are their options."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import ClassVar
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.host import HostFunction, kernels_of
+from opt_fuse.passes.remarks import Report
+
+
+class Policy(StrEnum):
+    """When to fuse."""
+
+    AUTO = "auto"
+    """Where the cost model expects a gain."""
+    ALWAYS = "always"
+    """Wherever it is legal."""
+    NEVER = "never"
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A rewrite of a module. Its docstring is its help, and its typed fields are its options.
+
+    A pass runs with the module's context and an unknown location entered.
+    """
+
+    name: ClassVar[str]
+
+    def apply(self, module: ir.Module, report: Report) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class HostPass(Pass):
+    """A pass over the host function. It does nothing to a file of kernels alone."""
+
+    def apply(self, module: ir.Module, report: Report) -> None:
+        if host := HostFunction.find(module):
+            self.run(host, report)
+
+    def run(self, host: HostFunction, report: Report) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class KernelPass(Pass):
+    """A pass that works inside each kernel."""
+
+    def apply(self, module: ir.Module, report: Report) -> None:
+        for kernel in kernels_of(module).values():
+            self.run(kernel, report)
+
+    def run(self, kernel: ir.Operation, report: Report) -> None:
+        raise NotImplementedError
+
+
+def target_name(op: ir.Operation) -> str:
+    """The target of the module around `op`. A pipeline settles it before the first pass."""
+    while op.parent is not None:
+        op = op.parent.operation
+    return str(get_attribute(op, "fuse.target", "h100"))

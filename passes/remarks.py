@@ -1,0 +1,84 @@
+"""What passes tell the user: remarks, counters, and the named reasons to refuse."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from opt_fuse.dialects_ext.bindings import ir, source_line
+from opt_fuse.dialects_ext.errors import SourceLine
+
+
+@dataclass(frozen=True)
+class Reason:
+    """A kind of refusal. Define each at module level, so that the reference page finds it."""
+
+    name: str
+    """Stable, for filters and scripts."""
+    meaning: str
+    remedy: str
+
+    def __call__(self, detail: str, op: ir.Operation | None = None) -> Refusal:
+        return Refusal(self, detail, source_line(op.location) if op is not None else None)
+
+
+class Refusal(Exception):
+    """An analysis could not prove a rewrite safe, so the code stays as it is."""
+
+    def __init__(self, reason: Reason, detail: str, where: SourceLine | None = None) -> None:
+        super().__init__(detail)
+        self.reason = reason
+        self.detail = detail
+        self.where = where
+
+
+@dataclass(frozen=True)
+class Remark:
+    """One thing that a pass did, declined to do, or wants known."""
+
+    kind: Literal["passed", "missed", "analysis"]
+    pass_name: str
+    name: str
+    message: str
+    where: SourceLine | None = None
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        place = f"{self.where}: " if self.where else ""
+        remedy = f". {self.remedy}" if self.remedy else ""
+        return f"{place}remark: {self.message}{remedy} [{self.pass_name}:{self.name}]"
+
+
+@dataclass
+class Report:
+    """Collects the remarks and counters of a pipeline, under the name of the running pass."""
+
+    remarks: list[Remark] = field(default_factory=list)
+    counters: Counter[tuple[str, str]] = field(default_factory=Counter)
+    pass_name: str = ""
+
+    def count(self, name: str, amount: int = 1) -> None:
+        self.counters[self.pass_name, name] += amount
+
+    def passed(self, op: ir.Operation, name: str, message: str) -> None:
+        """Say that a rewrite was made, and count it."""
+        self.count(name)
+        self.remarks.append(
+            Remark("passed", self.pass_name, name, message, source_line(op.location))
+        )
+
+    def note(self, op: ir.Operation, name: str, message: str) -> None:
+        self.remarks.append(
+            Remark("analysis", self.pass_name, name, message, source_line(op.location))
+        )
+
+    def missed(self, op: ir.Operation, refusal: Refusal, action: str = "") -> None:
+        """Say why `op` was left alone. `action` opens the message, as in "@k is not raised"."""
+        reason = refusal.reason
+        message = f"{action}: {refusal.detail}" if action else refusal.detail
+        where = refusal.where or source_line(op.location)
+        self.count(reason.name)
+        self.remarks.append(
+            Remark("missed", self.pass_name, reason.name, message, where, reason.remedy)
+        )

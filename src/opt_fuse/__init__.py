@@ -1,0 +1,1 @@
+"""Fewer, faster Triton kernels that give the same bits."""

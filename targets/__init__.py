@@ -1,0 +1,1 @@
+"""GPU descriptions, tiles, the cost model, and compiling through Triton."""
