@@ -214,7 +214,7 @@ class HostFunction:
                         value,
                     )
                 )
-        origins = {}
+        origins: dict[ir.Value, tuple[Storage, int]] = {}
         for members in sharing.values():
             start, alignment, root = min(members, key=lambda member: member[0])
             end = max(offset + _bytes_spanned(value) for offset, _, value in members)
