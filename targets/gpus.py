@@ -1,0 +1,200 @@
+"""The table of GPUs, and the files through which users add to it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.targets.architectures import ARCHITECTURES, Architecture
+
+DEFAULT_TARGET = "h100"
+FILE_VARIABLE = "OPT_FUSE_GPUS"
+"""The environment variable that names files of further GPUs, separated by colons."""
+FILE_VERSION = 1
+RATE_KINDS = ("float64", "float32", "tf32", "float16", "int8", "float8")
+"""The keys of `Gpu.teraops`. bfloat16 runs at float16's rate, and float32 means IEEE."""
+
+
+class UnknownTarget(OptFuseError, ValueError):
+    """A target that is not in the table, or a file of GPUs that cannot be used."""
+
+
+@dataclass(frozen=True, eq=False)
+class Gpu:
+    """A card. `gpu_named(gpu.name)` gives it back."""
+
+    name: str
+    arch: Architecture
+    cores: int
+    clock_ghz: float
+    terabytes_per_second: float
+    l2_mib: float
+    teraops: Mapping[str, float]
+    """Dense matrix rates, counting a multiply-add as two. A kind that is absent is emulated."""
+    pci_ids: tuple[int, ...] = ()
+    product: str = ""
+    """A pattern for the name that the driver reports."""
+
+    def triton_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        name = self.arch.name
+        arch = int(name.removeprefix("sm_")) if self.arch.backend == "cuda" else name
+        return GPUTarget(self.arch.backend, arch, self.arch.warp_size)
+
+    def with_cores(self, cores: int) -> Gpu:
+        """A partition of this card, or a cut-down model: everything scales with the cores."""
+        if cores == self.cores:
+            return self
+        share = cores / self.cores
+        return replace(
+            self,
+            name=f"{self.name.partition(':')[0]}:{cores}",
+            cores=cores,
+            terabytes_per_second=self.terabytes_per_second * share,
+            l2_mib=self.l2_mib * share,
+            teraops={kind: rate * share for kind, rate in self.teraops.items()},
+        )
+
+    def __repr__(self) -> str:
+        return f"gpu_named({self.name!r})"
+
+
+def _card(
+    name: str,
+    arch: str,
+    sizes: tuple[int, float, float, float],
+    rates: tuple[float, ...],
+    pci_ids: tuple[int, ...],
+    product: str = "",
+) -> Gpu:
+    teraops = {kind: rate for kind, rate in zip(RATE_KINDS, rates, strict=True) if rate}
+    return Gpu(name, ARCHITECTURES[arch], *sizes, teraops, pci_ids, product or name)
+
+
+# The sizes are cores, GHz, TB/s and MiB of L2, and the rates follow RATE_KINDS. NVIDIA's rows are
+# the SXM parts. mi250x is one of the card's two dies, as its driver presents it.
+# fmt: off
+GPUS: dict[str, Gpu] = {row.name: row for row in (
+    _card("a100", "sm_80", (108, 1.41, 2.04, 40), (19.5, 19.5, 156, 312, 624, 0),
+          (0x20B0, 0x20B2, 0x20B5, 0x20F1), "a100|a800"),
+    _card("l40s", "sm_89", (142, 2.52, 0.864, 96), (1.4, 91.6, 183, 362, 733, 733), (0x26B9,)),
+    _card("h100", "sm_90", (132, 1.83, 3.35, 50), (67, 67, 495, 989, 1979, 1979),
+          (0x2330, 0x2331, 0x2321), "h100|h800"),
+    _card("h200", "sm_90", (132, 1.83, 4.8, 50), (67, 67, 495, 989, 1979, 1979), (0x2335, 0x233B)),
+    _card("b200", "sm_100", (148, 1.85, 7.67, 126), (37, 75, 1112, 2225, 4450, 4450), (0x2901,)),
+    _card("mi250x", "gfx90a", (110, 1.7, 1.6, 8), (47.9, 47.9, 0, 191, 191, 0),
+          (0x7408, 0x740C), "mi250x?"),
+    _card("mi300x", "gfx942", (304, 2.1, 5.3, 32), (163, 163, 654, 1307, 2615, 2615),
+          (0x74A1, 0x74B5)),
+    _card("mi325x", "gfx942", (304, 2.1, 6.0, 32), (163, 163, 654, 1307, 2615, 2615),
+          (0x74A5, 0x74B9)),
+    _card("mi350x", "gfx950", (256, 2.2, 8.0, 32), (72, 144, 0, 2307, 4614, 4614),
+          (0x75A0, 0x75B0)),
+    _card("mi355x", "gfx950", (256, 2.4, 8.0, 32), (79, 157, 0, 2517, 5033, 5033),
+          (0x75A3, 0x75B3)),
+)}
+# fmt: on
+
+_added: dict[str, Gpu] = {}
+
+
+def known_gpus() -> dict[str, Gpu]:
+    """Every card by name: the table's, those in the files of `OPT_FUSE_GPUS`, and added ones."""
+    return GPUS | _gpus_in_files(os.environ.get(FILE_VARIABLE, "")) | _added
+
+
+def gpu_named(name: str) -> Gpu:
+    """A card by its name or architecture. `mi300x:38` is that card with 38 cores."""
+    base, colon, cores = str(name).lower().partition(":")
+    gpus = known_gpus()
+    if base in gpus:
+        gpu = gpus[base]
+    elif base in ARCHITECTURES:
+        gpu = _architecture_default(base)
+    else:
+        raise UnknownTarget(
+            f"unknown target {name!r}; the GPUs are {', '.join(gpus)}, "
+            f"and the architectures are {', '.join(ARCHITECTURES)}"
+        )
+    if not colon:
+        return gpu
+    if not re.fullmatch("[1-9][0-9]{0,3}", cores):
+        raise UnknownTarget(f"target {name!r}: a count of cores must follow the colon")
+    return _with_cores(gpu, int(cores))
+
+
+def present_gpu() -> Gpu | None:
+    """The GPU that this process would launch on, or None where there is none."""
+    from opt_fuse.targets.detection import detect
+
+    return detect()
+
+
+def add_gpus(path: str | os.PathLike[str]) -> list[Gpu]:
+    """Add the GPUs of a TOML file to the table, for this process."""
+    gpus = _read_gpus(Path(path))
+    _added.update(gpus)
+    return list(gpus.values())
+
+
+# Other caches are keyed on a Gpu's identity, so one name must keep giving one object.
+_with_cores = functools.cache(Gpu.with_cores)
+
+
+@functools.cache
+def _architecture_default(name: str) -> Gpu:
+    arch = ARCHITECTURES[name]
+    card = GPUS[arch.default_card]
+    return card if card.arch is arch else replace(card, name=name, arch=arch, pci_ids=())
+
+
+@functools.cache
+def _gpus_in_files(paths: str) -> dict[str, Gpu]:
+    files = [Path(path) for path in paths.split(os.pathsep) if path]
+    return {name: gpu for file in files for name, gpu in _read_gpus(file).items()}
+
+
+def _read_gpus(path: Path) -> dict[str, Gpu]:
+    import tomllib
+
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8"))
+        if document.pop("version", None) != FILE_VERSION:
+            raise ValueError(f"it must begin with 'version = {FILE_VERSION}'")
+        return {name: _gpu_from_table(name, table) for name, table in document.items()}
+    except (OSError, ValueError) as error:
+        raise UnknownTarget(f"cannot read GPUs from {path}: {error}") from None
+
+
+def _gpu_from_table(name: str, table: object) -> Gpu:
+    if not re.fullmatch("[a-z][a-z0-9_-]*", name):
+        raise ValueError(f"the name {name!r} must be lower-case letters, digits, '_' and '-'")
+    if not isinstance(table, dict) or str(table.get("arch")) not in ARCHITECTURES:
+        raise ValueError(f"[{name}] needs an 'arch', one of {', '.join(ARCHITECTURES)}")
+    numbers = ("cores", "clock_ghz", "terabytes_per_second", "l2_mib")
+    rates = table.get("teraops", {})
+    pci_ids = table.get("pci_ids", [])
+    if not isinstance(rates, dict):
+        raise ValueError(f"[{name}] teraops must be a table of {', '.join(RATE_KINDS)}")
+    for given, valid in ((table, ("arch", *numbers, "teraops", "pci_ids")), (rates, RATE_KINDS)):
+        if unknown := sorted(set(given) - set(valid)):
+            raise ValueError(f"[{name}] has no key {unknown[0]!r}; its keys are {', '.join(valid)}")
+    sizes = {key: table[key] for key in numbers if key in table}
+    for key, value in (sizes | rates).items():
+        kinds = (int,) if key == "cores" else (int, float)
+        if type(value) not in kinds or not 0 < value < math.inf:
+            raise ValueError(f"[{name}] {key} must be a positive number, not {value!r}")
+    if not isinstance(pci_ids, list) or any(type(item) is not int for item in pci_ids):
+        raise ValueError(f"[{name}] pci_ids must be a list of integers")
+    base = _architecture_default(table["arch"])
+    base = base.with_cores(sizes.get("cores", base.cores))
+    teraops = {**base.teraops, **rates}
+    return replace(base, name=name, product=name, pci_ids=tuple(pci_ids), teraops=teraops, **sizes)
