@@ -1,0 +1,67 @@
+"""MLIR's own passes, as steps of our pipelines."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+
+from opt_fuse.dialects_ext.bindings import ir, new_context, passmanager, source_line
+from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.passes.framework import Pass
+from opt_fuse.passes.remarks import Report
+
+NATIVE_PASSES = {
+    "canonicalize": "Fold constants and apply each op's canonical patterns.",
+    "cse": "Merge equal ops that have no side effects.",
+    "inline": "Inline calls.",
+    "loop-invariant-code-motion": "Hoist invariant ops out of loops.",
+    "sccp": "Propagate constants through control flow.",
+    "strip-debuginfo": "Drop every location.",
+    "symbol-dce": "Drop private functions that nothing refers to.",
+}
+"""The ones that the help lists. Any other pass that jaxlib registers is accepted too."""
+
+
+@dataclass(frozen=True)
+class NativePass(Pass):
+    """A pass written in C++, named as MLIR's pipelines name it."""
+
+    text: str
+    anchor: str = ""
+    """The kind of function to run on, where that is not the whole module."""
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.text.partition("{")[0]
+
+    def apply(self, module: ir.Module, report: Report) -> None:
+        nested = f"{self.anchor}({self.text})" if self.anchor else self.text
+        try:
+            passmanager.PassManager.parse(f"builtin.module({nested})").run(module.operation)
+        except ir.MLIRError as error:
+            for diagnostic in error.error_diagnostics:
+                raise OptFuseError(
+                    f"{self.name} failed: {diagnostic.message}", source_line(diagnostic.location)
+                ) from error
+            raise
+
+
+def native_pass_fault(text: str) -> str | None:
+    """Why MLIR does not accept `text` as a pass with options, or None if it does."""
+    # MLIR reports a bad option on standard error, and only a bad name in its exception.
+    with tempfile.TemporaryFile() as captured:
+        sys.stderr.flush()
+        standard_error = os.dup(2)
+        os.dup2(captured.fileno(), 2)
+        try:
+            passmanager.PassManager.parse(f"any({text})", new_context())
+        except ValueError as error:
+            captured.seek(0)
+            lines = (captured.read().decode(errors="replace") + str(error)).strip().splitlines()
+            return lines[0].rpartition(": ")[2]
+        finally:
+            os.dup2(standard_error, 2)
+            os.close(standard_error)
+    return None
