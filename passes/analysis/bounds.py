@@ -1,0 +1,162 @@
+"""How far a value may move under the numerics contract, and how that grows along its uses.
+
+A launch records the bounds that it introduces in its `fuse.bounds` attribute: a list with one
+dictionary for each cause and each operand written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from opt_fuse.dialects_ext.errors import InvalidProgram
+from opt_fuse.dialects_ext.formats import F32, FORMATS, I8, Format, format_named
+
+ATTRIBUTE = "fuse.bounds"
+
+_LARGEST_TOLERANCE = 0.25
+"""Past this the worst case says nothing, and a check that accepts anything is no check."""
+
+_CANCELLATION = 1024
+"""Spare f32 roundoffs, for outputs that are smaller than the terms of a short sum."""
+
+_CAUSES = {
+    "sum": "a sum of {length} terms in {format}, whose order may change",
+    "contraction": "a multiply or divide in {format} that its kernel was free to fuse with an add",
+    "fp8-dot": "an fp8 dot of {length} terms, whose accumulation depends on the tile",
+    "tf32-dot": "a tf32 dot of {length} terms, whose accumulation depends on the tile",
+    "rewrite": "a rewrite, made on request, that drops roundings to {format}",
+}
+
+_ROUNDS_TO_INTEGER = ("round", "rint", "nearbyint", "floor", "ceil", "fptosi", "fptoui")
+_KEEPS_A_STEP = (
+    *("arith.select", "arith.neg", "arith.max", "arith.min", "arith.ext", "arith.trunc"),
+    *("arith.addi", "arith.subi", "arith.and", "arith.or", "arith.xor", "arith.cmp"),
+    *("arith.sitofp", "arith.uitofp", "math.abs", "tt.clampf", "tt.fp_to_fp"),
+)
+"""Prefixes of the ops after which a value that was one step off is still one step off."""
+
+
+@dataclass(frozen=True, order=True)
+class Cause:
+    """One place where the contract lets bits change."""
+
+    kind: str
+    length: int
+    format_name: str
+
+    @property
+    def error(self) -> float:
+        """How far two legal evaluations may differ, relative to the largest partial sum."""
+        roundoff = step_of(format_named(self.format_name)) / 2
+        error = 2 * self.length * roundoff + _CANCELLATION * min(roundoff, step_of(F32) / 2)
+        if self.kind == "fp8-dot":  # Hopper truncates to 13 fraction bits, once in 32 terms.
+            error += 2 * (self.length / 32 + 8) * 2.0**-13
+        if self.kind == "tf32-dot":  # One tile may cut both operands to 10 bits, and another not.
+            error += 2 * 2.0**-10
+        return error
+
+    def __str__(self) -> str:
+        return _CAUSES[self.kind].format(length=self.length, format=self.format_name)
+
+
+@dataclass(frozen=True)
+class Bound:
+    """What is known of a value's distance from the original's. Without causes it is exact."""
+
+    causes: frozenset[Cause] = frozenset()
+    rounded: Format | None = None
+    """The coarsest format that the value was rounded to since its last arithmetic."""
+    carried: Format | None = None
+    """The coarsest rounding that later arithmetic consumed."""
+    packed: bool = False
+    """Codes were shifted, so that one step is no longer a difference of one."""
+
+    def __bool__(self) -> bool:
+        return bool(self.causes)
+
+    def __or__(self, other: Bound) -> Bound:
+        return Bound(
+            self.causes | other.causes,
+            _coarsest(self.rounded, other.rounded),
+            _coarsest(self.carried, other.carried),
+            self.packed or other.packed,
+        )
+
+    @staticmethod
+    def of(kind: str, length: int, format_: Format) -> Bound:
+        return Bound(frozenset({Cause(kind, length, format_.name)}))
+
+    def through(self, op_name: str, result: Format) -> Bound:
+        """The bound after a scalar op, a sum or a dot. A library call goes by its symbol."""
+        if not self:
+            return self
+        if any(word in op_name for word in _ROUNDS_TO_INTEGER):
+            return replace(self, rounded=_coarsest(self.rounded, I8))
+        if op_name.startswith(_KEEPS_A_STEP):
+            return replace(
+                self, rounded=_coarsest(self.rounded, result if result.is_float else None)
+            )
+        packed = not result.is_float and (self.packed or op_name in ("arith.shli", "arith.muli"))
+        carried = _coarsest(self.carried, self.rounded)
+        return Bound(self.causes, result if result.is_float else None, carried, packed)
+
+    def tolerance(self, stored: Format) -> float:
+        """The distance allowed in an output of this format, relative to its largest element."""
+        carried = self.carried
+        if self.rounded and stored.is_float and step_of(self.rounded) > step_of(stored):
+            carried = _coarsest(carried, self.rounded)
+        error = sum(cause.error for cause in sorted(self.causes))
+        return min(error + (2 * step_of(carried) if carried else 0.0), _LARGEST_TOLERANCE)
+
+
+def step_of(format_: Format) -> float:
+    """The widest gap between neighbours, relative to the largest value of a tensor.
+
+    Integer codes seldom fill their range, so they count as if they filled half of it.
+    """
+    return 2.0 ** -(format_.bits - 2 if format_.mantissa_bits is None else format_.mantissa_bits)
+
+
+def _coarsest(first: Format | None, second: Format | None) -> Format | None:
+    if first is None or second is None:
+        return first or second
+    return max(first, second, key=lambda format_: (step_of(format_), format_.name))
+
+
+def union(bounds: Iterable[Bound]) -> Bound:
+    result = Bound()
+    for bound in bounds:
+        result |= bound
+    return result
+
+
+def to_attribute(bounds: Mapping[int, Bound]) -> list[dict[str, Any]]:
+    """The value of `fuse.bounds`, given the bound of each operand written. Empty if all exact."""
+    return [
+        {"operand": operand, "cause": cause.kind, "length": cause.length, "type": cause.format_name}
+        | ({"rounded": bound.rounded.name} if bound.rounded else {})
+        | ({"carried": bound.carried.name} if bound.carried else {})
+        | ({"packed": True} if bound.packed else {})
+        for operand, bound in sorted(bounds.items())
+        for cause in sorted(bound.causes)
+    ]
+
+
+def from_attribute(entries: Iterable[Mapping[str, Any]]) -> dict[int, Bound]:
+    """The inverse of `to_attribute`."""
+    bounds: dict[int, Bound] = {}
+    try:
+        for entry in entries:
+            if entry["cause"] not in _CAUSES:
+                raise KeyError(entry["cause"])
+            rounded, carried = (
+                FORMATS[entry[key]] if key in entry else None for key in ("rounded", "carried")
+            )
+            cause = Cause(entry["cause"], int(entry["length"]), FORMATS[entry["type"]].name)
+            bound = Bound(frozenset({cause}), rounded, carried, bool(entry.get("packed")))
+            bounds[entry["operand"]] = bounds.get(entry["operand"], Bound()) | bound
+    except (KeyError, TypeError, ValueError) as error:
+        raise InvalidProgram(f"'{ATTRIBUTE}' has a missing or unknown field: {error}") from error
+    return bounds
