@@ -51,7 +51,9 @@ class Architecture:
     """Whether a pipelined load goes to shared memory without passing through registers."""
     descriptors: bool = False
     """Whether there are tensor-descriptor loads and warp specialization."""
+    program_threads: int = 1024
     tf32: bool = False
+    tf32x3: bool = False
     imprecise_fp8_terms: int = 0
     """Triton's default for how many products an fp8 dot adds in reduced precision."""
     buffer_loads: bool = False
@@ -86,6 +88,7 @@ _SM_80 = Architecture(
     min_block_m=1,
     async_copy=True,
     tf32=True,
+    tf32x3=True,
 )
 _SM_89 = replace(
     _SM_80,

@@ -1,0 +1,237 @@
+"""Compiles a kernel through Triton, for any target and with no GPU present."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from opt_fuse.dialects_ext import shim
+from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
+from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.dialects_ext.host import symbol_name
+from opt_fuse.targets import assembly
+from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.retarget import retarget
+
+_TRITON_TYPES = {
+    "f16": "fp16",
+    "f32": "fp32",
+    "f64": "fp64",
+    "f8E4M3FN": "fp8e4nv",
+    "f8E4M3FNUZ": "fp8e4b8",
+    "f8E5M2": "fp8e5",
+    "f8E5M2FNUZ": "fp8e5b16",
+}
+_VENDOR_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
+_KEPT_IN_MEMORY = 1024
+
+
+class CompileError(OptFuseError):
+    """Triton could not compile a kernel."""
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledLaunch:
+    """One kernel's binary, and what it takes of a core."""
+
+    kernel: Any
+    """Triton's `CompiledKernel`. It takes the `tt.func`'s arguments in order, except that a
+    descriptor stands for itself and for the sizes and strides that follow it."""
+    gpu: Gpu
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.name)
+
+    @property
+    def asm(self) -> dict[str, Any]:
+        """Triton's text or bytes for each stage: ttir, ttgir, llir, ptx, sass or amdgcn."""
+        stages: dict[str, Any] = self.kernel.asm
+        return stages
+
+    @property
+    def shared_bytes(self) -> int:
+        return int(self.kernel.metadata.shared)
+
+    @property
+    def registers(self) -> int:
+        """For each thread."""
+        return self._usage[0]
+
+    @property
+    def spill_bytes(self) -> int:
+        """The memory that each thread uses for want of registers."""
+        return self._usage[1]
+
+    @property
+    def excess(self) -> str | None:
+        """What the kernel needs more of than the GPU has, if anything. It cannot launch then."""
+        arch, metadata = self.gpu.arch, self.kernel.metadata
+        for what, needed, limit in (
+            ("bytes of shared memory", self.shared_bytes, arch.shared_bytes),
+            (
+                "columns of tensor memory",
+                getattr(metadata, "tmem_size", 0),
+                arch.accumulator_columns,
+            ),
+            ("threads", metadata.num_warps * arch.warp_size, arch.program_threads),
+        ):
+            if (needed or 0) > limit:
+                return f"needs {needed} {what}, and {self.gpu.name} has {limit}"
+        return None
+
+    @functools.cached_property
+    def listing(self) -> assembly.Listing:
+        """The machine instructions, with their loops."""
+        return assembly.listing(self.asm)
+
+    @functools.cached_property
+    def _usage(self) -> tuple[int, int]:
+        return assembly.registers_and_spills(self.asm)
+
+    def __repr__(self) -> str:
+        return (
+            f"<{self.name} for {self.gpu.name}: {self.registers} registers, "
+            f"{self.spill_bytes} bytes spilled, {self.shared_bytes} bytes shared>"
+        )
+
+
+_compiled: dict[tuple[str, Gpu, str], CompiledLaunch] = {}
+
+
+def compile_kernel(kernel: ir.Operation, gpu: Gpu, options: Mapping[str, Any]) -> CompiledLaunch:
+    """Compile a `tt.func`, which stays as it is. Equal text and options share one binary."""
+    functions = _with_callees(kernel)
+    key = ("".join(_print(function) for function in functions), gpu, repr(sorted(options.items())))
+    if launch := _compiled.get(key):
+        return launch
+    text = _standalone_text(functions, gpu)
+    try:
+        binary = _compile_text(text, symbol_name(kernel), signature(kernel), gpu, options)
+    except Exception as error:  # Triton's stages raise whatever their tools do.
+        message = f"Triton cannot compile @{symbol_name(kernel)} for {gpu.name}: {error}"
+        raise CompileError(message, source_line(kernel.location)) from error
+    if len(_compiled) >= _KEPT_IN_MEMORY:
+        _compiled.clear()
+    return _compiled.setdefault(key, CompiledLaunch(binary, gpu))
+
+
+def signature(kernel: ir.Operation) -> dict[str, str]:
+    """The types of a kernel's arguments, as Triton's launcher spells them."""
+    types = [str(argument.type) for argument in kernel.regions[0].blocks[0].arguments]
+    spelled: list[str] = []
+    while types:
+        type_ = types.pop(0)
+        if descriptor := re.match(r"!tt\.tensordesc<((?:\d+x)+)(\w+)", type_):
+            block = descriptor[1].split("x")[:-1]
+            spelled.append(f"tensordesc<{_triton_type(descriptor[2])}[{','.join(block)}]>")
+            del types[: 2 * len(block)]
+        elif pointer := re.match(r"!tt\.ptr<(\w+)", type_):
+            spelled.append("*" + _triton_type(pointer[1]))
+        else:
+            spelled.append(_triton_type(type_))
+    return {f"arg{position}": type_ for position, type_ in enumerate(spelled)}
+
+
+def _triton_type(name: str) -> str:
+    return _TRITON_TYPES.get(name, name.replace("si", "i").replace("ui", "u"))
+
+
+def _print(op: ir.Operation, locations: bool = False) -> str:
+    return str(op.get_asm(use_local_scope=True, enable_debug_info=locations))
+
+
+def _with_callees(kernel: ir.Operation) -> list[ir.Operation]:
+    functions = [kernel]
+    for function in functions:
+        callees = {op.attributes["callee"].value for op in walk(function) if op.name == "tt.call"}
+        if callees:
+            siblings = ops_in(kernel.parent.regions[0].blocks[0])
+            functions += [
+                op
+                for op in siblings
+                if op.name == "tt.func" and symbol_name(op) in callees and op not in functions
+            ]
+    return functions
+
+
+def _standalone_text(functions: list[ir.Operation], gpu: Gpu) -> str:
+    with functions[0].context, ir.Location.unknown():
+        module = ir.Module.create()
+        for function in functions:
+            clone = function.clone(ir.InsertionPoint(module.body)).operation
+            # Triton takes the one public function for the kernel.
+            visibility = "public" if function is functions[0] else "private"
+            clone.attributes["sym_visibility"] = ir.StringAttr.get(visibility)
+            retarget(clone, gpu)
+        return shim.to_triton(_print(module.operation, locations=True))
+
+
+def _compile_text(
+    text: str, name: str, types: dict[str, str], gpu: Gpu, options: Mapping[str, Any]
+) -> Any:
+    import triton
+
+    absent = set(_VENDOR_OPTIONS) - set(gpu.arch.tile_options)
+    # An environment variable sets Triton's default for contraction, and must not change a program.
+    chosen = {"enable_fp_fusion": True} | {
+        option: value for option, value in options.items() if option not in absent
+    }
+    source = _source_class()(text, name, types, gpu)
+    binary = triton.compile(source, target=gpu.triton_target(), options=chosen)
+    binary.asm["ttir"] = binary.asm.get("source", text)
+    return binary
+
+
+@functools.cache
+def _source_class() -> Any:
+    from triton._C.libtriton import ir as triton_ir
+    from triton._C.libtriton import passes
+    from triton.compiler import ASTSource
+
+    class TextSource(ASTSource):  # type: ignore[misc]
+        """IR text, posing as a Python kernel so that Triton caches and launches it.
+
+        It does the work of Triton's first stage itself, without `triton-combine`, which would fold
+        an addition into a dot's accumulator and turn a sum of products into a tf32 dot.
+        """
+
+        def __init__(self, text: str, name: str, types: dict[str, str], gpu: Gpu) -> None:
+            function = SimpleNamespace(
+                __name__=re.sub(r"\W", "_", name), arg_names=list(types), launch_metadata=None
+            )
+            super().__init__(function, types)
+            self.ext = "ttgir"  # The first stage that Triton runs.
+            self.text = text
+            self.has_descriptors = gpu.arch.descriptors
+
+        def hash(self) -> str:
+            return hashlib.sha256(f"opt-fuse 1\n{self.text}".encode()).hexdigest()
+
+        def make_ir(self, *arguments: Any) -> Any:
+            context = arguments[-1]
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, f"{self.name[:100]}.ttir")
+                path.write_text(self.text, encoding="utf-8")
+                module = triton_ir.parse_mlir_module(str(path), context)
+            module.context = context
+            manager = triton_ir.pass_manager(context)
+            passes.common.add_inliner(manager)
+            if not self.has_descriptors:
+                passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
+            passes.common.add_canonicalizer(manager)
+            passes.ttir.add_reorder_broadcast(manager)
+            passes.common.add_cse(manager)
+            passes.common.add_symbol_dce(manager)
+            passes.ttir.add_loop_unroll(manager)
+            manager.run(module, "make_ttir")
+            return module
+
+    return TextSource

@@ -1,0 +1,134 @@
+"""Translates the parts of a kernel that belong to one GPU into another's, or refuses them."""
+
+from __future__ import annotations
+
+import re
+
+from opt_fuse.dialects_ext.bindings import ir, source_line, walk
+from opt_fuse.dialects_ext.builder import attribute, get_attribute
+from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.dialects_ext.formats import format_of
+from opt_fuse.targets.gpus import Gpu
+
+
+class UnsupportedOnTarget(OptFuseError):
+    """A kernel uses something that the target does not have."""
+
+
+_SAME_NAME = """
+    acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh cospi erf erfc erfcinv erfcx
+    erfinv exp exp10 exp2 expm1 fabs fdim floor fma fmod hypot ilogb j0 j1 ldexp lgamma log log10
+    log1p log2 logb nearbyint nextafter pow rcbrt remainder rint round rsqrt scalbn sin sinh sinpi
+    sqrt tan tanh tgamma trunc y0 y1
+"""
+_STEMS = {stem: stem for stem in _SAME_NAME.split()} | {
+    "cyl_bessel_i0": "i0",
+    "cyl_bessel_i1": "i1",
+    "normcdf": "ncdf",
+    "normcdfinv": "ncdfinv",
+}
+_FUNCTIONS: list[dict[str, str]] = [
+    {"cuda": libdevice, "hip": ocml}
+    for libdevice, ocml in [
+        *((f"__nv_{nv}f", f"__ocml_{amd}_f32") for nv, amd in _STEMS.items()),
+        *((f"__nv_{nv}", f"__ocml_{amd}_f64") for nv, amd in _STEMS.items()),
+        *((f"__nv_{stem}f", f"__ocml_{stem}_f32") for stem in ("isnan", "isinf", "signbit")),
+        *((f"__nv_{stem}d", f"__ocml_{stem}_f64") for stem in ("isnan", "isinf", "signbit")),
+        ("__nv_finitef", "__ocml_isfinite_f32"),
+        ("__nv_isfinited", "__ocml_isfinite_f64"),
+        ("__nv_powif", "__ocml_pown_f32"),
+        ("__nv_powi", "__ocml_pown_f64"),
+        ("__nv_fast_expf", "__triton_hip_fast_expf"),
+        ("__nv_fast_fdividef", "__triton_hip_fast_fdividef"),
+        ("__nv_fast_logf", "__ocml_native_log_f32"),
+        ("__nv_fast_log2f", "__ocml_native_log2_f32"),
+        ("__nv_fast_log10f", "__ocml_native_log10_f32"),
+        ("__nv_fast_sinf", "__ocml_native_sin_f32"),
+        ("__nv_fast_cosf", "__ocml_native_cos_f32"),
+        ("__nv_llrintf", "__triton_hip_llrint"),
+        ("__nv_llrint", "__triton_hip_llrint"),
+        ("__nv_abs", "__triton_hip_iabs"),
+        ("__nv_llabs", "__triton_hip_iabs"),
+    ]
+]
+_BY_SYMBOL = {symbol: row for row in _FUNCTIONS for symbol in row.values()}
+_OVERLOADED = {
+    "__triton_hip_rint": ("__nv_rintf", "__nv_rint"),
+    "__triton_hip_llrint": ("__nv_llrintf", "__nv_llrint"),
+    "__triton_hip_fabs": ("__nv_fabsf", "__nv_fabs"),
+    "__triton_hip_iabs": ("__nv_abs", "__nv_llabs"),
+    "__triton_hip_fast_tanhf": ("__nv_tanhf", "__nv_tanh"),
+}
+"""AMD's functions that take either width, with libdevice's for 32 and for 64 bits."""
+_PREFIXES = {"cuda": ("__nv_",), "hip": ("__ocml_", "__ockl_", "__triton_hip_")}
+_ASSEMBLY = {
+    "cuda": re.compile(r"\b[a-z][a-z0-9]*(\.[\w:]+)+\s[^;]*;"),
+    "hip": re.compile(r"\b(v|s|ds|buffer|global)_[a-z0-9_]+\b(?![.,;:])"),
+}
+_FP8_WITHOUT_HARDWARE = {"cuda": ("float8_e5m2",), "hip": None}
+"""The fp8 types that a back end converts in software. None stands for all of them."""
+_TF32, _TF32X3, _IEEE = 0, 1, 2
+
+
+def retarget(kernel: ir.Operation, gpu: Gpu) -> None:
+    """Change a kernel in place so that it compiles for `gpu`, or raise `UnsupportedOnTarget`."""
+    if not gpu.arch.buffer_loads and "arg_attrs" in kernel.attributes:
+        kernel.attributes["arg_attrs"] = attribute(
+            [
+                {entry.name: entry.attr for entry in entries if entry.name != "tt.pointer_range"}
+                for entries in kernel.attributes["arg_attrs"]
+            ]
+        )
+    for op in walk(kernel):
+        if op.name == "tt.extern_elementwise":
+            op.attributes["symbol"] = attribute(_library_function(op, gpu))
+        elif op.name == "tt.elementwise_inline_asm":
+            _check_assembly(op, gpu)
+        elif op.name == "tt.fp_to_fp":
+            _check_fp8(op, gpu)
+        elif op.name == "tt.dot":
+            _check_fp8(op, gpu)
+            _retarget_dot(op, gpu)
+
+
+def _unsupported(what: str, op: ir.Operation, gpu: Gpu) -> UnsupportedOnTarget:
+    message = f"{gpu.name} ({gpu.arch.name}) has no {what}; capture the program for this target"
+    return UnsupportedOnTarget(message, source_line(op.location))
+
+
+def _library_function(op: ir.Operation, gpu: Gpu) -> str:
+    symbol: str = get_attribute(op, "symbol")
+    backend = gpu.arch.backend
+    # Triton 3.6 has no __triton_hip_rint, so that one becomes OCML's even on its own vendor.
+    if symbol.startswith(_PREFIXES[backend]) and symbol != "__triton_hip_rint":
+        return symbol
+    if symbol in _OVERLOADED:
+        symbol = _OVERLOADED[symbol][format_of(op.operands[0].type).bits == 64]
+    if symbol in _BY_SYMBOL:
+        return _BY_SYMBOL[symbol][backend]
+    if any(symbol.startswith(prefixes) for prefixes in _PREFIXES.values()):
+        raise _unsupported(f"equivalent of {symbol}", op, gpu)
+    return symbol
+
+
+def _check_assembly(op: ir.Operation, gpu: Gpu) -> None:
+    text = get_attribute(op, "asm_string")
+    dialects = {backend for backend, pattern in _ASSEMBLY.items() if pattern.search(text)}
+    if dialects and gpu.arch.backend not in dialects:
+        raise _unsupported("way to run another vendor's inline assembly", op, gpu)
+
+
+def _check_fp8(op: ir.Operation, gpu: Gpu) -> None:
+    emulated = _FP8_WITHOUT_HARDWARE[gpu.arch.backend]
+    for value in (*op.operands, *op.results):
+        name = format_of(value.type).torch_name
+        if emulated and name.startswith("float8") and name not in emulated + gpu.arch.fp8_formats:
+            raise _unsupported(name, op, gpu)
+
+
+def _retarget_dot(op: ir.Operation, gpu: Gpu) -> None:
+    if not gpu.arch.imprecise_fp8_terms and get_attribute(op, "maxNumImpreciseAcc"):
+        op.attributes["maxNumImpreciseAcc"] = attribute(0)
+    precision = get_attribute(op, "inputPrecision")
+    if (precision == _TF32 and not gpu.arch.tf32) or (precision == _TF32X3 and not gpu.arch.tf32x3):
+        op.attributes["inputPrecision"] = attribute(_IEEE)
