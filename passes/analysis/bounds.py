@@ -86,7 +86,7 @@ class Bound:
 
     @staticmethod
     def of(kind: str, length: int, format_: Format) -> Bound:
-        return Bound(frozenset({Cause(kind, length, format_.name)}))
+        return Bound(frozenset({Cause(kind, length, format_.name)}), rounded=format_)
 
     def through(self, op_name: str, result: Format) -> Bound:
         """The bound after a scalar op, a sum or a dot. A library call goes by its symbol."""

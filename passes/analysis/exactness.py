@@ -1,0 +1,50 @@
+"""Which writes of a group keep the original's bits, and how far the others may move."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from opt_fuse.dialects_ext.formats import F32
+from opt_fuse.passes.analysis.bounds import Bound, union
+from opt_fuse.passes.analysis.expr import Dot, Expr, Op, Reduce, Write, nodes
+
+_IEEE_PRECISION = "2"
+"""`ieee` among the input precisions of `tt.dot`. It is the default."""
+
+
+def bounds_of(writes: Iterable[Write]) -> dict[int, Bound]:
+    """The bound of each buffer whose written values are not exact."""
+    writes = list(writes)
+    known: dict[Expr, Bound] = {}
+    for node in nodes(write.value for write in writes):
+        inherited = union(known[child] for child in node.children)
+        known[node] = inherited.through(_name(node), node.format) | _introduced(node)
+    found: dict[int, Bound] = {}
+    for write in writes:
+        if bound := known[write.value]:
+            found[write.buffer] = found.get(write.buffer, Bound()) | bound
+    return found
+
+
+def _name(node: Expr) -> str:
+    if isinstance(node, Op):
+        return dict(node.attributes).get("symbol", node.name)
+    return node.combiner if isinstance(node, Reduce) else "tt.dot"
+
+
+def _introduced(node: Expr) -> Bound:
+    """The freedom that the contract gives this one node."""
+    if isinstance(node, Op) and node.contract:
+        return Bound.of("contraction", 2, node.format)
+    if isinstance(node, Reduce) and node.combiner == "arith.addf":
+        return Bound.of("sum", node.axis.size, node.format)
+    if isinstance(node, Dot) and node.format.is_float:
+        return Bound.of(_kind_of_dot(node), node.axis.size, node.format)
+    return Bound()
+
+
+def _kind_of_dot(dot: Dot) -> str:
+    if dot.lhs.format.bits == 8:
+        return "fp8-dot"
+    precision = dict(dot.attributes).get("inputPrecision", _IEEE_PRECISION)
+    return "tf32-dot" if dot.lhs.format is F32 and precision[0] != _IEEE_PRECISION else "sum"
