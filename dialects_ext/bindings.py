@@ -11,7 +11,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from jaxlib.mlir import ir, passmanager
-from jaxlib.mlir._mlir_libs import _jax_mlir_ext
+from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _sdy
+from jaxlib.mlir._mlir_libs import _stablehlo as stablehlo
 from jaxlib.triton import dialect as tt
 
 from opt_fuse.dialects_ext.errors import SourceLine
@@ -23,6 +24,7 @@ __all__ = [
     "ops_in",
     "passmanager",
     "source_line",
+    "stablehlo",
     "tt",
     "walk",
 ]
@@ -37,6 +39,8 @@ def new_context() -> ir.Context:
     context.enable_multithreading(False)
     tt.register_dialect(context)
     context.load_all_available_dialects()
+    for exported_by_jax in (stablehlo, _chlo, _sdy):
+        exported_by_jax.register_dialect(context, load=False)
     context.allow_unregistered_dialects = True
     return context
 
