@@ -1,0 +1,32 @@
+"""Constants and scalar ops, between IR and expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import create
+from opt_fuse.passes.analysis.expr import Attributes, Const, Op
+
+# Dropping these only takes freedom away from the back end.
+_PERMISSIONS = ("fastmath", "overflowFlags", "isExact", "nonNeg")
+
+
+def attributes_of(op: ir.Operation, skip: Iterable[str] = ()) -> Attributes:
+    """The attributes that decide what a scalar op computes."""
+    names = {name for name in op.attributes if "." not in name} - {*_PERMISSIONS, *skip}
+    return tuple((name, str(op.attributes[name])) for name in sorted(names))
+
+
+def parse_attributes(attributes: Attributes) -> dict[str, ir.Attribute]:
+    return {name: ir.Attribute.parse(text) for name, text in attributes}
+
+
+def const_attribute(node: Const) -> ir.Attribute:
+    if node.format.bits == 1:
+        return ir.BoolAttr.get(bool(node.bits))
+    return ir.Attribute.parse(f"{node.bits:#x} : {node.format.name}")
+
+
+def build_op(node: Op, operands: Sequence[ir.Value], result: ir.Type) -> ir.Value:
+    return create(node.name, operands, [result], parse_attributes(node.attributes)).result
