@@ -1,0 +1,155 @@
+"""Constants, program ids, and the ops that work lane by lane."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from opt_fuse.dialects_ext import scalar_ops
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.conversions import Array, round_float, wrap
+from opt_fuse.dialects_ext.formats import F32, I1, Format
+from opt_fuse.runtime.evaluator.batch import Batch
+from opt_fuse.runtime.evaluator.code import Handler, Step, handles
+from opt_fuse.runtime.evaluator.errors import Unsupported
+from opt_fuse.runtime.evaluator.values import Value, align, either_poison, lanewise, select
+
+_ABSORBING = {"arith.andi": 0, "arith.muli": 0, "arith.ori": -1}
+"""A defined operand with this value decides the result, whatever the other holds."""
+
+
+def number_as(number: float, format_: Format) -> Array:
+    if format_.is_float:
+        return round_float(np.array([number], np.float64), format_)
+    return wrap(np.array([int(number) % 2**64], np.uint64), format_)
+
+
+@handles("arith.constant")
+def _constant(step: Step) -> Handler:
+    literal, type_ = step.attributes["value"], step.type
+    if not type_.shape:
+        value = Value(number_as(literal, type_.format))
+    elif literal.is_splat:
+        value = Value(number_as(literal.get_splat_value().value, type_.format))
+    else:
+        value = Value(_dense_elements(literal, type_.format).reshape(1, *type_.shape))
+    value = value.with_rank(len(type_.shape))
+    return lambda batch: value
+
+
+def _dense_elements(literal: ir.Attribute, format_: Format) -> Array:
+    if format_.is_float and format_.bits < 32 and format_.name != "f16":
+        raise Unsupported(f"a {format_} constant whose lanes differ")
+    return np.array(literal).astype(format_.numpy)
+
+
+@handles("ub.poison")
+def _poison(step: Step) -> Handler:
+    def run(batch: Batch) -> Value:
+        poison = batch.launch.poison(np.ones(1, np.bool_), step, "an undefined value")
+        zero = Value(np.zeros(1, step.type.held.numpy), None, poison)
+        return zero.with_rank(len(step.type.shape))
+
+    if step.type.is_descriptor:
+        return lambda batch: (Value.of(0, np.int64),) * (2 * len(step.type.shape) + 2)
+    return run
+
+
+@handles("tt.make_range")
+def _range(step: Step) -> Handler:
+    value = Value(np.arange(step.attributes["start"], step.attributes["end"], dtype=np.int32)[None])
+    return lambda batch: value
+
+
+@handles("tt.get_program_id")
+def _program_id(step: Step) -> Handler:
+    axis = step.attributes["axis"]
+
+    def run(batch: Batch) -> Value:
+        grid = batch.launch.grid
+        ids = batch.programs // math.prod(grid[:axis]) % grid[axis]
+        return Value(ids.astype(np.int32), batch.unshared).deduplicated()
+
+    return run
+
+
+@handles("tt.get_num_programs")
+def _program_count(step: Step) -> Handler:
+    return lambda batch: Value.of(batch.launch.grid[step.attributes["axis"]], np.int32)
+
+
+@handles(*scalar_ops.SCALAR_OPS)
+def _scalar_op(step: Step) -> Handler:
+    if step.name == "arith.select":
+        return _select
+    if step.type.is_pointer:  # A bitcast, which keeps the address.
+        return lambda batch, pointer: pointer
+    function = scalar_ops.bind(step.name, step.attributes, step.type.format)
+    undefined = scalar_ops.SCALAR_OPS[step.name].undefined
+    what = "a shift by the width or more" if "sh" in step.name else "an integer division by zero"
+    is_index = not step.type.shape and not step.type.format.is_float
+    is_approximate = step.name == "arith.divf" and step.type.format is F32
+
+    def run(batch: Batch, *values: Value) -> Value:
+        sharing, operands = align(values)
+        data = function(*[operand.data for operand in operands])
+        if is_approximate and batch.launch.divide_error:
+            data = _off_by(batch.launch.divide_error, data, operands)
+        poisons = [operand.poison for operand in operands if operand.poison is not None]
+        if poisons and step.name in _ABSORBING:
+            poisons = [poison * ~_decided(step, operands) for poison in poisons]
+        if undefined is not None:
+            lanes = undefined(operands[0].data, operands[1].data)
+            if (poison := batch.launch.poison(lanes, step, what)) is not None:
+                poisons.append(poison)
+        result = Value(data, sharing, either_poison(poisons, data.shape) if poisons else None)
+        return result.deduplicated() if is_index and data.ndim == 1 else result
+
+    return run
+
+
+def _select(batch: Batch, condition: Value, if_true: Value, if_false: Value) -> object:
+    if isinstance(if_true, tuple):  # A descriptor is a tuple of values.
+        return tuple(select(condition, *pair) for pair in zip(if_true, if_false, strict=True))
+    result = select(condition, if_true, if_false)
+    is_index = result.data.ndim == 1 and result.data.dtype.kind in "ib"
+    return result.deduplicated() if is_index else result
+
+
+def _decided(step: Step, operands: Sequence[Value]) -> Array:
+    absorbing = _ABSORBING[step.name]
+    target = bool(absorbing) if step.type.format is I1 else absorbing
+    left, right = (
+        (operand.data == target) & (True if operand.poison is None else operand.poison == 0)
+        for operand in operands
+    )
+    return np.asarray(left | right)
+
+
+def _off_by(ulps: int, quotient: Array, operands: Sequence[Value]) -> Array:
+    """Move the magnitude of each quotient that the hardware has to approximate."""
+    bits = quotient.view(np.int32)
+    magnitude = bits & 0x7FFFFFFF
+    moved = np.clip(magnitude + np.int32(ulps), 0, 0x7F800000) | (bits ^ magnitude)
+    dividend, divisor = (operand.data for operand in operands)
+    ordinary = np.isfinite(dividend) & (dividend != 0) & np.isfinite(divisor) & (divisor != 0)
+    return np.where(ordinary, moved, bits).view(np.float32)
+
+
+@handles("tt.addptr")
+def _add_pointer(step: Step) -> Handler:
+    size = np.int64(step.type.format.bytes)
+
+    def run(batch: Batch, pointer: Value, offset: Value) -> Value:
+        moved = lanewise(np.add, pointer, offset.holding(offset.data * size))
+        moved.memory = pointer.memory
+        return moved
+
+    return run
+
+
+@handles("tt.int_to_ptr", "tt.ptr_to_int")
+def _address(step: Step) -> Handler:
+    return lambda batch, value: value.holding(value.data)

@@ -1,0 +1,105 @@
+"""Tensor descriptors. One is a tuple of values: base, sizes, strides, and whether it pads NaN."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opt_fuse.dialects_ext import scalar_ops
+from opt_fuse.runtime.evaluator.accesses import load, store, update
+from opt_fuse.runtime.evaluator.arithmetic import number_as
+from opt_fuse.runtime.evaluator.batch import Batch
+from opt_fuse.runtime.evaluator.code import Handler, Step, Type, handles
+from opt_fuse.runtime.evaluator.errors import Unsupported
+from opt_fuse.runtime.evaluator.values import Value, lanewise, select
+
+Fields = tuple[Value, ...]
+_PAD_NAN = 2
+
+
+@handles("tt.make_tensor_descriptor")
+def _make(step: Step) -> Handler:
+    pads_nan = Value.of(step.attributes.get("padding") == _PAD_NAN, np.int64)
+    return lambda batch, base, *layout: (
+        base,
+        *(value.holding(value.data.astype(np.int64)) for value in layout),
+        pads_nan,
+    )
+
+
+def _block(
+    type_: Type, fields: Fields, starts: Sequence[Value], shape: tuple[int, ...]
+) -> tuple[Value, Value]:
+    """The pointers of a block, and which are inside the tensor, in the shape of the op's tensor.
+
+    A start that is a tensor lists the rows of a gather or a scatter.
+    """
+    rank = len(type_.shape)
+    pointer, inside = fields[0], Value.of(True, np.bool_)
+    for axis, start in enumerate(starts):
+        size, stride = fields[1 + axis], fields[1 + rank + axis]
+        lanes = np.arange(type_.shape[axis]).reshape(1, *[1] * axis, -1, *[1] * (rank - axis - 1))
+        index = lanewise(np.add, start, Value(lanes))
+        offset = lanewise(lambda i, by: i * by * type_.format.bytes, index, stride)
+        pointer = lanewise(np.add, pointer, offset)
+        inside = lanewise(lambda so_far, i, n: so_far & (i >= 0) & (i < n), inside, index, size)
+    pointer.memory = fields[0].memory
+    pointer, inside = (
+        value.rearranged(lambda array: array.reshape(-1, *shape)) for value in (pointer, inside)
+    )
+    return pointer, inside
+
+
+@handles("tt.descriptor_load", "tt.descriptor_gather")
+def _load(step: Step) -> Handler:
+    format_ = step.type.format
+    zero, nan = (Value(number_as(x, format_)) for x in (0, np.nan if format_.is_float else 0))
+
+    def run(batch: Batch, fields: Fields, *starts: Value) -> Value:
+        pointer, inside = _block(step.operand_types[0], fields, starts, step.type.shape)
+        padding = select(fields[-1].holding(fields[-1].data != 0), nan, zero)
+        return load(batch, step, pointer, inside, padding)
+
+    return run
+
+
+@handles("tt.descriptor_store", "tt.descriptor_scatter")
+def _store(step: Step) -> Handler:
+    position = 3 if step.name == "tt.descriptor_scatter" else 1
+    type_ = step.operand_types[position]
+
+    def run(batch: Batch, fields: Fields, *operands: Value) -> None:
+        starts = list(operands)
+        value = starts.pop(position - 1)
+        pointer, inside = _block(step.operand_types[0], fields, starts, type_.shape)
+        store(batch, type_.format, pointer, value, inside)
+
+    return run
+
+
+_REDUCTIONS = {
+    1: ("addi", "addi", "addf"),
+    2: ("minsi", "minui", "minnumf"),
+    3: ("maxsi", "maxui", "maxnumf"),
+    6: ("andi",) * 3,
+    7: ("ori",) * 3,
+    8: ("xori",) * 3,
+}
+"""By Triton's `DescriptorReduceKind`: the op for signed, unsigned and float elements."""
+
+
+@handles("tt.descriptor_reduce")
+def _reduce(step: Step) -> Handler:
+    descriptor, type_ = step.operand_types[:2]
+    if step.attributes["kind"] not in _REDUCTIONS:
+        raise Unsupported("the evaluator cannot run a descriptor's increment or decrement")
+    column = 2 if type_.format.is_float else int(descriptor.format is not type_.format)
+    name = f"arith.{_REDUCTIONS[step.attributes['kind']][column]}"
+    combine = scalar_ops.bind(name, {}, type_.format)
+
+    def run(batch: Batch, fields: Fields, value: Value, *starts: Value) -> None:
+        pointer, inside = _block(descriptor, fields, starts, type_.shape)
+        update(batch, type_.format, combine, pointer, [value], inside, type_.shape)
+
+    return run

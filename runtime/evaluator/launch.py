@@ -1,0 +1,140 @@
+"""One launch: its arguments as values, and its programs in batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opt_fuse.dialects_ext.bindings import ir, source_line
+from opt_fuse.dialects_ext.effects import kernel_effects
+from opt_fuse.dialects_ext.host import symbol_name
+from opt_fuse.runtime.evaluator import descriptors, dots, tensors  # noqa: F401 (they register ops)
+from opt_fuse.runtime.evaluator.arithmetic import number_as
+from opt_fuse.runtime.evaluator.batch import Batch, LaunchState
+from opt_fuse.runtime.evaluator.code import Code, Type
+from opt_fuse.runtime.evaluator.control_flow import run_region
+from opt_fuse.runtime.evaluator.errors import EvaluationError, MemoryLimit
+from opt_fuse.runtime.evaluator.memory import Argument, Descriptor, Memory, Pointer
+from opt_fuse.runtime.evaluator.values import Value
+
+MEMORY_LIMIT = 8 << 30
+"""The most bytes that a launch may take beyond its buffers."""
+
+LANES_PER_BATCH = 1 << 20
+"""Programs run together until their largest tile has this many lanes in all."""
+
+_BYTES_PER_LANE = 128
+"""An allowance for the tiles that are alive at once."""
+
+
+class PreparedKernel:
+    """A kernel that is read once and can be launched many times. Keep its module unchanged."""
+
+    def __init__(self, kernel: ir.Operation) -> None:
+        self._kernel = kernel
+        with np.errstate(all="ignore"):
+            self._code = Code(kernel)
+        self._writes = kernel_effects(kernel).writes
+
+    def launch(
+        self,
+        grid: Sequence[int],
+        arguments: Sequence[Argument],
+        *,
+        reachable: Iterable[Memory] = (),
+        memory_limit: int = MEMORY_LIMIT,
+        divide_error: int = 0,
+    ) -> None:
+        """Run every program. After an error, all memory is as it was before.
+
+        `reachable` are the buffers, besides the arguments', whose addresses the kernel loads.
+        `divide_error` moves each f32 `arith.divf` by that many units in the last place, to show
+        what an approximate division could do.
+        """
+        types = self._code.body[0].argument_types
+        if len(arguments) < len(types):
+            arguments = [part for argument in arguments for part in _with_layout(argument)]
+        if len(arguments) != len(types):
+            raise self._error(f"takes {len(types)} arguments, not {len(arguments)}")
+        if self._code.largest_tile * _BYTES_PER_LANE > max(memory_limit, MEMORY_LIMIT):
+            raise self._error(f"has a tile of {self._code.largest_tile} lanes", MemoryLimit)
+        memories = {
+            position: (argument.base if isinstance(argument, Descriptor) else argument).memory
+            for position, argument in enumerate(arguments)
+            if isinstance(argument, Pointer | Descriptor)
+        }
+        x, y, z = [*grid, 1, 1, 1][:3]
+        state = LaunchState(
+            (x, y, z),
+            list(dict.fromkeys([*memories.values(), *reachable])),
+            {memory for position, memory in memories.items() if position in self._writes},
+            memory_limit,
+            divide_error,
+        )
+        try:
+            with np.errstate(all="ignore"):
+                self._run(state, [*map(self._value, range(len(types)), arguments, types)])
+        except BaseException:
+            state.undo()
+            raise
+        for memory in state.histories:
+            if memory.defined is not None and memory.defined.all():
+                memory.defined = None
+
+    def _run(self, state: LaunchState, values: list[Any]) -> None:
+        programs = range(math.prod(state.grid))
+        size = max(1, LANES_PER_BATCH // max(self._code.largest_tile, 16))
+        for start in programs[::size]:
+            batch = Batch(state, programs[start : start + size], self._code.slot_count)
+            run_region(batch, self._code.body, values)
+        if not state.is_second_run and any(h.overwrote_a_read for h in state.histories.values()):
+            # Padded lanes read what others write and do no harm. Now that every writer is
+            # known, those loads give poison, which shows whether they reach a result.
+            state.undo()
+            state.is_second_run = True
+            self._run(state, values)
+
+    def _value(self, position: int, argument: Argument, type_: Type) -> Any:
+        match argument:
+            case Descriptor(base, shape, strides, padding) if type_.is_descriptor:
+                fields = [*shape, *strides, padding == "nan"]
+                return _pointer(base), *(Value.of(field, np.int64) for field in fields)
+            case Pointer() if type_.is_pointer:
+                return _pointer(argument)
+            case None if type_.is_pointer:
+                return Value.of(0, np.int64)
+            case int() | float() | np.generic() if not (type_.is_descriptor or type_.shape):
+                return Value(number_as(argument, type_.held))
+        wanted = self._kernel.regions[0].blocks[0].arguments[position].type
+        raise self._error(f"takes {wanted} as argument {position}, not {type(argument).__name__}")
+
+    def _error(self, what: str, kind: type[EvaluationError] = EvaluationError) -> EvaluationError:
+        return kind(f"@{symbol_name(self._kernel)} {what}", source_line(self._kernel.location))
+
+
+def _pointer(pointer: Pointer) -> Value:
+    address = pointer.memory.address + pointer.byte_offset
+    return Value(np.array([address], np.int64), memory=pointer.memory)
+
+
+def _with_layout(argument: Argument) -> list[Argument]:
+    if isinstance(argument, Descriptor):
+        return [argument, *argument.shape, *argument.strides]
+    return [argument]
+
+
+def evaluate_launch(
+    kernel: ir.Operation,
+    grid: Sequence[int],
+    arguments: Sequence[Argument],
+    target: str = "",
+    **options: Any,
+) -> None:
+    """Run one launch, with the options of `PreparedKernel.launch`.
+
+    An op means the same on every target, so `target` changes nothing.
+    """
+    PreparedKernel(kernel).launch(grid, arguments, **options)
