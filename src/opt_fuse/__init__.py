@@ -1,1 +1,43 @@
 """Fewer, faster Triton kernels that give the same bits."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opt_fuse.dialects_ext.errors import InvalidProgram as InvalidProgram
+    from opt_fuse.dialects_ext.errors import OptFuseError as OptFuseError
+    from opt_fuse.frontends.capture import CaptureError as CaptureError
+    from opt_fuse.runtime.arguments import ArgumentError as ArgumentError
+    from opt_fuse.runtime.eager import evaluate_launches as evaluate_launches
+    from opt_fuse.runtime.program import Program as Program
+    from opt_fuse.runtime.program import capture as capture
+    from opt_fuse.runtime.program import load as load
+    from opt_fuse.runtime.program import parse as parse
+    from opt_fuse.targets.tiles import Tile as Tile
+
+_MODULE_OF = {
+    "ArgumentError": "runtime.arguments",
+    "CaptureError": "frontends.capture",
+    "InvalidProgram": "dialects_ext.errors",
+    "OptFuseError": "dialects_ext.errors",
+    "Program": "runtime.program",
+    "Tile": "targets.tiles",
+    "capture": "runtime.program",
+    "evaluate_launches": "runtime.eager",
+    "load": "runtime.program",
+    "parse": "runtime.program",
+}
+"""Each public name is imported on first use, so that the tools load neither torch nor Triton."""
+
+__all__ = list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'opt_fuse' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"opt_fuse.{_MODULE_OF[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_MODULE_OF})

@@ -1,0 +1,86 @@
+"""Capture: record the Triton launches of a Python function as a program."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.frontends.capture.launches import INTERCEPTION
+from opt_fuse.frontends.capture.lowering import lower
+from opt_fuse.frontends.capture.pretend import pretend_gpu
+from opt_fuse.frontends.capture.recorder import Recorder, is_plain_tensor
+from opt_fuse.frontends.capture.trace import CaptureError
+from opt_fuse.frontends.nesting import leaves
+from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named, present_gpu
+
+__all__ = ["CaptureError", "capture_module", "capture_target", "pretend_gpu"]
+
+
+def capture_module(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    target: str | None,
+) -> tuple[ir.Module, list[torch.Tensor]]:
+    """The module for one call, and the tensors that the function used without being given them."""
+    device = device_of(leaves((args, kwargs), torch.Tensor))
+    gpu = choose_gpu(target, device)
+    recorder = Recorder(gpu, device)
+    with torch.no_grad(), device_for(gpu, device):
+        recorder.record(function, args, kwargs)
+    trace = recorder.trace
+    if not trace.saw_launch:
+        raise CaptureError(f"{name_of(function)} launched no Triton kernel")
+    module = lower(trace, target or gpu.name)
+    if (kept := recorder.escaped()) and trace.fills_later(kept):
+        warnings.warn(
+            f"{kept.where}: {name_of(function)} keeps the tensor made here, which has no contents"
+            " because a capture runs nothing. Call the function once before capturing it.",
+            stacklevel=3,
+        )
+    return module, [buffer.whole.tensor() for buffer in trace.inputs[trace.argument_count :]]
+
+
+def capture_target() -> str | None:
+    """The GPU for which this thread's launches are being captured or evaluated, if they are."""
+    handler = INTERCEPTION.state
+    return None if handler is None else handler.gpu.name
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__qualname__", type(function).__name__))
+
+
+def device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
+    """Where a call runs: with its tensors, and where it has none, on the GPU if there is one."""
+    devices = [tensor.device for tensor in tensors if is_plain_tensor(tensor)]
+    if not devices and torch.cuda.is_available() and torch.backends.cuda.is_built():
+        return torch.device("cuda", torch.cuda.current_device())
+    return max(devices, key=lambda each: each.type != "cpu", default=torch.device("cpu"))
+
+
+def choose_gpu(target: str | None, device: torch.device) -> Gpu:
+    """The named target, else the GPU that is present, else the default."""
+    if target is not None:
+        return gpu_named(target)
+    with on_device(device):
+        return present_gpu() or gpu_named(DEFAULT_TARGET)
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def device_for(gpu: Gpu, device: torch.device) -> Iterator[None]:
+    """Make `device` current, and where it is not a GPU like `gpu`, pretend that it is."""
+    with on_device(device):
+        present = present_gpu() if device.type == "cuda" else None
+        is_real = present is not None and present.arch is gpu.arch
+        with contextlib.nullcontext() if is_real else pretend_gpu(gpu, device):
+            yield

@@ -1,0 +1,275 @@
+"""Intercept Triton launches, and turn each into Triton IR with its arguments, with no GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from triton import knobs
+from triton._C import libtriton
+from triton.compiler.compiler import ASTSource, CompiledKernel, make_backend
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction, TensorWrapper, create_function_from_signature
+
+from opt_fuse.dialects_ext.shim import from_triton
+from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
+from opt_fuse.frontends.capture.trace import DescriptorArgument
+from opt_fuse.targets.gpus import Gpu
+
+_KEPT_KERNELS = 512
+_OPTIONS = (
+    *("num_warps", "num_ctas", "num_stages", "maxnreg", "enable_fp_fusion"),
+    *("launch_cooperative_grid", "launch_pdl", "waves_per_eu", "matrix_instr_nonkdim", "kpack"),
+)
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """One launch, as Triton would make it."""
+
+    text: str
+    """A module with the kernel as it stands after Triton's `make_ttir` stage."""
+    grid: tuple[int, int, int]
+    arguments: list[Any]
+    """One for each argument in the IR: a tensor, a number or a `DescriptorArgument`."""
+    options: dict[str, Any]
+
+
+class LaunchHandler(Protocol):
+    """Takes the launches of one thread in Triton's place."""
+
+    gpu: Gpu
+
+    def launch(self, kernel: Any, args: Any, kwargs: dict[str, Any], grid: Any) -> None:
+        """Stands for `JITFunction.run`."""
+
+    def may_tune(self) -> bool:
+        """Whether an autotuner with no choice yet may time its configs."""
+
+    def unsupported(self, what: str) -> None:
+        """A kernel is about to run by a way that cannot be intercepted."""
+
+
+@contextlib.contextmanager
+def intercept_launches(handler: LaunchHandler) -> Iterator[None]:
+    from torch._library.triton import set_wrap_triton_enabled
+
+    with INTERCEPTION.applied(handler), set_wrap_triton_enabled(False):
+        yield
+
+
+def describe_launch(
+    kernel: Any, args: Any, kwargs: Mapping[str, Any], grid: Any, gpu: Gpu
+) -> KernelCall:
+    """Do what `JITFunction.run` does before it compiles, and then the first stage of compiling."""
+    kwargs = {**kwargs, "debug": kwargs.get("debug", kernel.debug) or knobs.runtime.debug}
+    backend = _backend(gpu)
+    binder = create_function_from_signature(kernel.signature, kernel.params, backend)
+    with torch._C.DisableTorchFunction():  # Triton may look at addresses, for their alignment.
+        bound, specialization, given = binder(*args, **kwargs)
+    options, signature, constants, attributes = kernel._pack_args(
+        backend, kwargs, bound, specialization, given
+    )
+    source = ASTSource(kernel, signature, constants, attributes)
+    text = _triton_ir(source, options, gpu)
+    sizes = tuple(map(int, grid(bound) if callable(grid) else grid))
+    x, y, z = (*sizes, 1, 1)[:3]
+    arguments = list(_flatten(tuple(signature.values()), tuple(bound.values()), gpu))
+    defaults = backend.parse_options({})
+    changed = {
+        name: value
+        for name, value in given.items()
+        if value is not None and getattr(options, name) != getattr(defaults, name)
+    }
+    always = {"num_warps": options.num_warps, "num_stages": options.num_stages}
+    if not options.enable_fp_fusion:
+        always["enable_fp_fusion"] = False
+    return KernelCall(text, (x, y, z), arguments, changed | always)
+
+
+@functools.cache
+def _backend(gpu: Gpu) -> Any:
+    return make_backend(gpu.triton_target())
+
+
+_texts: OrderedDict[tuple[Any, ...], str] = OrderedDict()
+_texts_lock = threading.RLock()
+
+
+def _triton_ir(source: Any, options: Any, gpu: Gpu) -> str:
+    function = source.fn
+    # The hash leaves out the file, which the locations name, and the types of the constants.
+    key = (source.hash(), function.fn.__code__.co_filename, repr(source.constants), repr(options))
+    key += tuple(
+        repr(scope.get(name)) for (name, _), (_, scope) in function.used_global_vals.items()
+    )
+    with _texts_lock:
+        if key not in _texts:
+            _texts[key] = from_triton(_make_ttir(source, options, gpu))
+            if len(_texts) > _KEPT_KERNELS:
+                _texts.popitem(last=False)
+        _texts.move_to_end(key)
+        return _texts[key]
+
+
+def _make_ttir(source: Any, options: Any, gpu: Gpu) -> str:
+    backend = _backend(gpu)
+    context = libtriton.ir.context()
+    libtriton.ir.load_dialects(context)
+    backend.load_dialects(context)
+    codegen = backend.get_codegen_implementation(options)
+    module = source.make_ir(backend.target, options, codegen, backend.get_module_map(), context)
+    stages: dict[str, Callable[..., Any]] = {}
+    backend.add_stages(stages, options, source.language)
+    return str(stages["ttir"](module, {}))
+
+
+def _flatten(types: Any, values: Any, gpu: Gpu) -> Iterator[Any]:
+    for type_, value in zip(types, values, strict=True):
+        if isinstance(type_, tuple):
+            yield from _flatten(type_, value, gpu)
+        elif type_.startswith("tensordesc"):
+            yield from _descriptor_arguments(value, gpu)
+        elif type_ != "constexpr":
+            yield value.base if isinstance(value, TensorWrapper) else value
+
+
+def _descriptor_arguments(descriptor: Any, gpu: Gpu) -> Iterator[Any]:
+    layout = [*descriptor.shape, *descriptor.strides]
+    rounding = [descriptor.round_f32_to_tf32] if hasattr(descriptor, "round_f32_to_tf32") else []
+    if gpu.arch.descriptors:
+        base = descriptor.base.as_strided(descriptor.shape, descriptor.strides)
+        yield DescriptorArgument(base, descriptor.padding, any(rounding))
+    else:  # Triton has rewritten the descriptor as a pointer and scalars.
+        yield from (descriptor.base, *layout, descriptor.padding == "nan", *rounding)
+    yield from layout
+
+
+def _run_kernel(
+    handler: LaunchHandler, original: Any, kernel: Any, *args: Any, grid: Any, **kwargs: Any
+) -> Any:
+    warmup = kwargs.pop("warmup")
+    if kernel.is_gluon():
+        handler.unsupported(f"{kernel.__name__} is a Gluon kernel")
+        return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **kwargs)
+    if not warmup:
+        handler.launch(kernel, args, kwargs, grid)
+    named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    variables = [each.name for each in kernel.params if not each.is_constexpr]
+    return _Specialized(kernel, {name: named[name] for name in named if name not in variables})
+
+
+@dataclass(frozen=True)
+class _Specialized:
+    """Stands for a compiled kernel, which some libraries keep and launch by themselves."""
+
+    kernel: Any
+    settings: dict[str, Any]
+    """The constant arguments and the options."""
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        def launch(*args: Any) -> None:
+            names = self.kernel.arg_names
+            if len(args) != len(names):
+                names = [each.name for each in self.kernel.params if not each.is_constexpr]
+            named = self.settings | dict(zip(names, args, strict=True))
+            self.kernel.run(grid=grid, warmup=False, **named)
+
+        return launch
+
+
+def _index_compiled(handler: LaunchHandler, original: Any, compiled: Any, grid: Any) -> Any:
+    kernel = getattr(compiled.src, "fn", None)
+    if not isinstance(kernel, JITFunction):
+        return original(compiled, grid)
+    constants = compiled.src.constants.items()
+    settings = {kernel.arg_names[path[0]]: value for path, value in constants if len(path) == 1}
+    settings |= {name: it for name, it in compiled.metadata._asdict().items() if name in _OPTIONS}
+    return _Specialized(kernel, settings)[grid]
+
+
+def _run_autotuner(
+    handler: LaunchHandler, original: Any, tuner: Any, *args: Any, **kwargs: Any
+) -> Any:
+    named = dict(zip(tuner.arg_names, args, strict=False))
+    config = _chosen_config(tuner, named | kwargs)
+    if config is None and handler.may_tune():
+        _tune(original, tuner, args, kwargs)
+        config = tuner.best_config
+    if config is None:
+        private = copy.copy(tuner)  # Pruning reads `nargs`, which other threads may be using.
+        private.nargs = named
+        config = next(iter(private.prune_configs(kwargs)))
+    tuner.best_config = config
+    if config.pre_hook is not None:
+        config.pre_hook({**named, **kwargs, **config.all_kwargs()})
+    return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
+def _chosen_config(tuner: Any, named: Mapping[str, Any]) -> Any:
+    if len(tuner.configs) == 1:
+        return tuner.configs[0]
+    named = {name: value for name, value in named.items() if name in tuner.arg_names}
+    key = [named[name] for name in tuner.keys if name in named]
+    key += [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
+    return tuner.cache.get(tuple(key)) if isinstance(tuner.cache, dict) else None
+
+
+def _tune(run: Any, tuner: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+    """Let the autotuner choose. It also launches its choice, so it gets copies of the tensors."""
+
+    def scratch(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        storage = value.untyped_storage().clone()
+        return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
+
+    with untraced():
+        run(tuner, *map(scratch, args), **{name: scratch(value) for name, value in kwargs.items()})
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Run torch and Triton as they are, inside a capture."""
+    with INTERCEPTION.using(None), torch._C._DisableTorchDispatch():
+        with torch._C.DisableTorchFunction():
+            yield
+
+
+def _run_elsewhere(what: str) -> Replacement:
+    def replacement(handler: LaunchHandler, original: Any, *args: Any, **kwargs: Any) -> Any:
+        handler.unsupported(what)
+        return original(*args, **kwargs)
+
+    return replacement
+
+
+def _with_subclasses(base: type) -> Iterator[type]:
+    yield base
+    for subclass in base.__subclasses__():
+        yield from _with_subclasses(subclass)
+
+
+def _replacements() -> Iterator[tuple[Any, str, Replacement]]:
+    yield JITFunction, "run", _run_kernel
+    for tuner in _with_subclasses(Autotuner):
+        if "run" in vars(tuner):
+            yield tuner, "run", _run_autotuner
+    yield CompiledKernel, "__getitem__", _index_compiled
+    yield CompiledKernel, "run", _run_elsewhere("it launches a kernel that is already compiled")
+    if knobs.runtime.interpret:
+        from triton.runtime.interpreter import InterpretedFunction
+
+        yield InterpretedFunction, "run", _run_elsewhere("TRITON_INTERPRET is set")
+
+
+INTERCEPTION: ThreadPatches[LaunchHandler] = ThreadPatches(_replacements)

@@ -1,0 +1,224 @@
+"""Build a program's module from a trace."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+from opt_fuse.dialects_ext import host_ops
+from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in
+from opt_fuse.dialects_ext.builder import attribute, build, constant, create, i64_attribute
+from opt_fuse.dialects_ext.errors import SourceLine
+from opt_fuse.dialects_ext.formats import Format, format_named, format_of
+from opt_fuse.dialects_ext.host import ALIGNMENT, FORMAT_VERSION, Launch, symbol_name
+from opt_fuse.frontends import nesting
+from opt_fuse.frontends.aliasing import overlapping
+from opt_fuse.frontends.capture.trace import (
+    Buffer,
+    CaptureError,
+    DataStep,
+    DescriptorArgument,
+    FillStep,
+    LaunchStep,
+    Ref,
+    Step,
+    TorchStep,
+    Trace,
+)
+
+
+def lower(trace: Trace, target: str) -> ir.Module:
+    """The module for a trace. It keeps no reference to the trace's tensors."""
+    with new_context(), ir.Location.unknown():
+        module = ir.Module.create()
+        module.operation.attributes["fuse.format"] = attribute(FORMAT_VERSION)
+        module.operation.attributes["fuse.target"] = attribute(target)
+        _HostBuilder(module, trace).build()
+        return module
+
+
+def _format(ref: Ref) -> Format:
+    return format_named(str(ref.dtype))
+
+
+def _type(ref: Ref) -> ir.Type:
+    return host_ops.memref_type(_format(ref), ref.shape, ref.strides)
+
+
+def _location(where: SourceLine | None) -> ir.Location:
+    return ir.Location.file(where.file, where.line, 0) if where else ir.Location.unknown()
+
+
+class _HostBuilder:
+    def __init__(self, module: ir.Module, trace: Trace) -> None:
+        self.module = module
+        self.trace = trace
+        self.kernels: dict[str, ir.Operation] = {}
+        """By the text that each came from."""
+        self.symbols = {"main"}
+        self.roots: dict[Buffer, tuple[ir.Value, Ref]] = {}
+        self.values: dict[Any, ir.Value] = {}
+
+    def build(self) -> None:
+        inputs = self.trace.inputs
+        types = [_type(buffer.whole) for buffer in inputs]
+        with ir.InsertionPoint(self.module.body):
+            self.function = create("func.func", attributes={"sym_name": "main"}, regions=1)
+        block = self.function.regions[0].blocks.append(*types)
+        for buffer, value in zip(inputs, block.arguments, strict=True):
+            self.roots[buffer] = value, buffer.whole
+        with ir.InsertionPoint(block):
+            for step in self.trace.steps:
+                with _location(step.where):
+                    self.where = step.where
+                    self.add(step)
+            self.where = None
+            returned = list(dict.fromkeys(nesting.leaves(self.trace.result, Ref)))
+            results = [self.value(ref) for ref in returned]
+            create("func.return", results)
+        signature = ir.FunctionType.get(types, [value.type for value in results])
+        attributes = self.function.attributes
+        attributes["function_type"] = ir.TypeAttr.get(signature)
+        if any(each := _input_attributes(self.trace)):
+            attributes["arg_attrs"] = attribute(each)
+        if structure := _result_structure(self.trace.result, returned):
+            attributes["fuse.results"] = attribute(structure)
+
+    def add(self, step: Step) -> None:
+        match step:
+            case LaunchStep():
+                kernel = self.kernel(step.text)
+                parameters = kernel.regions[0].blocks[0].arguments
+                pairs = zip(step.arguments, parameters, strict=True)
+                operands = [self.operand(given, parameter.type) for given, parameter in pairs]
+                Launch.create(symbol_name(kernel), step.grid, operands, **step.options)
+            case FillStep():
+                host_ops.create_fill(self.value(step.destination), step.value)
+            case DataStep():
+                host_ops.create_data(self.value(step.destination), step.data)
+            case TorchStep():
+                self.add_torch_call(step)
+
+    def add_torch_call(self, step: TorchStep) -> None:
+        read = list(dict.fromkeys(nesting.leaves((step.args, step.kwargs), Ref)))
+        fresh = [ref for ref in step.results if ref is not None]
+        refs = read + fresh
+
+        def encoded(value: Any) -> Any:
+            return nesting.encode(value, lambda x: refs.index(x) if isinstance(x, Ref) else None)
+
+        try:
+            call = {
+                "args": encoded(list(step.args)),
+                "kwargs": {name: encoded(value) for name, value in step.kwargs.items()},
+                "results": [None if ref is None else refs.index(ref) for ref in step.results],
+            }
+        except TypeError as error:
+            raise CaptureError(f"it passes {error} to {step.operator}", step.where) from None
+        writes = sorted({refs.index(ref) for ref in step.mutated + fresh})
+        attributes = {"op": str(step.operator), "call": json.dumps(call)}
+        effects = host_ops.effects(range(len(read)), writes)
+        create("fuse.torch", [self.value(ref) for ref in refs], (), attributes | effects)
+
+    def kernel(self, text: str) -> ir.Operation:
+        """Move a kernel, and the functions that it calls, into the module under unused names."""
+        if text not in self.kernels:
+            source = ir.Module.parse(text)
+            functions = ops_in(source.body)
+            for function in functions:
+                name = old = symbol_name(function)
+                count = 0
+                while name in self.symbols:
+                    count += 1
+                    name = f"{old}_{count}"
+                self.symbols.add(name)
+                for user in functions:
+                    ir.SymbolTable.replace_all_symbol_uses(old, name, user)
+                function.attributes["sym_name"] = attribute(name)
+            clones = [each.clone(ir.InsertionPoint(self.function)).operation for each in functions]
+            self.kernels[text] = clones[0]
+        return self.kernels[text]
+
+    def operand(self, given: Any, type_: ir.Type) -> ir.Value:
+        if isinstance(given, DescriptorArgument):
+            rounding = {"round_to_tf32": True} if given.round_to_tf32 else {}
+            base = self.value(given.base)
+            return build("fuse.descriptor", [base], type_, padding=given.padding, **rounding)
+        if isinstance(given, Ref):
+            value, pointee = self.value(given), format_of(type_)
+            same = _format(given).signless is pointee
+            return value if same else host_ops.create_bitcast(value, pointee)
+        if str(type_).startswith("!tt.ptr") or not isinstance(given, int | float):
+            raise CaptureError(f"it passes {type(given).__name__} for a {type_}", self.where)
+        if isinstance(type_, ir.IntegerType) and given >= 2 ** (type_.width - 1):
+            given -= 2**type_.width  # Unsigned numbers have the same bits as these.
+        key = (repr(given), type_)
+        if key not in self.values:
+            self.values[key] = constant(given, type_)
+        return self.values[key]
+
+    def value(self, ref: Ref) -> ir.Value:
+        if ref not in self.values:
+            self.values[ref] = self.view(ref)
+        return self.values[ref]
+
+    def root(self, buffer: Buffer) -> tuple[ir.Value, Ref]:
+        """The argument or allocation of a buffer, and the part of its storage that it spans."""
+        if buffer not in self.roots:
+            whole = buffer.whole
+            size = buffer.storage.nbytes()
+            dense = host_ops.contiguous_strides(whole.shape)
+            if whole.bytes != size or not host_ops.same_layout(whole.shape, whole.strides, dense):
+                whole = Ref(buffer, 0, whole.dtype, (size // whole.dtype.itemsize,), (1,))
+            with _location(buffer.where):
+                segments = ir.DenseI32ArrayAttr.get([0, 0])
+                value = build("memref.alloc", [], _type(whole), operandSegmentSizes=segments)
+            self.roots[buffer] = value, whole
+        return self.roots[buffer]
+
+    def view(self, ref: Ref) -> ir.Value:
+        value, whole = self.root(ref.buffer)
+        offset = ref.offset - whole.offset if ref.bytes else 0
+        if offset < 0 or offset + ref.bytes > whole.bytes:
+            raise CaptureError("it makes a view that reaches outside an argument", self.where)
+        if ref.dtype != whole.dtype:
+            if skipped := offset % ref.dtype.itemsize:
+                size = whole.dtype.itemsize
+                count = (whole.bytes - skipped) // size
+                value = host_ops.create_view(value, [count], [1], skipped // size)
+            value = host_ops.create_bitcast(value, _format(ref))
+        offset //= ref.dtype.itemsize
+        if offset == 0 and value.type == _type(ref):
+            return value
+        return host_ops.create_view(value, ref.shape, ref.strides, offset)
+
+
+def _input_attributes(trace: Trace) -> list[dict[str, Any]]:
+    # A meta storage has no address, so each gets a far-off one of its own.
+    starts = [
+        (buffer.storage.data_ptr() or buffer.storage._cdata << 48) + buffer.whole.offset
+        for buffer in trace.inputs
+    ]
+    sizes = [buffer.whole.bytes for buffer in trace.inputs]
+    attributes: list[dict[str, Any]] = [{} for _ in trace.inputs]
+    for number, group in enumerate(overlapping(starts, sizes)):
+        for position, offset in group:
+            attributes[position] |= {"fuse.storage": number, "fuse.offset": i64_attribute(offset)}
+    for position, start in enumerate(starts):
+        if start % ALIGNMENT:
+            attributes[position]["fuse.alignment"] = math.gcd(start, ALIGNMENT)
+        if position >= trace.argument_count:
+            attributes[position]["fuse.captured"] = ir.UnitAttr.get()
+    return attributes
+
+
+def _result_structure(result: Any, returned: list[Ref]) -> str | None:
+    """JSON for what the function returned, unless that is nothing, a tensor or a plain tuple."""
+    try:
+        data = nesting.encode(result, lambda x: returned.index(x) if isinstance(x, Ref) else None)
+    except TypeError as error:
+        raise CaptureError(f"it returns {error}, which a program cannot hold") from None
+    tensors = [{"tensor": position} for position in range(len(returned))]
+    usual = {"tuple": tensors} if len(tensors) > 1 else next(iter(tensors), None)
+    return None if data == usual else json.dumps(data)

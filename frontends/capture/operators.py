@@ -1,0 +1,114 @@
+"""What a torch operator does, found without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._library.custom_ops import OPDEFS
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opt_fuse.frontends.nesting import leaves, map_leaves
+
+_Key = torch._C.DispatchKey
+
+ALLOCATIONS = frozenset(
+    ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+)
+_FILLS: dict[str, Callable[[Sequence[Any]], Any]] = {
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero_"), lambda args: 0),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda args: 1),
+    **dict.fromkeys(("full", "full_like", "fill_"), lambda args: args[1]),
+    "new_full": lambda args: args[2],
+}
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not cost the seconds of importing Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def aten_name(operator: Any) -> str:
+    """The operator's name without its overload, or "" if it is not one of torch's own."""
+    return str(operator.overloadpacket.__name__) if operator.namespace == "aten" else ""
+
+
+def fill_value(operator: Any, args: Sequence[Any], dtype: torch.dtype) -> int | float | None:
+    """The number with which the operator fills its result, if it is exact in that type."""
+    find = _FILLS.get(aten_name(operator))
+    value = find(args) if find else None
+    if not isinstance(value, int | float) or abs(value) >= 2**63:
+        return None
+    return value if torch.tensor(value, dtype=torch.float64).to(dtype).item() == value else None
+
+
+def python_body(operator: Any) -> Callable[..., Any] | None:
+    """The GPU implementation of a custom operator, if it is Python that can be looked into."""
+    definition = OPDEFS.get(operator.name())
+    if definition is not None:
+        bodies = definition._backend_fns
+        body = bodies.get("cuda") or bodies.get(None)
+        return None if body is None else _without_dynamo(body)
+    if operator.namespace in ("aten", "prims"):
+        return None
+    name = operator.name().replace("::", "/")
+    for key in (_Key.CUDA, _Key.CompositeExplicitAutograd):
+        if operator.has_kernel_for_dispatch_key(key):
+            if f"{name}/{key.name}" not in torch.library._impls:
+                return None
+            return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)  # noqa: B023
+    return None
+
+
+def _without_dynamo(body: Callable[..., Any]) -> Callable[..., Any]:
+    unwrapped: Callable[..., Any] = getattr(body, "__wrapped__", body)
+    return unwrapped
+
+
+def composite_body(operator: Any) -> Callable[..., Any] | None:
+    """An operator that is only other operators. It arrives whole where autograd is skipped."""
+    key = _Key.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+        return None
+    return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)
+
+
+def mutated_tensors(
+    operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[torch.Tensor]:
+    """The arguments that the operator's schema says it writes."""
+    parameters = operator._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False), **kwargs)
+    return leaves([given.get(each.name) for each in parameters if each.is_write], torch.Tensor)
+
+
+class MetaRun:
+    """An operator run on meta twins of its tensors: the layouts of its results, and no values."""
+
+    def __init__(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.result = operator(*map_leaves(self._twin, args), **map_leaves(self._twin, kwargs))
+
+    def _twin(self, value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return torch.device("meta")
+        if not isinstance(value, torch.Tensor):
+            return value
+        storage = torch.UntypedStorage(value.untyped_storage().nbytes(), device="meta")
+        twin = torch.empty(0, dtype=value.dtype, device="meta")
+        twin.set_(storage, value.storage_offset(), value.shape, value.stride())
+        self._originals[storage._cdata] = (value, twin)
+        return twin
+
+    def aliased(self, result: torch.Tensor) -> torch.Tensor | None:
+        """The argument whose memory a result shares."""
+        pair = self._originals.get(result.untyped_storage()._cdata)
+        return pair[0] if pair else None
+
+    def resized(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The `out=` arguments that the operator gave another shape, each with its twin."""
+        return [pair for pair in self._originals.values() if pair[0].shape != pair[1].shape]

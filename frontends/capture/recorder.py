@@ -1,0 +1,354 @@
+"""Record a function's launches and torch operators instead of running them.
+
+The function gets real tensors with the right layouts and no contents. If it then needs contents,
+as `.item()` does, a recorder with a `Launcher` catches up on what it put off and runs the rest
+as it comes. Either way the function is called once.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from opt_fuse.dialects_ext.formats import FORMATS
+from opt_fuse.frontends.capture import operators
+from opt_fuse.frontends.capture.launches import describe_launch, intercept_launches, untraced
+from opt_fuse.frontends.capture.pretend import PRETENCE, pretend_again
+from opt_fuse.frontends.capture.trace import (
+    Buffer,
+    CaptureError,
+    DataStep,
+    FillStep,
+    LaunchStep,
+    Ref,
+    Step,
+    TorchStep,
+    Trace,
+    is_machinery,
+    user_line,
+)
+from opt_fuse.frontends.nesting import leaves, map_leaves
+from opt_fuse.targets.gpus import Gpu
+
+_DTYPES = {getattr(torch, row.torch_name, None) for row in FORMATS.values()}
+_READS_VALUES = frozenset(("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"))
+_TAKES_ADDRESS = frozenset(("data_ptr", "untyped_storage", "storage", "storage_offset"))
+_LITERALS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """How a recorder runs a launch after all."""
+
+    run: Callable[[Any, Any, dict[str, Any], Any], Any]
+    """Takes the kernel, its arguments and keywords, and the grid."""
+    tunes: bool
+    """Whether it is a device on which autotuners can time their configs."""
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether a value is a tensor with memory of its own, as opposed to a wrapper of others."""
+    return (
+        isinstance(value, torch.Tensor)
+        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+class Recorder:
+    """Records one call."""
+
+    def __init__(self, gpu: Gpu, device: torch.device, launcher: Launcher | None = None) -> None:
+        self.gpu = gpu
+        self.device = device
+        self.trace = Trace()
+        self.obstacle: CaptureError | None = None
+        """Why the call cannot be replayed. Recording stops there."""
+        self.is_live = False
+        """Whether the steps so far have run, and further ones run as they are recorded."""
+        self.inspected: set[int] = set()
+        """The `id` of each tensor that the function used or asked about."""
+        self.live_result: Any = None
+        """What the function returned, if the steps have run."""
+        self._launcher = launcher
+        self._postponed: list[Callable[[], object]] = []
+        self._allocations: dict[int, Buffer] = {}
+        self._input_views: dict[tuple[Any, ...], Buffer] = {}
+        self._arguments: dict[int, Buffer] = {}
+
+    def record(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        """Call `function`, and leave what it returned in `trace.result`."""
+        for tensor in filter(is_plain_tensor, leaves((args, kwargs), torch.Tensor)):
+            self._arguments.setdefault(id(tensor), self._add_input(tensor))
+        self.trace.argument_count = len(self.trace.inputs)
+        try:
+            with intercept_launches(self), _Operators(self), _Methods(self):
+                result = function(*args, **kwargs)
+        except Exception:
+            if self._launcher is not None:
+                self.go_live()  # The caller may rely on what was done before the error.
+            raise
+        if self._launcher is None and self.obstacle is not None:
+            raise self.obstacle
+        self.trace.result = self.refs(result) if self.obstacle is None else None
+        self.live_result = result if self.is_live else None
+
+    def escaped(self) -> Buffer | None:
+        """A buffer that the function allocated and kept, as a cache of packed weights would."""
+
+        def held() -> Buffer | None:
+            buffers = self._allocations.values()
+            count = torch._C._storage_Use_Count
+            return next((each for each in buffers if count(each.storage._cdata) > 1), None)
+
+        if held() is not None:
+            gc.collect()
+        return held()
+
+    def go_live(self) -> None:
+        self.is_live = True
+        postponed, self._postponed = self._postponed, []
+        with untraced():
+            for action in postponed:
+                action()
+
+    def unsupported(self, what: str) -> None:
+        """Give up on replaying: raise, or from here on just run the function."""
+        self.obstacle = self.obstacle or CaptureError(what, user_line())
+        if self._launcher is None:
+            raise self.obstacle
+        self.go_live()
+
+    def may_tune(self) -> bool:
+        if self._launcher is not None and self._launcher.tunes:
+            self.go_live()
+            return True
+        return False
+
+    def launch(self, kernel: Any, args: Any, kwargs: dict[str, Any], grid: Any) -> None:
+        self.trace.saw_launch = True
+        launcher = self._launcher
+        if self.obstacle is None:
+            try:
+                grid = self._record_launch(kernel, args, kwargs, grid)
+            except Exception as error:
+                if launcher is None:
+                    raise
+                self.unsupported(f"{kernel.__name__} could not be captured: {error}")
+        if launcher is not None and self.is_live:
+            with untraced():
+                launcher.run(kernel, args, kwargs, grid)
+        elif launcher is not None:
+            given = self.refs((args, kwargs))
+            self._postponed.append(lambda: launcher.run(kernel, *tensors(given), grid))
+
+    def _record_launch(self, kernel: Any, args: Any, kwargs: dict[str, Any], grid: Any) -> Any:
+        call = describe_launch(kernel, args, kwargs, grid, self.gpu)
+        arguments = self.refs(call.arguments)
+        if 0 not in call.grid:
+            step = LaunchStep(user_line(), call.text, call.grid, arguments, call.options)
+            self.trace.steps.append(step)
+        return call.grid
+
+    def operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Stand for a torch operator that has no body to look into."""
+        name = operators.aten_name(operator)
+        if self.obstacle is None and name == "lift_fresh":
+            return self._literal(args[0])
+        if self.obstacle is None and name in operators.ALLOCATIONS:
+            return self._allocated(operator(*args, **kwargs))
+        given = self.refs((args, kwargs)) if self.obstacle is None else None
+        if self.obstacle is None and (operator.is_view or torch.Tag.inplace_view in operator.tags):
+            return self._view(operator, args, kwargs)
+        meta = self._meta_run(operator, args, kwargs) if self.obstacle is None else None
+        if meta is None:
+            return operator(*args, **kwargs)
+        outputs = leaves(meta.result, torch.Tensor)
+        mutated = operators.mutated_tensors(operator, args, kwargs)
+        if outputs and not mutated and all(meta.aliased(each) is not None for each in outputs):
+            return self._view(operator, args, kwargs)
+        for tensor, twin in meta.resized():
+            self._view(torch.ops.aten.resize_.default, (tensor, twin.shape), {})
+            given = self.refs((args, kwargs))
+        result = map_leaves(lambda each: self._placeholder(each, meta), meta.result)
+        fresh = [
+            None if meta.aliased(twin) is not None else self.refs(tensor)
+            for twin, tensor in zip(outputs, leaves(result, torch.Tensor), strict=True)
+        ]
+        step = TorchStep(user_line(), operator, *given, self.refs(mutated), fresh)
+        self._add(_simplified(step), lambda: _run_step(step))
+        return result
+
+    def _meta_run(
+        self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> operators.MetaRun | None:
+        name = operator.name()
+        destination = kwargs.get("device")
+        if operators.aten_name(operator) in ("_local_scalar_dense", "equal", "is_nonzero"):
+            self.unsupported("it reads a tensor's value, with .item() or in a condition")
+        elif torch.Tag.nondeterministic_seeded in operator.tags:
+            self.unsupported(f"{name} draws random numbers")
+        elif destination is not None and not self._is_here(destination):
+            self.unsupported(f"{name} puts a tensor on {destination}, not on {self.device}")
+        else:
+            try:
+                with PRETENCE.using(None):
+                    return operators.MetaRun(operator, args, kwargs)
+            except Exception as error:
+                reason = str(error).partition("\n")[0]
+                self.unsupported(f"the result of {name} is not known without running it: {reason}")
+        return None
+
+    def _add(self, step: Step, action: Callable[[], object]) -> None:
+        self.trace.steps.append(step)
+        self._postponed.append(action)
+        if self.is_live:
+            self.go_live()
+
+    def _placeholder(self, twin: Any, meta: operators.MetaRun) -> Any:
+        if not isinstance(twin, torch.Tensor):
+            return twin
+        if (argument := meta.aliased(twin)) is not None:
+            return argument
+        layout = twin.shape, twin.stride()
+        return self._allocated(torch.empty_strided(*layout, dtype=twin.dtype, device=self.device))
+
+    def _allocated(self, tensor: torch.Tensor) -> torch.Tensor:
+        buffer = Buffer(tensor.untyped_storage(), user_line())
+        buffer.whole = Ref.of(buffer, tensor)
+        self._allocations[buffer.storage._cdata] = buffer
+        return tensor
+
+    def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.untyped_storage().resizable() or not tensor.is_contiguous():
+            self.unsupported("it makes a tensor that shares the memory of a NumPy array")
+        elif self.refs(self._allocated(tensor)) and tensor.numel():
+            data = tensor.reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
+            self.trace.steps.append(DataStep(user_line(), self.refs(tensor), data))
+        return tensor
+
+    def _view(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        source = self.refs(args[0])
+        is_input = source.buffer in self.trace.inputs
+        if operators.aten_name(operator) == "set_" or (
+            is_input and operator._schema.is_mutable and args[0]._base is None
+        ):
+            self.unsupported(f"{operator.name()} changes the layout of a tensor in place")
+        result = operator(*args, **kwargs)
+        for view in leaves(result, torch.Tensor) if is_input else ():
+            self._input_views[_identity(view)] = source.buffer
+        return result
+
+    def _add_input(self, tensor: torch.Tensor) -> Buffer:
+        buffer = Buffer(tensor.untyped_storage(), user_line())
+        buffer.whole = Ref.of(buffer, tensor)
+        self.trace.inputs.append(buffer)
+        self._input_views.setdefault(_identity(tensor), buffer)
+        return buffer
+
+    def _is_here(self, device: torch.device) -> bool:
+        if self.device.type == "meta":
+            return device.type in ("meta", "cpu")
+        return device.type == self.device.type and device.index in (None, self.device.index)
+
+    def refs(self, value: Any) -> Any:
+        """A nested value with a `Ref` for each tensor. One not seen before becomes an input."""
+        with torch._C.DisableTorchFunction():
+            return map_leaves(self._ref, value)
+
+    def _ref(self, tensor: Any) -> Any:
+        if not isinstance(tensor, torch.Tensor):
+            return tensor
+        self.inspected.add(id(tensor))
+        if not is_plain_tensor(tensor) or tensor.layout != torch.strided or tensor.is_neg():
+            self.unsupported("it uses a tensor that is not a plain strided one")
+            return tensor
+        if tensor.dtype not in _DTYPES:
+            self.unsupported(f"it uses a tensor of {tensor.dtype}")
+        if not self._is_here(tensor.device):
+            self.unsupported(f"it uses tensors on both {self.device} and {tensor.device}")
+        buffer = (
+            self._allocations.get(tensor.untyped_storage()._cdata)
+            or self._arguments.get(id(tensor))
+            or self._input_views.get(_identity(tensor))
+            or self._add_input(tensor)
+        )
+        return Ref.of(buffer, tensor)
+
+
+def tensors(value: Any) -> Any:
+    """The inverse of `Recorder.refs`."""
+    return map_leaves(lambda each: each.tensor() if isinstance(each, Ref) else each, value, Ref)
+
+
+def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    storage = tensor.untyped_storage()._cdata
+    return storage, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _simplified(step: TorchStep) -> Step:
+    """A fill in place of the many operators that are one."""
+    destination = next(filter(None, (*step.mutated, *step.results)), None)
+    if destination is not None:
+        value = operators.fill_value(step.operator, step.args, destination.dtype)
+        if value is not None:
+            return FillStep(step.where, destination, value)
+    return step
+
+
+def _run_step(step: TorchStep) -> None:
+    outputs = leaves(step.operator(*tensors(step.args), **tensors(step.kwargs)), torch.Tensor)
+    for destination, output in zip(step.results, outputs, strict=True):
+        if destination is not None:
+            destination.tensor().copy_(output)
+
+
+class _Operators(operators.EagerDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if types and not all(map(is_plain_tensor, leaves((args, kwargs), torch.Tensor))):
+            return NotImplemented  # The subclass unwraps its tensors, and they come back here.
+        if body := operators.python_body(func):
+            with self, pretend_again(), _Methods(self.recorder):
+                return body(*args, **kwargs)
+        if body := operators.composite_body(func):
+            with self:
+                return body(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            return self.recorder.operator(func, args, kwargs)
+
+
+class _Methods(TorchFunctionMode):
+    """Sees the tensor methods that reach memory without going through an operator."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        self.recorder.inspected.update(map(id, args))
+        if name in _READS_VALUES:
+            self.recorder.unsupported(f"it reads a tensor's values, with {name}()")
+        elif name in _TAKES_ADDRESS and not is_machinery(sys._getframe(1).f_code.co_filename):
+            self.recorder.unsupported(f"it takes a tensor's address, with {name}()")
+        elif func in _LITERALS and self.recorder.device.type == "meta":
+            # A literal made on the meta device has already lost its values when it is dispatched.
+            return func(*args, **kwargs | {"device": "cpu"}).to("meta")
+        return func(*args, **kwargs)

@@ -1,0 +1,154 @@
+"""What a capture saw: buffers, and the steps that read and write them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+import triton
+
+from opt_fuse.dialects_ext.errors import OptFuseError, SourceLine
+from opt_fuse.dialects_ext.host import span
+from opt_fuse.frontends.nesting import leaves
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_MACHINERY = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        os.path.dirname(torch.__file__),
+        os.path.dirname(triton.__file__),
+        os.path.join(_PACKAGE, "frontends"),
+        os.path.join(_PACKAGE, "runtime"),
+    )
+)
+_KERNEL_LIBRARY = os.path.join(_PACKAGE, "kernels", "")
+
+
+class CaptureError(OptFuseError):
+    """A function does something that a program cannot replay."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """An input, or a storage that the function allocated."""
+
+    storage: torch.UntypedStorage
+    where: SourceLine | None = None
+    whole: Ref = field(init=False)
+    """The input itself, or the tensor that was allocated."""
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A tensor, without holding it: so its storage's use count tells who else does."""
+
+    buffer: Buffer
+    offset: int
+    """In bytes from the start of the storage."""
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(buffer: Buffer, tensor: torch.Tensor) -> Ref:
+        offset = int(tensor.storage_offset()) * tensor.element_size()
+        return Ref(buffer, offset, tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+    @property
+    def bytes(self) -> int:
+        return span(self.shape, self.strides) * self.dtype.itemsize
+
+    def tensor(self, storage: torch.UntypedStorage | None = None) -> torch.Tensor:
+        storage = self.buffer.storage if storage is None else storage
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset // self.dtype.itemsize, self.shape, self.strides)
+
+
+@dataclass(frozen=True)
+class DescriptorArgument:
+    """A tensor descriptor made on the host."""
+
+    base: Any
+    """A tensor, or its `Ref`, with the descriptor's shape and strides."""
+    padding: str
+    round_to_tf32: bool
+
+
+@dataclass(frozen=True)
+class LaunchStep:
+    where: SourceLine | None
+    text: str
+    grid: tuple[int, int, int]
+    arguments: list[Any]
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class FillStep:
+    where: SourceLine | None
+    destination: Ref
+    value: int | float
+
+
+@dataclass(frozen=True)
+class DataStep:
+    where: SourceLine | None
+    destination: Ref
+    data: bytes
+
+
+@dataclass(frozen=True)
+class TorchStep:
+    where: SourceLine | None
+    operator: Any
+    args: Any
+    kwargs: dict[str, Any]
+    mutated: list[Ref]
+    results: list[Ref | None]
+    """Where each tensor that the operator returns goes. None for one that is an argument."""
+
+
+Step = LaunchStep | FillStep | DataStep | TorchStep
+
+
+@dataclass
+class Trace:
+    """One call of a function."""
+
+    inputs: list[Buffer] = field(default_factory=list)
+    """The tensor arguments, and then the tensors that the function found by itself."""
+    argument_count: int = 0
+    steps: list[Step] = field(default_factory=list)
+    result: Any = None
+    """What the function returned, with a `Ref` for each tensor."""
+    saw_launch: bool = False
+
+    def fills_later(self, buffer: Buffer) -> bool:
+        """Whether some step, which has not run, may be what gives a buffer its contents."""
+        steps = [step for step in self.steps if not isinstance(step, DataStep)]
+        return any(ref.buffer is buffer for ref in leaves(steps, Ref))
+
+
+def is_machinery(filename: str) -> bool:
+    """Whether a file is torch's, Triton's or the capture's own, rather than the user's."""
+    return filename.startswith(_MACHINERY) or filename.endswith("contextlib.py")
+
+
+def user_line() -> SourceLine | None:
+    """The innermost line of the running stack that is the user's."""
+    frame: FrameType | None = sys._getframe(1)
+    library = None
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        if filename.startswith(_KERNEL_LIBRARY):
+            library = library or SourceLine(filename, frame.f_lineno)
+        elif not is_machinery(filename):
+            return SourceLine(filename, frame.f_lineno)
+        elif library is not None and frame.f_code.co_name == "record":
+            break  # One of our own kernels' functions is itself what is being captured.
+        frame = frame.f_back
+    return library

@@ -1,0 +1,112 @@
+"""Run Triton launches on the evaluator as they come, with no capture."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in
+from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.dialects_ext.timeline import timed
+from opt_fuse.frontends.capture import choose_gpu, device_for, operators
+from opt_fuse.frontends.capture.launches import describe_launch, intercept_launches, untraced
+from opt_fuse.frontends.capture.pretend import pretend_again
+from opt_fuse.frontends.capture.trace import DescriptorArgument, user_line
+from opt_fuse.runtime.evaluator import Argument, Descriptor, Memory, Pointer, PreparedKernel
+from opt_fuse.runtime.host_evaluator import bytes_at
+from opt_fuse.targets.gpus import Gpu
+
+
+@contextlib.contextmanager
+def evaluate_launches(
+    target: str | None = None, device: torch.device | str = "cpu"
+) -> Iterator[Evaluation]:
+    """In this thread, let unmodified code launch Triton kernels on CPU tensors."""
+    device = torch.device(device)
+    evaluation = Evaluation(choose_gpu(target, device))
+    with device_for(evaluation.gpu, device), intercept_launches(evaluation), _CustomOperators():
+        yield evaluation
+
+
+class Evaluation:
+    """Takes launches in Triton's place, and evaluates each at once."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.launches: list[str] = []
+        """The name of the kernel of each launch so far."""
+
+    def may_tune(self) -> bool:
+        return False
+
+    def unsupported(self, what: str) -> None:
+        raise OptFuseError(f"the evaluator cannot run this code: {what}", user_line())
+
+    def launch(self, kernel: Any, args: Any, kwargs: dict[str, Any], grid: Any) -> None:
+        call = describe_launch(kernel, args, kwargs, grid, self.gpu)
+        if 0 in call.grid:
+            return
+        self.launches.append(kernel.__name__)
+        with untraced(), timed("launch", kernel.__name__, grid=call.grid, executor="evaluator"):
+            storages = _Storages()
+            arguments = [storages.argument(each) for each in call.arguments]
+            with _lock:
+                _prepared(call.text)[1].launch(call.grid, arguments)
+            storages.copy_back()
+
+
+_lock = threading.Lock()
+
+
+@functools.lru_cache(maxsize=256)
+def _prepared(text: str) -> tuple[ir.Module, PreparedKernel]:
+    module = ir.Module.parse(text, new_context())
+    with module.context:
+        return module, PreparedKernel(ops_in(module.body)[0])
+
+
+class _Storages:
+    """The storages of one launch's tensors, as the evaluator's memories."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[torch.Tensor, torch.Tensor, Memory]] = {}
+
+    def argument(self, value: Any) -> Argument:
+        if isinstance(value, DescriptorArgument):
+            base, padding = value.base, "nan" if value.padding == "nan" else "zero"
+            return Descriptor(self._pointer(base), base.shape, base.stride(), padding)  # type: ignore[arg-type]
+        return self._pointer(value) if isinstance(value, torch.Tensor) else value
+
+    def _pointer(self, tensor: torch.Tensor) -> Pointer:
+        if tensor.is_meta:
+            raise OptFuseError("a kernel cannot run on meta tensors", user_line())
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._seen:
+            original = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            here = original.cpu()
+            memory = Memory(bytes_at(here.data_ptr(), len(here)), address=storage.data_ptr())
+            self._seen[storage._cdata] = original, here, memory
+        return Pointer(self._seen[storage._cdata][2], tensor.storage_offset() * tensor.itemsize)
+
+    def copy_back(self) -> None:
+        for original, here, _ in self._seen.values():
+            if original is not here:
+                original.copy_(here)
+
+
+class _CustomOperators(operators.EagerDispatchMode):
+    """Sends CPU tensors to the GPU implementation of a custom operator, where the launches are."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        body = operators.python_body(func)
+        if body is None:
+            return func(*args, **kwargs or {})
+        with self, pretend_again():
+            return body(*args, **kwargs or {})

@@ -1,0 +1,217 @@
+"""Programs: capture or read one, optimize it, and run it."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.errors import InvalidProgram
+from opt_fuse.dialects_ext.host import HostFunction, argument_attributes, kernels_of
+from opt_fuse.dialects_ext.reader import clone_module, parse_module, print_module, read_module
+from opt_fuse.frontends import nesting
+from opt_fuse.passes.framework import Policy
+from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.passes.remarks import Remark
+from opt_fuse.runtime.arguments import ArgumentError, Parameters, is_tensor
+from opt_fuse.targets.gpus import DEFAULT_TARGET, gpu_named, present_gpu
+
+if TYPE_CHECKING:
+    from opt_fuse.runtime.compare import Guarantee
+    from opt_fuse.runtime.host_evaluator import HostEvaluator
+    from opt_fuse.targets.compile import CompiledLaunch
+
+EXECUTORS = ("auto", "triton", "evaluator")
+
+
+def check_choice(what: str, given: object, choices: Sequence[str]) -> None:
+    if given not in choices:
+        raise ValueError(f"{what} must be one of {', '.join(choices)}, not {given!r}")
+
+
+class Program:
+    """Triton kernels and a host function that launches them, for fixed shapes.
+
+    A program never changes, and any thread may use it.
+    """
+
+    def __init__(
+        self, module: ir.Module, remarks: Sequence[Remark] = (), captured: Sequence[Any] = ()
+    ) -> None:
+        self.module = module
+        self.remarks = list(remarks)
+        """What the passes that made this program did and declined to do."""
+        self.captured = tuple(captured)
+        """The tensors that the function used without being given them, such as its closure's."""
+        self.lock = threading.RLock()
+        """Held while the module is read: an MLIR context serves one thread at a time."""
+        self._launchers: dict[Any, Callable[..., list[Any]]] = {}
+
+    @functools.cached_property
+    def target(self) -> str:
+        """The module's target, else the GPU that is present, else the default."""
+        with self.lock:
+            named: str | None = get_attribute(self.module.operation, "fuse.target")
+        return named or (present_gpu() or gpu_named(DEFAULT_TARGET)).name
+
+    @property
+    def launch_count(self) -> int:
+        with self.lock:
+            host = HostFunction.find(self.module)
+            return sum(op.name in ("fuse.launch", "fuse.group") for op in host.ops) if host else 0
+
+    @property
+    def guarantees(self) -> tuple[Guarantee, ...]:
+        """For each result, then each argument written in place: exact or bounded, and why."""
+        from opt_fuse.runtime.compare import guarantees
+
+        with self.lock:
+            return guarantees(self.module)
+
+    @functools.cached_property
+    def host(self) -> HostFunction:
+        with self.lock:
+            host = HostFunction.find(self.module)
+        if host is None:
+            raise InvalidProgram("this program is only kernels: it has no host function to run")
+        return host
+
+    @functools.cached_property
+    def parameters(self) -> Parameters:
+        with self.lock:
+            return Parameters(self.host)
+
+    def optimize(self, fusion: str = "auto", target: str | None = None) -> Program:
+        """A new program from the default pipeline. `fusion` is "auto", "always" or "never"."""
+        check_choice("fusion", fusion, list(Policy))
+        gpu_named(target or self.target)
+        with self.lock:
+            module = clone_module(self.module)
+        report = run_pipeline(module, default_pipeline(fusion), target or self.target)
+        return Program(module, report.remarks, self.captured)
+
+    def compile(self, target: str | None = None) -> list[CompiledLaunch]:
+        """The binary of each launch, or of each kernel where there is no host function."""
+        from opt_fuse.targets.compile import compile_kernel
+
+        gpu = gpu_named(target or self.target)
+        with self.lock:
+            kernels, host = kernels_of(self.module), HostFunction.find(self.module)
+            if host is None:
+                return [
+                    compile_kernel(kernel, gpu, {})
+                    for kernel in kernels.values()
+                    if get_attribute(kernel, "sym_visibility", "public") == "public"
+                ]
+            return [
+                compile_kernel(kernels[launch.kernel_name], gpu, launch.options)
+                for launch in host.launches
+            ]
+
+    def run(self, *tensors: Any, executor: str = "auto") -> Any:
+        """Do what the function did, given its tensor arguments in order, and return what it did.
+
+        GPU tensors go through Triton, and CPU tensors or NumPy arrays to the evaluator.
+        """
+        results = self.run_flat(self._all_inputs(tensors), executor)
+        with self.lock:
+            structure = get_attribute(self.host.op, "fuse.results")
+        if structure is not None:
+            try:
+                return nesting.decode(json.loads(structure), results.__getitem__)
+            except (ValueError, TypeError, IndexError) as error:
+                raise InvalidProgram(f"'fuse.results' is malformed: {error}") from None
+        return tuple(results) if len(results) > 1 else next(iter(results), None)
+
+    def run_flat(self, inputs: Sequence[Any], executor: str = "auto") -> list[Any]:
+        """Run with one tensor for each argument of the host function, and list its results."""
+        check_choice("executor", executor, EXECUTORS)
+        self.parameters.check(inputs)
+        device = next((each.device for each in inputs if is_tensor(each)), None)
+        on_gpu = device is not None and device.type != "cpu"
+        if executor == "evaluator" or (executor == "auto" and not on_gpu):
+            return self.evaluate(inputs)
+        if not all(map(is_tensor, inputs)):
+            raise ArgumentError("Triton launches torch tensors, not NumPy arrays")
+        return self.launcher(device)(*inputs)
+
+    def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
+        """`run_flat` on the evaluator, with no checks."""
+        as_torch = all(map(is_tensor, inputs)) and "torch" in sys.modules
+        with self.lock:
+            return self._evaluator.run(inputs, as_torch)
+
+    @functools.cached_property
+    def _evaluator(self) -> HostEvaluator:
+        from opt_fuse.runtime.host_evaluator import HostEvaluator
+
+        return HostEvaluator(self.host, self.parameters)
+
+    def launcher(self, device: Any) -> Callable[..., list[Any]]:
+        """`run_flat` through Triton on one torch device, compiled and loaded, with no checks."""
+        from opt_fuse.runtime.launcher import build_launcher, launch_site
+
+        site = launch_site(device)
+        with self.lock:
+            if site not in self._launchers:
+                self._launchers[site] = build_launcher(self.host, self.parameters, site)
+            return self._launchers[site]
+
+    def _all_inputs(self, given: Sequence[Any]) -> list[Any]:
+        inputs = nesting.leaves(given)
+        with self.lock:
+            found = sum("fuse.captured" in each for each in argument_attributes(self.host.op))
+        passed = len(self.parameters.views) - found
+        if found and len(inputs) == passed:
+            if not self.captured:
+                raise ArgumentError(
+                    f"the function also used {found} tensors of its own, and text does not hold"
+                    " their values: pass the original program's `captured` after the arguments"
+                )
+            inputs += self.captured
+        return inputs
+
+    def __str__(self) -> str:
+        with self.lock:
+            return print_module(self.module)
+
+    def __repr__(self) -> str:
+        return f"<Program for {self.target}, launch_count={self.launch_count}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self.lock:
+            return _unpickle, (print_module(self.module, True), self.remarks, self.captured)
+
+
+def _unpickle(text: str, remarks: Sequence[Remark], captured: Sequence[Any]) -> Program:
+    return Program(parse_module(text, trusted=True), remarks, captured)
+
+
+def capture(
+    function: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any
+) -> Program:
+    """Record the Triton launches of `function(*args, **kwargs)`.
+
+    The tensors may be on a GPU, the CPU or the meta device. No kernel runs, and no argument
+    changes. Raises `CaptureError` if the function cannot be replayed, or launches nothing.
+    """
+    from opt_fuse.frontends.capture import capture_module
+
+    module, captured = capture_module(function, args, kwargs, target)
+    return Program(module, captured=captured)
+
+
+def parse(text: str) -> Program:
+    """A program from its text. Raises `InvalidProgram`, with the position of the fault."""
+    return Program(parse_module(text))
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """A program from a file."""
+    return Program(read_module(path))
