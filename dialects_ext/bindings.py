@@ -10,12 +10,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from opt_fuse.dialects_ext.errors import SourceLine
+from opt_fuse.dialects_ext.versions import require_supported
+
+# Another release may lack the modules below, and would fail without saying why.
+require_supported("jaxlib")
+
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _sdy
 from jaxlib.mlir._mlir_libs import _stablehlo as stablehlo
 from jaxlib.triton import dialect as tt
-
-from opt_fuse.dialects_ext.errors import SourceLine
 
 __all__ = [
     "erase",
@@ -24,6 +28,7 @@ __all__ = [
     "ops_in",
     "passmanager",
     "source_line",
+    "source_lines",
     "stablehlo",
     "tt",
     "walk",
@@ -68,19 +73,20 @@ def erase(op: ir.Operation) -> None:
 
 def source_line(location: ir.Location) -> SourceLine | None:
     """The innermost file position in a location that is not inside Triton's own library."""
-    lines = list(_source_lines(location))
+    lines = list(source_lines(location))
     own = [line for line in lines if "/triton/language/" not in line.file]
     return next(iter(own or lines), None)
 
 
-def _source_lines(location: ir.Location) -> Iterator[SourceLine]:
+def source_lines(location: ir.Location) -> Iterator[SourceLine]:
+    """Every file position in a location, innermost first."""
     if isinstance(location, ir.FileLineColLoc):
         yield SourceLine(location.filename, location.start_line, location.start_col)
     elif isinstance(location, ir.NameLoc):
-        yield from _source_lines(location.child_loc)
+        yield from source_lines(location.child_loc)
     elif isinstance(location, ir.CallSiteLoc):
-        yield from _source_lines(location.callee)
-        yield from _source_lines(location.caller)
+        yield from source_lines(location.callee)
+        yield from source_lines(location.caller)
     elif isinstance(location, ir.FusedLoc):
         for part in location.locations:
-            yield from _source_lines(part)
+            yield from source_lines(part)

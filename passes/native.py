@@ -7,8 +7,9 @@ import sys
 import tempfile
 from dataclasses import dataclass
 
-from opt_fuse.dialects_ext.bindings import ir, new_context, passmanager, source_line
+from opt_fuse.dialects_ext.bindings import ir, new_context, passmanager
 from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.dialects_ext.verifier import first_diagnostic
 from opt_fuse.passes.framework import Pass
 from opt_fuse.passes.remarks import Report
 
@@ -41,11 +42,8 @@ class NativePass(Pass):
         try:
             passmanager.PassManager.parse(f"builtin.module({nested})").run(module.operation)
         except ir.MLIRError as error:
-            for diagnostic in error.error_diagnostics:
-                raise OptFuseError(
-                    f"{self.name} failed: {diagnostic.message}", source_line(diagnostic.location)
-                ) from error
-            raise
+            message, where = first_diagnostic(error)
+            raise OptFuseError(f"{self.name} failed: {message}", where) from error
 
 
 def native_pass_fault(text: str) -> str | None:

@@ -6,12 +6,15 @@ import importlib.util
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import attribute, get_attribute
+from opt_fuse.dialects_ext.host import FORMAT_VERSION, HostFunction, kernels_of
+from opt_fuse.dialects_ext.timeline import timed
 from opt_fuse.dialects_ext.verifier import verify
-from opt_fuse.passes.framework import Pass, Policy
+from opt_fuse.passes.framework import HostPass, Pass, Policy
 from opt_fuse.passes.registry import build_pass
-from opt_fuse.passes.remarks import Report
+from opt_fuse.passes.remarks import Reason, Report
+from opt_fuse.targets.gpus import DEFAULT_TARGET, UnknownTarget, gpu_named, present_gpu
 
 DEFAULT_PIPELINE = (
     "import-stablehlo",
@@ -23,6 +26,13 @@ DEFAULT_PIPELINE = (
     "emit-kernels",
     "legalize-bf16-div",
     "legalize-round-even",
+)
+
+NO_HOST_FUNCTION = Reason(
+    "no-host-function",
+    "The file holds several kernels and nothing that launches them. Fusion needs each launch's "
+    "grid, arguments and buffers.",
+    "Record the launches with `opt_fuse.capture(fn, *args)`, and save `str()` of the result",
 )
 
 Instrumentation = Callable[[Pass, ir.Module], AbstractContextManager[object]]
@@ -48,14 +58,45 @@ def run_pipeline(
     report = Report()
     with module.context, ir.Location.unknown():
         _settle_target(module, target)
+        if any(isinstance(step, HostPass) for step in passes):
+            _ask_for_launches(module, report)
         for step in passes:
             report.pass_name = step.name
-            with instrumentation(step, module) if instrumentation else nullcontext():
+            watched = instrumentation(step, module) if instrumentation else nullcontext()
+            with watched, timed("pass", step.name):
                 step.apply(module, report)
         verify(module)
     return report
 
 
 def _settle_target(module: ir.Module, target: str | None) -> None:
-    name = target or get_attribute(module.operation, "fuse.target", "h100")
-    module.operation.attributes["fuse.target"] = attribute(name)
+    attributes = module.operation.attributes
+    if target is not None:
+        gpu_named(target)
+    elif (target := get_attribute(module.operation, "fuse.target")) is not None:
+        try:
+            gpu_named(target)
+        except UnknownTarget as error:
+            raise UnknownTarget(error.message, source_line(module.operation.location)) from None
+    else:
+        target = gpu.name if (gpu := present_gpu()) else DEFAULT_TARGET
+    attributes["fuse.target"] = attribute(target)
+    if HostFunction.find(module):
+        attributes["fuse.format"] = attribute(FORMAT_VERSION)
+
+
+def _ask_for_launches(module: ir.Module, report: Report) -> None:
+    kernels = launchable_kernels(module)
+    if len(kernels) > 1 and HostFunction.find(module) is None:
+        report.pass_name = "pipeline"
+        detail = f"no host function launches these {len(kernels)} kernels"
+        report.missed(kernels[0], NO_HOST_FUNCTION(detail), "nothing is fused")
+
+
+def launchable_kernels(module: ir.Module) -> list[ir.Operation]:
+    """The module's `tt.func`s, but for those that only other kernels call."""
+    return [
+        kernel
+        for kernel in kernels_of(module).values()
+        if get_attribute(kernel, "sym_visibility", "public") == "public"
+    ]

@@ -22,7 +22,7 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import opt_fuse.passes
 from opt_fuse.dialects_ext.errors import OptFuseError, SourceLine
@@ -37,6 +37,12 @@ _OPTION = re.compile(r'\s*([\w-]+)(?:=(?:"([^"]*)"|\{([^}]*)\}|(\S*)))?(?=\s|$)'
 
 class InvalidPipeline(OptFuseError):
     """A pass, an option or a plugin that does not exist or cannot be used."""
+
+
+class OptionHelp(NamedTuple):
+    name: str
+    values: str
+    default: str
 
 
 def all_passes() -> dict[str, type[Pass]]:
@@ -88,7 +94,7 @@ def build_pass(name: str, options: str = "", defaults: Mapping[str, Any] | None 
         if fault := native_pass_fault(text):
             raise InvalidPipeline(f"invalid options for '{name}': {fault}")
         return NativePass(text)
-    known = option_types(cls)
+    known = _option_types(cls)
     values = {key: value for key, value in (defaults or {}).items() if key in known}
     for key, value in _split_options(name, options):
         field = key.replace("-", "_")
@@ -99,7 +105,7 @@ def build_pass(name: str, options: str = "", defaults: Mapping[str, Any] | None 
             values[field] = _convert("true" if value is None else value, known[field])
         except (ValueError, KeyError, TypeError):
             raise InvalidPipeline(
-                f"the option '{key}' of '{name}' takes {describe_type(known[field])}, "
+                f"the option '{key}' of '{name}' takes {_describe_type(known[field])}, "
                 f"not '{value or ''}'"
             ) from None
     try:
@@ -136,8 +142,8 @@ def pass_text(step: Pass) -> str:
     if isinstance(step, NativePass):
         return f"{step.anchor}({step.text})" if step.anchor else step.text
     options = " ".join(
-        f"{name.replace('_', '-')}={option_text(value)}"
-        for name in option_types(type(step))
+        f"{name.replace('_', '-')}={_option_text(value)}"
+        for name in _option_types(type(step))
         if (value := getattr(step, name)) is not None
     )
     return f"{step.name}{{{options}}}" if options else step.name
@@ -147,29 +153,42 @@ def pass_help(cls: type[Pass]) -> str:
     return inspect.cleandoc(cls.__doc__ or "")
 
 
-def option_types(cls: type[Pass]) -> dict[str, Any]:
+def describe_options(cls: type[Pass]) -> list[OptionHelp]:
+    kinds = _option_types(cls)
+    return [
+        OptionHelp(
+            field.name.replace("_", "-"),
+            _describe_type(kinds[field.name]),
+            "" if field.default in (dataclasses.MISSING, None) else _option_text(field.default),
+        )
+        for field in dataclasses.fields(cls)
+        if field.name in kinds
+    ]
+
+
+def _option_types(cls: type[Pass]) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
 
 
-def option_text(value: Any) -> str:
+def _option_text(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = dataclasses.astuple(value)
     if isinstance(value, tuple):
-        return ",".join(map(option_text, value))
+        return ",".join(map(_option_text, value))
     text = str(value.value if isinstance(value, Enum) else value)
     return f'"{text}"' if re.search(r"[\s(){}]", text) else text
 
 
-def describe_type(kind: Any) -> str:
+def _describe_type(kind: Any) -> str:
     """The values that an option takes, in words."""
     kind = _without_none(kind)
     if choices := _choices(kind):
         return "|".join(choices)
     if typing.get_origin(kind) is tuple:
-        return f"{describe_type(typing.get_args(kind)[0])},..."
+        return f"{_describe_type(typing.get_args(kind)[0])},..."
     if dataclasses.is_dataclass(kind):
         return ",".join(field.name for field in dataclasses.fields(kind))
     return "true|false" if kind is bool else str(kind.__name__)

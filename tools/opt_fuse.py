@@ -1,30 +1,37 @@
-"""The `opt-fuse` command."""
+"""The `opt-fuse` command. Nothing heavy is imported until the arguments are known to be good."""
 
 from __future__ import annotations
 
+import os
 import sys
-from pathlib import Path
+from collections.abc import Callable, Sequence
+
+from opt_fuse.tools.driver.arguments import Arguments, parse_arguments
 
 
-def main() -> int:
-    from opt_fuse.dialects_ext.errors import OptFuseError
-    from opt_fuse.dialects_ext.reader import parse_module, print_module
-    from opt_fuse.passes.framework import Policy
-    from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
-    from opt_fuse.passes.registry import build_pass
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status. Given `argv`, it runs in this process."""
+    arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+    if argv is not None:
+        return _run(arguments, lambda reproducer: None)
 
-    files = [a for a in sys.argv[1:] if not a.startswith("-")]
-    flags = [a.lstrip("-").partition("=")[::2] for a in sys.argv[1:] if a[0] == "-" and a != "-"]
-    settings = {k: v for k, v in flags if k in ("target", "fusion")}
-    fusion = Policy(settings.get("fusion", "auto"))
+    from opt_fuse.tools.driver.supervisor import supervise
+
+    # NumPy's pool of threads would only keep the reader from forking.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    return supervise(lambda announce: _run(arguments, announce), arguments.file)
+
+
+def _run(arguments: Arguments, announce: Callable[[object], None]) -> int:
+    from opt_fuse.dialects_ext.versions import UnsupportedVersion
+
     try:
-        passes = [build_pass(k, v, {"fusion": fusion}) for k, v in flags if k not in settings]
-        module = parse_module(Path(files[0]).read_text() if files else sys.stdin.read())
-        report = run_pipeline(module, passes or default_pipeline(fusion), settings.get("target"))
-    except OptFuseError as error:
-        print(f"error: {error}", file=sys.stderr)
+        from opt_fuse.tools.driver.session import run
+    except (UnsupportedVersion, ImportError) as error:
+        print(f"opt-fuse: error: {error}", file=sys.stderr)
         return 1
-    for remark in report.remarks:
-        print(remark, file=sys.stderr)
-    print(print_module(module), end="")
-    return 0
+    return run(arguments, announce)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+# Every target sets up what it needs in $(VENV), so each works on a fresh clone.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+# Compiling afterwards, on every core, is faster than pip's own compiling.
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements/pinned.txt
+COMPILE := $(BIN)/python -m compileall -qq -j $(JOBS) $(abspath $(VENV))/lib src/opt_fuse/*/ || true
+WITH_SUPPORT := PYTHONPATH=test/support $(BIN)/python
+
+export PATH := $(BIN):$(PATH)
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help demo setup test test-unit test-lit test-slow test-gpu lint format docs \
+	check-install versions fuzz fuzz-reader corpus clean
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+$(VENV)/.runs: pyproject.toml CMakeLists.txt requirements/pinned.txt $(wildcard runtime/ffi/*.cc)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "opt-fuse needs Python 3.11 or later: run make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	@$(COMPILE)
+	@touch $@
+
+$(VENV)/.develops: $(VENV)/.runs $(wildcard requirements/*.txt)
+	$(PIP) torch jax -r requirements/test.txt -r requirements/lint.txt
+	$(PIP) --no-deps -r requirements/corpus.txt
+	@$(COMPILE)
+	@touch $@
+
+demo: $(VENV)/.runs ## Fuse the example, check its bits, and compile it for both vendors
+	@$(BIN)/python examples/demo.py
+
+setup: $(VENV)/.develops ## Install everything that the tests need
+
+test: test-lit test-unit ## Run the lit tests and the unit tests
+
+test-lit: setup ## Run the lit tests
+	$(BIN)/lit -sv -j $(JOBS) test/lit
+
+test-unit: setup ## Run the unit tests, and those for a GPU where there is one
+	$(BIN)/pytest -q -n $(JOBS) --dist loadfile $(ARGS)
+
+test-slow: setup ## Run the long sweeps
+	$(BIN)/pytest -q -n $(JOBS) -m slow $(ARGS)
+
+test-gpu: setup ## Run the tests that need a GPU
+	$(BIN)/pytest -q -rs test/gpu $(ARGS)
+
+lint: setup ## Run ruff, strict mypy and the check of import directions
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup ## Format the code
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+docs: $(VENV)/.runs ## Write the reference pages from the code
+	$(BIN)/python scripts/generate_reference.py
+
+check-install: $(VENV)/.runs ## Install from a wheel, an sdist and a git URL, and try each
+	$(BIN)/python scripts/check_install.py $(ARGS)
+
+versions: ## Run the tests on the oldest, the pinned and the newest dependencies
+	$(PYTHON) scripts/check_versions.py $(ARGS)
+
+fuzz: setup ## Fuzz the passes with generated programs
+	$(WITH_SUPPORT) -m fuzzer $(ARGS)
+
+fuzz-reader: setup ## Fuzz the reader and the version shim with mutated files
+	$(WITH_SUPPORT) -m mutated_files $(ARGS)
+
+corpus: setup ## Replay the public kernels
+	$(WITH_SUPPORT) -m corpus $(ARGS)
+
+clean: ## Remove what was built, but not the virtual environment
+	rm -rf build dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache

@@ -1,0 +1,162 @@
+"""Calling a function in a child process, where a crash in C++ does no harm.
+
+A process with one thread forks, which takes milliseconds. One with more cannot fork safely, so it
+starts a server once, and the server forks for it.
+"""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import os
+import pickle
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+SPARE_MEMORY_BYTES = 4 << 30
+"""What a child may allocate beyond what it inherits."""
+
+
+@dataclass(frozen=True)
+class Crash:
+    """The child died, or raised, before it answered."""
+
+    cause: str
+
+    @property
+    def out_of_time(self) -> bool:
+        return self.cause in ("SIGXCPU", "SIGKILL")
+
+
+def call_isolated(
+    function: Callable[..., Result], *arguments: Any, cpu_seconds: int
+) -> Result | Crash:
+    """`function(*arguments)` in a child. The function and its result must be picklable."""
+    if len(os.listdir("/proc/self/task")) == 1:
+        return _call_forked(function, arguments, cpu_seconds)
+    answer: Result | Crash = _server.call((function, arguments, cpu_seconds))
+    return answer
+
+
+def describe_status(status: int) -> str:
+    """How a process ended, from its `waitpid` status."""
+    code = os.waitstatus_to_exitcode(status)
+    return signal.Signals(-code).name if code < 0 else f"exit status {code}"
+
+
+def _call_forked(
+    function: Callable[..., Result], arguments: tuple[Any, ...], cpu_seconds: int
+) -> Result | Crash:
+    reading, writing = os.pipe()
+    child = os.fork()
+    if child == 0:
+        try:
+            _confine(cpu_seconds)
+            with open(writing, "wb") as pipe:
+                pickle.dump(function(*arguments), pipe)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    os.close(writing)
+    try:
+        with open(reading, "rb") as pipe:
+            answer = pipe.read()
+    except BaseException:
+        os.kill(child, signal.SIGKILL)
+        raise
+    finally:
+        status = _wait(child)
+    if status or not answer:
+        return Crash(describe_status(status))
+    result: Result = pickle.loads(answer)
+    return result
+
+
+def _wait(child: int) -> int:
+    try:
+        return os.waitpid(child, 0)[1]
+    except ChildProcessError:  # The application ignores SIGCHLD, so only the answer can tell.
+        return 0
+
+
+def _confine(cpu_seconds: int) -> None:
+    faulthandler.disable()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    for kind, wanted in (
+        (resource.RLIMIT_CORE, 0),
+        (resource.RLIMIT_CPU, cpu_seconds),
+        (resource.RLIMIT_AS, mapped + SPARE_MEMORY_BYTES),
+    ):
+        soft, hard = resource.getrlimit(kind)
+        if soft == resource.RLIM_INFINITY or wanted < soft:
+            resource.setrlimit(kind, (wanted, hard))
+
+
+class _Server:
+    """A single-threaded Python that forks on request. It ends when its input does."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def call(self, request: object) -> Any:
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self.stop()
+                self._process = self._start()
+            assert self._process.stdin and self._process.stdout
+            try:
+                pickle.dump(request, self._process.stdin)
+                self._process.stdin.flush()
+                return pickle.load(self._process.stdout)
+            except BaseException as error:
+                self.stop()  # Its next answer would belong to this request.
+                if isinstance(error, EOFError | BrokenPipeError):
+                    raise ChildProcessError(
+                        f"the process that screens input, run with {sys.executable}, has ended"
+                    ) from None
+                raise
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.communicate()
+            self._process = None
+
+    @staticmethod
+    def _start() -> subprocess.Popen[bytes]:
+        program = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._serve()"
+        return subprocess.Popen(
+            [sys.executable, "-c", program, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+            start_new_session=True,
+        )
+
+
+def _serve() -> None:
+    # Standard output moves aside, so that nothing an import prints is taken for an answer.
+    with open(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)
+        while sys.stdin.buffer.peek(1):
+            pickle.dump(_call_forked(*pickle.load(sys.stdin.buffer)), answers)
+            answers.flush()
+
+
+_server = _Server()
+atexit.register(_server.stop)
+os.register_at_fork(after_in_child=_server.forget)

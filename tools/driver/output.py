@@ -1,0 +1,74 @@
+"""What `--emit` prints, and writing it so that a failure leaves the old file as it was."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from opt_fuse.dialects_ext.bindings import ir, source_line
+from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.dialects_ext.host import HostFunction, kernels_of
+from opt_fuse.dialects_ext.shim import to_triton
+from opt_fuse.passes.framework import target_name
+from opt_fuse.passes.pipeline import launchable_kernels
+from opt_fuse.passes.registry import InvalidPipeline
+from opt_fuse.targets.architectures import ARCHITECTURES
+from opt_fuse.targets.gpus import gpu_named
+
+_COMMENT_MARKS = {"llir": ";", "amdgcn": ";"}
+
+
+def for_stock_triton(text: str) -> str:
+    """A file of kernels as the installed Triton spells it. Most need no import to find that out."""
+    if to_triton(text, (0, 0)) == text == to_triton(text, (sys.maxsize, 0)):
+        return text
+    return to_triton(text)
+
+
+def compiled_kernels(module: ir.Module, stage: str) -> str:
+    """One stage of Triton's compiler for each different launch, or for each kernel of a file."""
+    gpu = gpu_named(target_name(module.operation))
+    makers = [arch for arch in ARCHITECTURES.values() if arch.assembly == stage]
+    if makers and gpu.arch.assembly != stage:
+        raise InvalidPipeline(
+            f"{gpu.name} has no {stage}; use --emit={gpu.arch.assembly}, or a --target among "
+            + ", ".join(arch.default_card for arch in makers)
+        )
+
+    from opt_fuse.targets.compile import compile_kernel
+
+    if host := HostFunction.find(module):
+        for op in host.ops:
+            if op.name == "fuse.group":
+                message = f"--emit={stage} needs launches, not groups; end with --emit-kernels"
+                raise OptFuseError(message, source_line(op.location))
+        kernels = kernels_of(module)
+        jobs = [(kernels[launch.kernel_name], launch.options) for launch in host.launches]
+    else:
+        jobs = [(kernel, {}) for kernel in launchable_kernels(module)]
+    texts = (compile_kernel(kernel, gpu, options).asm[stage] for kernel, options in jobs)
+    separator = f"{_COMMENT_MARKS.get(stage, '//')} -----\n"
+    return separator.join(f"{text.rstrip()}\n" for text in dict.fromkeys(texts))
+
+
+def write_output(destination: str, text: str) -> None:
+    """Replace a file in one step, or write to standard output for `-`."""
+    if destination == "-":
+        sys.stdout.write(text)
+        sys.stdout.flush()
+        return
+    if os.path.exists(destination) and not os.path.isfile(destination):
+        Path(destination).write_text(text, encoding="utf-8")  # Such as /dev/null or a pipe.
+        return
+    path = Path(destination).resolve()
+    partial = path.with_name(f".opt-fuse-{os.urandom(6).hex()}")
+    try:
+        with partial.open("x", encoding="utf-8") as file:
+            file.write(text)
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
