@@ -24,6 +24,8 @@ class Architecture:
     """Triton's name for the compiler."""
     default_card: str
     """The card that stands for this architecture, or lends it its rates."""
+    family: str
+    """The architecture whose measurements the cost model's constants come from."""
     warp_size: int
     shared_bytes: int
     """The most that one program may use."""
@@ -52,6 +54,8 @@ class Architecture:
     descriptors: bool = False
     """Whether there are tensor-descriptor loads and warp specialization."""
     program_threads: int = 1024
+    float32_matrix: bool = False
+    """Whether the matrix units multiply IEEE float32."""
     tf32: bool = False
     tf32x3: bool = False
     imprecise_fp8_terms: int = 0
@@ -74,6 +78,7 @@ _SM_80 = Architecture(
     "sm_80",
     "cuda",
     "a100",
+    family="sm_80",
     warp_size=32,
     shared_bytes=163 * KIB,
     core_shared_bytes=164 * KIB,
@@ -105,6 +110,7 @@ _SM_90 = replace(
     _SM_80,
     name="sm_90",
     default_card="h100",
+    family="sm_90",
     shared_bytes=227 * KIB,
     core_shared_bytes=228 * KIB,
     vector_lanes=128,
@@ -122,6 +128,7 @@ _GFX90A = Architecture(
     "gfx90a",
     "hip",
     "mi250x",
+    family="gfx942",
     warp_size=64,
     shared_bytes=64 * KIB,
     core_shared_bytes=64 * KIB,
@@ -135,6 +142,7 @@ _GFX90A = Architecture(
     max_stages=2,
     min_block_m=16,
     tile_options=("waves_per_eu", "matrix_instr_nonkdim", "kpack"),
+    float32_matrix=True,
     buffer_loads=True,
 )
 _GFX942 = replace(
@@ -164,6 +172,7 @@ _GFX1100 = replace(
     thread_registers=256,
     matrix_shapes={8: (16, 16, 16), 16: (16, 16, 16), 32: (16, 16, 16)},
     tile_options=("waves_per_eu",),
+    float32_matrix=False,
 )
 
 ARCHITECTURES: dict[str, Architecture] = {

@@ -16,6 +16,7 @@ from opt_fuse.dialects_ext import shim
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
 from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.host import symbol_name
+from opt_fuse.dialects_ext.timeline import timed
 from opt_fuse.targets import assembly
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.retarget import retarget
@@ -114,7 +115,8 @@ def compile_kernel(kernel: ir.Operation, gpu: Gpu, options: Mapping[str, Any]) -
         return launch
     text = _standalone_text(functions, gpu)
     try:
-        binary = _compile_text(text, symbol_name(kernel), signature(kernel), gpu, options)
+        with timed("compile", symbol_name(kernel), target=gpu.name):
+            binary = _compile_text(text, symbol_name(kernel), signature(kernel), gpu, options)
     except Exception as error:  # Triton's stages raise whatever their tools do.
         message = f"Triton cannot compile @{symbol_name(kernel)} for {gpu.name}: {error}"
         raise CompileError(message, source_line(kernel.location)) from error

@@ -51,17 +51,7 @@ class Gpu:
 
     def with_cores(self, cores: int) -> Gpu:
         """A partition of this card, or a cut-down model: everything scales with the cores."""
-        if cores == self.cores:
-            return self
-        share = cores / self.cores
-        return replace(
-            self,
-            name=f"{self.name.partition(':')[0]}:{cores}",
-            cores=cores,
-            terabytes_per_second=self.terabytes_per_second * share,
-            l2_mib=self.l2_mib * share,
-            teraops={kind: rate * share for kind, rate in self.teraops.items()},
-        )
+        return self if cores == self.cores else _scaled(self, cores)
 
     def __repr__(self) -> str:
         return f"gpu_named({self.name!r})"
@@ -128,7 +118,7 @@ def gpu_named(name: str) -> Gpu:
         return gpu
     if not re.fullmatch("[1-9][0-9]{0,3}", cores):
         raise UnknownTarget(f"target {name!r}: a count of cores must follow the colon")
-    return _with_cores(gpu, int(cores))
+    return gpu.with_cores(int(cores))
 
 
 def present_gpu() -> Gpu | None:
@@ -146,7 +136,17 @@ def add_gpus(path: str | os.PathLike[str]) -> list[Gpu]:
 
 
 # Other caches are keyed on a Gpu's identity, so one name must keep giving one object.
-_with_cores = functools.cache(Gpu.with_cores)
+@functools.cache
+def _scaled(gpu: Gpu, cores: int) -> Gpu:
+    share = cores / gpu.cores
+    return replace(
+        gpu,
+        name=f"{gpu.name.partition(':')[0]}:{cores}",
+        cores=cores,
+        terabytes_per_second=gpu.terabytes_per_second * share,
+        l2_mib=gpu.l2_mib * share,
+        teraops={kind: rate * share for kind, rate in gpu.teraops.items()},
+    )
 
 
 @functools.cache

@@ -1,0 +1,62 @@
+"""Puts tiles in order, best first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from opt_fuse.targets.correction import corrected
+from opt_fuse.targets.cost_model import estimate
+from opt_fuse.targets.footprint import Array, Tiles
+from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named
+from opt_fuse.targets.problems import Matmul, plain_matmul
+from opt_fuse.targets.search_space import search_space, variations
+from opt_fuse.targets.tiles import ImpossibleTile, Tile
+
+VARIED = 2
+"""How many of the best tiles are offered again with the options that only timing can judge."""
+
+
+def rank_tiles(
+    m: int,
+    n: int,
+    k: int,
+    lhs: str = "bfloat16",
+    rhs: str = "int8",
+    layout: str = "NT",
+    target: str = DEFAULT_TARGET,
+    candidates: Iterable[Tile] | None = None,
+) -> list[Tile]:
+    """Tiles for an `m` x `k` by `k` x `n` product, the one predicted to be fastest first.
+
+    Types are spelled as torch spells them, with `tf32` for float32 on the matrix units. In
+    `layout`, a letter for each operand, `N` has unit stride on its last axis and `T` on its first.
+
+    Given `candidates`, the result is exactly those tiles, reordered. Otherwise it is the search
+    space, followed by variations of the best whose effect only timing can tell.
+    """
+    gpu, problem = gpu_named(target), plain_matmul(m, n, k, lhs, rhs, layout)
+    if candidates is None:
+        ranked = list(ranked_space(problem, gpu))
+        best = ranked[:VARIED]
+        return ranked + [varied for tile in best for varied in variations(tile, problem, gpu)]
+    given = list(candidates)
+    for tile in given:
+        if not isinstance(tile, Tile):
+            raise ImpossibleTile(f"candidates must be opt_fuse.Tile objects, not {tile!r}")
+    return [given[position] for position in order(problem, Tiles.of(given), gpu)]
+
+
+def ranked_space(problem: Matmul, gpu: Gpu) -> Tiles:
+    space = search_space(problem, gpu)
+    return space.where(order(problem, space, gpu))
+
+
+def order(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
+    """The positions of the tiles, best first. Those far too large for the GPU come last."""
+    predicted = estimate(problem, tiles, gpu)
+    too_large = predicted.footprint.shared_bytes > gpu.arch.shared_bytes
+    # Rounding keeps the order of near ties from depending on the machine's libm.
+    cost = np.round(np.log(corrected(problem, tiles, predicted, gpu)), 9)
+    return np.lexsort((cost, too_large))
