@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from opt_fuse.runtime.program import capture as capture
     from opt_fuse.runtime.program import load as load
     from opt_fuse.runtime.program import parse as parse
+    from opt_fuse.targets.gpus import add_gpus as add_gpus
+    from opt_fuse.targets.ranking import rank_tiles as rank_tiles
     from opt_fuse.targets.tiles import Tile as Tile
 
 _MODULE_OF = {
@@ -22,10 +24,12 @@ _MODULE_OF = {
     "OptFuseError": "dialects_ext.errors",
     "Program": "runtime.program",
     "Tile": "targets.tiles",
+    "add_gpus": "targets.gpus",
     "capture": "runtime.program",
     "evaluate_launches": "runtime.eager",
     "load": "runtime.program",
     "parse": "runtime.program",
+    "rank_tiles": "targets.ranking",
 }
 """Each public name is imported on first use, so that the tools load neither torch nor Triton."""
 
