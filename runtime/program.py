@@ -155,7 +155,8 @@ class Program:
 
     def launcher(self, device: Any) -> Callable[..., list[Any]]:
         """`run_flat` through Triton on one torch device, compiled and loaded, with no checks."""
-        from opt_fuse.runtime.launcher import build_launcher, launch_site
+        from opt_fuse.runtime.devices import launch_site
+        from opt_fuse.runtime.launcher import build_launcher
 
         site = launch_site(device)
         with self.lock:

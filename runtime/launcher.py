@@ -1,0 +1,239 @@
+"""Turn a host function into a Python function that allocates and launches, and does no more."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from triton import knobs
+from triton.runtime import _allocation
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from opt_fuse.dialects_ext.bindings import ir, source_line
+from opt_fuse.dialects_ext.builder import defining_op, get_attribute
+from opt_fuse.dialects_ext.host import ALIGNMENT, HostFunction, Launch, Storage, View, kernels_of
+from opt_fuse.dialects_ext.host_ops import data_of, same_layout
+from opt_fuse.frontends import nesting
+from opt_fuse.runtime.arguments import Parameters, memory_view
+from opt_fuse.runtime.devices import LaunchSite
+from opt_fuse.runtime.host_evaluator import PASSIVE_OPS, cannot_run
+from opt_fuse.runtime.source import FunctionSource
+from opt_fuse.runtime.torch_calls import TorchCall, torch_dtype, view_from
+from opt_fuse.targets.compile import CompileError, compile_kernel
+
+
+def build_launcher(
+    host: HostFunction, parameters: Parameters, site: LaunchSite
+) -> Callable[..., list[torch.Tensor]]:
+    """Compile and load every kernel. The function takes tensors that `parameters` accepts."""
+    with host.module.context:
+        launch = _Writer(host, parameters, site).write()
+    if site.device.type != "cuda" or torch.cuda.device_count() == 1:
+        return launch
+    current_device, index = torch._C._cuda_getDevice, site.index
+
+    def launch_on_its_device(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        if current_device() == index:
+            return launch(*inputs)
+        with torch.cuda.device(index):
+            return launch(*inputs)
+
+    return launch_on_its_device
+
+
+@dataclass(frozen=True)
+class _Expression:
+    text: str
+
+
+class _Writer:
+    def __init__(self, host: HostFunction, parameters: Parameters, site: LaunchSite) -> None:
+        self.host = host
+        self.site = site
+        self.kernels = kernels_of(host.module)
+        names = [f"argument{position}" for position in range(len(parameters.views))]
+        self.source = FunctionSource("launch", ", ".join(names))
+        self.refer = self.source.refer
+        self.tensors: dict[View, str] = dict(zip(parameters.views, names, strict=True))
+        """The variables that hold tensors."""
+        self.bases = {storage: names[root] for storage, root in parameters.roots.items()}
+        """For each storage so far, a variable whose first element is the storage's first."""
+
+    def write(self) -> Callable[..., list[torch.Tensor]]:
+        source, refer = self.source, self.refer
+        steps = [op for op in self.host.ops if op.name not in PASSIVE_OPS]
+        results = [memory_view(self.host, value) for value in self.host.results]
+        last_use: dict[Storage, ir.Operation | None] = {
+            view.storage: op
+            for op in steps
+            for each in op.operands
+            if (view := self.host.view(each))
+        }
+        last_use |= {view.storage: None for view in results}
+        source.line(f"stream = {refer(self.site.driver.get_current_stream)}({self.site.index})")
+        source.line(f"hook = {refer(knobs.runtime)}.launch_enter_hook")
+        source.line("hooked = getattr(hook, 'calls', hook)")
+        # The operators were recorded below autograd and autocast.
+        guards = f"with {refer(torch._C._AutoDispatchBelowAutograd)}(), {refer(torch._C._DisableAutocast)}()"
+        calls_torch = any(op.name == "fuse.torch" for op in steps)
+        with source.block(guards) if calls_torch else contextlib.nullcontext():
+            for op in steps:
+                self.step(op)
+                for storage in (each for each, user in last_use.items() if user is op):
+                    if op is not steps[-1] and not storage.is_argument:
+                        source.line(f"del {self.bases[storage]}")
+            source.line(f"return [{', '.join(map(self.tensor, results))}]")
+        return source.function()
+
+    def step(self, op: ir.Operation) -> None:
+        if op.name == "fuse.launch":
+            self.launch(Launch(op))
+            return
+        views = [memory_view(self.host, value) for value in op.operands]
+        if op.name == "fuse.fill":
+            self.source.line(
+                f"{self.tensor(views[0])}.fill_({self.refer(get_attribute(op, 'value'))})"
+            )
+        elif op.name == "fuse.data":
+            data = torch.tensor(list(data_of(op)), dtype=torch.uint8, device=self.site.device)
+            literal = data.view(torch_dtype(views[0].format)).view(views[0].shape)
+            self.source.line(f"{self.tensor(views[0])}.copy_({self.refer(literal)})")
+        elif op.name == "fuse.torch":
+            self.torch_call(TorchCall(op), views)
+        else:
+            raise cannot_run(op)
+
+    def launch(self, launch: Launch) -> None:
+        compiled = compile_kernel(self.kernels[launch.kernel_name], self.site.gpu, launch.options)
+        if compiled.excess:
+            message = f"@{launch.kernel_name} {compiled.excess}"
+            raise CompileError(message, source_line(launch.op.location))
+        kernel = self.site.load(compiled.kernel)
+        arguments = ", ".join(self.kernel_arguments(launch.operands))
+        slow = _general_launch(kernel, launch.grid, self.site.device)
+        if getattr(kernel.metadata, "global_scratch_size", 0):
+            self.source.line(f"{self.refer(slow)}(stream, {arguments})")
+            return
+        # What Triton's own `kernel[grid](...)` passes, with no profiler's hooks.
+        fixed = (kernel.function, kernel.packed_metadata, None, None, None)
+        fixed_text = ", ".join([*map(str, launch.grid), "stream", *map(self.refer, fixed)])
+        self.source.line(f"if hooked: {self.refer(slow)}(stream, {arguments})")
+        self.source.line(f"else: {self.refer(kernel.run.__call__)}({fixed_text}, {arguments})")
+
+    def kernel_arguments(self, operands: list[ir.Value]) -> list[str]:
+        arguments = []
+        while operands:
+            value = operands.pop(0)
+            view, op = self.host.view(value), defining_op(value)
+            if view is None:
+                arguments.append(self.refer(self.host.scalar(value)))
+            elif op is not None and op.name == "fuse.descriptor":
+                arguments.append(f"{self.refer(_descriptor_maker(op))}({self.tensor(view)})")
+                del operands[: 2 * len(view.shape)]  # Triton's launcher adds sizes and strides.
+            else:
+                base = self.base(view.storage)
+                arguments.append(f"{base}.data_ptr() + {view.offset}" if view.offset else base)
+        return arguments
+
+    def torch_call(self, call: TorchCall, views: Sequence[View]) -> None:
+        def spelled(data: Any) -> str:
+            value = nesting.decode(
+                data, lambda index: _Expression(self.tensor(views[index])), self.site.device
+            )
+            return self.expression(value)
+
+        arguments = [*map(spelled, call.args)]
+        if call.kwargs:
+            pairs = (f"{self.refer(name)}: {spelled(data)}" for name, data in call.kwargs.items())
+            arguments.append(f"**{{{', '.join(pairs)}}}")
+        text = f"{self.refer(call.operator)}({', '.join(arguments)})"
+        if all(position is None for position in call.results):
+            self.source.line(text)
+            return
+        returns = call.operator._schema.returns
+        is_one = len(returns) == 1 and str(returns[0].type) == "Tensor"
+        listed = (
+            f"[{text}]"
+            if is_one
+            else f"{self.refer(nesting.leaves)}({text}, {self.refer(torch.Tensor)})"
+        )
+        self.source.line(f"outputs = {listed}")
+        for index, position in enumerate(call.results):
+            if position is not None:
+                self.receive(views[position], f"outputs[{index}]")
+        self.source.line("del outputs")
+
+    def receive(self, view: View, output: str) -> None:
+        """Take an operator's result as the buffer itself where that saves a copy."""
+        storage = view.storage
+        if storage in self.bases or view.offset or view.end != storage.bytes:
+            self.source.line(f"{self.tensor(view)}.copy_({output})")
+            return
+        name = self.name_base(view)
+        self.source.line(f"{name} = {self.refer(_laid_out)}({output}, {self.refer(view.strides)})")
+
+    def expression(self, value: Any) -> str:
+        if isinstance(value, _Expression):
+            return value.text
+        if isinstance(value, list | tuple) and nesting.leaves(value, _Expression):
+            return f"[{', '.join(map(self.expression, value))}]"
+        return self.refer(value)
+
+    def name_base(self, whole: View) -> str:
+        name = self.bases[whole.storage] = self.tensors[whole] = f"buffer{len(self.bases)}"
+        return name
+
+    def base(self, storage: Storage) -> str:
+        if storage not in self.bases:
+            whole = memory_view(self.host, storage.root)
+            layout = ", ".join(
+                map(self.refer, (whole.shape, whole.strides, torch_dtype(whole.format)))
+            )
+            self.source.line(
+                f"{self.name_base(whole)} = {self.refer(self.site.allocate)}({layout})"
+            )
+        return self.bases[storage]
+
+    def tensor(self, view: View) -> str:
+        base = self.base(view.storage)
+        if view in self.tensors:
+            return self.tensors[view]
+        layout = (view.offset, torch_dtype(view.format), view.shape, view.strides)
+        return f"{self.refer(view_from)}({base}, {', '.join(map(self.refer, layout))})"
+
+
+def _laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """The tensor, or a copy if this device's operator chose another layout than the capture saw."""
+    given = tensor.stride()
+    matches = given == strides or same_layout(tensor.shape, given, strides)
+    if matches and not tensor.data_ptr() % ALIGNMENT:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _descriptor_maker(op: ir.Operation) -> Callable[[torch.Tensor], Any]:
+    block = [int(size) for size in str(op.result.type).split("<")[-1].split("x")[:-1]]
+    options = {"padding": get_attribute(op, "padding", "zero")}
+    if get_attribute(op, "round_to_tf32"):
+        options["round_f32_to_tf32"] = True
+    return lambda tensor: TensorDescriptor.from_tensor(tensor, block, **options)
+
+
+def _general_launch(kernel: Any, grid: Sequence[int], device: torch.device) -> Callable[..., None]:
+    """A launch that calls profilers' hooks, and has an allocator for scratch memory."""
+
+    def allocate(size: int, alignment: int, stream: int | None) -> torch.Tensor:
+        spare = torch.empty(size + alignment, dtype=torch.uint8, device=device)
+        return spare[-spare.data_ptr() % alignment :]
+
+    def launch(stream: int, *arguments: Any) -> None:
+        token = _allocation._allocator.set(allocate)
+        try:
+            kernel[grid](*arguments, stream=stream)
+        finally:
+            _allocation._allocator.reset(token)
+
+    return launch

@@ -1,0 +1,109 @@
+"""From what a driver is given, a binary and raw parameters, to a launch on the evaluator."""
+
+import ctypes
+import gc
+import math
+import re
+import struct
+import threading
+
+import numpy as np
+import torch
+from triton.compiler.compiler import CompiledKernel
+
+from opt_fuse.dialects_ext.formats import format_named
+from opt_fuse.dialects_ext.host import kernels_of
+from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.runtime.evaluator import Descriptor, Memory, Pointer, PreparedKernel
+from opt_fuse.runtime.host_evaluator import bytes_at
+
+_evaluating = threading.Lock()
+
+
+def live_objects(kind):
+    """Instances that Python holds, youngest first."""
+    for generation in range(3):
+        yield from (each for each in gc.get_objects(generation) if issubclass(type(each), kind))
+    yield from (each for each in gc.get_objects() if issubclass(type(each), kind))
+
+
+def compiled_kernel_at(image):
+    """What Triton compiled to give the ELF image at an address."""
+    header = ctypes.string_at(image, 64)
+    for compiled in live_objects(CompiledKernel):
+        binary = getattr(compiled, "kernel", b"")
+        if binary[:64] == header and ctypes.string_at(image, len(binary)) == binary:
+            return compiled
+    raise LookupError("this binary is not one that Triton compiled in this process")
+
+
+def torch_extent(address):
+    """The start and size of the live torch storage that holds an address."""
+    for tensor in live_objects(torch.Tensor):
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor):
+            storage = tensor.untyped_storage()
+            if tensor.is_cpu and 0 <= address - storage.data_ptr() < storage.nbytes():
+                return storage.data_ptr(), storage.nbytes()
+    raise LookupError(f"{address:#x} is in no tensor that is still alive")
+
+
+class LoadedKernel:
+    """A function in a module, which belongs to the device that was current when it was loaded."""
+
+    def __init__(self, compiled, device):
+        self.metadata = compiled.metadata
+        self.text = compiled.asm["ttir"]
+        self.device = device
+        self._prepared = None
+
+    def check(self, launch, device):
+        metadata = self.metadata
+        expected = (self.device, metadata.num_warps * metadata.target.warp_size, metadata.shared)
+        given = (device, launch.threads, launch.shared_bytes)
+        assert given == expected, f"device, threads and shared bytes are {given}, not {expected}"
+
+    def read(self, launch, extent_of):
+        """A function that evaluates this launch. The parameters are copied now, as a GPU does."""
+        with _evaluating:
+            if self._prepared is None:
+                self._module = parse_module(self.text, trusted=True)
+                kernel = kernels_of(self._module)[self.metadata.name]
+                self._types = [str(each.type) for each in kernel.regions[0].blocks[0].arguments]
+                self._prepared = PreparedKernel(kernel)
+        memories = {}
+
+        def pointer(address):
+            if not address:
+                return Pointer(Memory(np.empty(0, np.uint8)))
+            start, size = extent_of(address)
+            memory = memories.setdefault(start, Memory(bytes_at(start, size)))
+            return Pointer(memory, address - start)
+
+        slots = launch.parameters
+        arguments = [_argument(type_, slots[i], pointer) for i, type_ in enumerate(self._types)]
+        grid = (launch.grid[0] // self.metadata.num_ctas, *launch.grid[1:])
+        for slot, kind in enumerate(("global", "profile"), len(arguments)):
+            needed = getattr(self.metadata, f"{kind}_scratch_size", 0) * math.prod(launch.grid)
+            scratch = pointer(ctypes.c_uint64.from_address(slots[slot]).value)
+            room = len(scratch.memory.data) - scratch.byte_offset
+            assert room >= needed and bool(room) == bool(needed), f"wrong {kind} scratch pointer"
+            scratch.memory.data[scratch.byte_offset :][:needed] = 0xA5
+
+        def evaluate():
+            with _evaluating:
+                self._prepared.launch(grid, arguments)
+
+        return evaluate
+
+
+def _argument(type_, slot, pointer):
+    if type_.startswith("!tt.ptr"):
+        return pointer(ctypes.c_uint64.from_address(slot).value)
+    if descriptor := re.search(r"<((?:\d+x)+)s?(\w+)", type_):
+        rank, size = descriptor[1].count("x"), format_named(descriptor[2]).bytes
+        words = struct.unpack("16Q", ctypes.string_at(slot, 128))
+        strides = [stride // size for stride in reversed(words[8 : 7 + rank])]
+        shape = words[3 : 3 + rank][::-1]
+        return Descriptor(pointer(words[0]), shape, [*strides, 1], "nan" if words[2] else "zero")
+    element = format_named(type_)
+    return np.frombuffer(ctypes.string_at(slot, element.bytes), element.numpy)[0].item()
