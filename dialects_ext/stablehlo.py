@@ -11,7 +11,6 @@ from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.host import HostFunction
 
 XLA_OP = "fuse.xla"
-"""Runs the `@main` of its `stablehlo` attribute, from the operands read to those written."""
 
 PLACEHOLDER = "opt_fuse.stays_with_xla"
 """The custom call that stands for an equation of a traced function, numbered by its `step`."""
@@ -60,6 +59,11 @@ def _module_of_exported(data: bytes) -> bytes:
 
 
 def create_xla_op(text: str, reads: Sequence[ir.Value], writes: Sequence[ir.Value]) -> ir.Operation:
+    """StableHLO that stays with XLA: the `@main` of the module whose text is in `stablehlo`.
+
+    Its arguments are the operands that `reads` lists, and its results go to those in `writes`. With
+    a `step`, it stands for an equation that only the `opt_fuse.jax.fuse` wrapper can run.
+    """
     positions = list(range(len(reads) + len(writes)))
     attributes = {
         "stablehlo": text,

@@ -1,0 +1,196 @@
+"""Builds the host function for a StableHLO function: a buffer between groups, and XLA's ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from opt_fuse.dialects_ext.bindings import ir, source_line, walk
+from opt_fuse.dialects_ext.builder import build, create, get_attribute
+from opt_fuse.dialects_ext.errors import InvalidProgram
+from opt_fuse.dialects_ext.formats import I8
+from opt_fuse.dialects_ext.host import HostFunction, Storage
+from opt_fuse.dialects_ext.host_ops import contiguous_strides, create_view
+from opt_fuse.dialects_ext.stablehlo import PACKED, create_xla_op
+from opt_fuse.passes.analysis.expr import Expr, Write, const, load, select, within
+from opt_fuse.passes.analysis.index import ceil_div, join_digits, split_digits
+from opt_fuse.passes.group_builder import create_group
+from opt_fuse.passes.remarks import Report
+from opt_fuse.passes.stablehlo.elements import byte_of, nibble
+from opt_fuse.passes.stablehlo.graph import Graph, Node, Tensor
+from opt_fuse.passes.stablehlo.grouping import Cluster, Grouping
+from opt_fuse.passes.stablehlo.tensors import at, axes_of, is_odd, position_in
+from opt_fuse.targets.gpus import Gpu
+
+
+class HostBuilder:
+    """Appends the host function to the module. The StableHLO is still there afterwards."""
+
+    def __init__(self, main: HostFunction, gpu: Gpu, report: Report) -> None:
+        self._main, self._report = main, report
+        self._graph = graph = Graph(main)
+        for tensor in (*graph.arguments, *graph.results):
+            if not tensor.is_storable:
+                message = (
+                    f"cannot import a function of {tensor.type}: shapes must be static, and "
+                    "elements must be booleans, integers of 4 bits or more, or floats of 8 or more"
+                )
+                raise InvalidProgram(message, source_line(main.op.location))
+        self._grouping = Grouping(graph, gpu)
+        self._buffers: dict[Tensor, ir.Value] = {}
+
+    def build(self) -> None:
+        graph = self._graph
+        inputs, results = (
+            [self._memref(tensor) for tensor in tensors]
+            for tensors in (graph.arguments, graph.results)
+        )
+        attributes = {
+            "sym_name": "main",
+            "function_type": ir.TypeAttr.get(ir.FunctionType.get(inputs, results)),
+            "arg_attrs": [_packing(tensor) for tensor in graph.arguments],
+            "res_attrs": [_packing(tensor) for tensor in graph.results],
+        }
+        with ir.InsertionPoint(self._main.module.body), self._main.op.location:
+            function = create("func.func", (), (), attributes, regions=1)
+            block = function.regions[0].blocks.append(*inputs)
+            self._host = HostFunction(self._main.module, function)
+            self._buffers |= zip(graph.arguments, block.arguments, strict=True)
+            with ir.InsertionPoint(block):
+                for step in self._grouping.steps:
+                    if isinstance(step, Cluster):
+                        self._group(step)
+                    else:
+                        self._leave_with_xla(step)
+                create("func.return", [self._view(tensor) for tensor in graph.results])
+
+    def _is_packed(self, tensor: Tensor) -> bool:
+        """XLA packs 4-bit integers. Between groups each has a byte, so that they can fuse."""
+        grouping = self._grouping
+        source = grouping.source(tensor)
+        return tensor.element.is_nibble and (
+            source in grouping.shared or not grouping.is_imported(source)
+        )
+
+    def _memref(self, tensor: Tensor) -> ir.Type:
+        shape = list(tensor.shape)
+        if self._is_packed(tensor):
+            in_rows = shape and shape[-1] % 2 == 0
+            shape = [*shape[:-1], shape[-1] // 2] if in_rows else [ceil_div(tensor.size, 2)]
+        return ir.MemRefType.get(shape, tensor.element.host.type)
+
+    def _allocate(self, tensor: Tensor) -> ir.Value:
+        segments = ir.DenseI32ArrayAttr.get([0, 0])
+        buffer = build("memref.alloc", [], self._memref(tensor), operandSegmentSizes=segments)
+        self._buffers[tensor] = buffer
+        return buffer
+
+    def _view(self, tensor: Tensor) -> ir.Value:
+        buffer, type_ = self._buffers[self._grouping.source(tensor)], self._memref(tensor)
+        if buffer.type == type_:
+            return buffer
+        return create_view(buffer, type_.shape, contiguous_strides(type_.shape))
+
+    def _group(self, cluster: Cluster) -> None:
+        storages: list[Storage] = []
+
+        def slot(tensor: Tensor) -> int:
+            view = self._host.view(self._buffers[tensor])
+            assert view is not None
+            if view.storage not in storages:
+                storages.append(view.storage)
+            return storages.index(view.storage)
+
+        def read(tensor: Tensor) -> Expr:
+            offset = join_digits(position_in(tensor.shape), tensor.shape)
+            if self._is_packed(tensor):
+                return nibble(load(I8, slot(tensor), offset // 2), is_odd(offset), tensor.element)
+            return load(tensor.element.format, slot(tensor), offset)
+
+        values = cluster.values(read)
+        last = cluster.roots[-1].node
+        assert last is not None
+        with last.location:
+            writes = []
+            for root in cluster.roots:
+                shape = self._allocate(root).type.shape
+                value = values[root]
+                if self._is_packed(root):
+                    value = _packed(value, root, shape)
+                axes = tuple(axis for axis in axes_of(shape) if axis.size > 1)
+                writes.append(
+                    Write(slot(root), axes, join_digits(position_in(shape), shape), value)
+                )
+            create_group(storages, writes, [last.name])
+        self._report.count("groups")
+
+    def _leave_with_xla(self, node: Node) -> None:
+        written = [tensor for tensor in node.results if tensor.is_storable]
+        if node.results and not written:
+            return  # XLA makes these again inside each op that uses them.
+        read = self._grouping.sent_to(node)
+        text = _standalone(node, read, written, self._graph.functions)
+        with node.location:
+            operands = [self._view(tensor) for tensor in read]
+            op = create_xla_op(text, operands, [self._allocate(tensor) for tensor in written])
+        name, refusal = node.name, self._grouping.refusals[node]
+        if node.is_placeholder:
+            step = get_attribute(node.op, "mhlo.backend_config")
+            op.attributes["step"] = node.op.attributes["mhlo.backend_config"]["step"]
+            name, refusal = step["name"], refusal.reason(step["reason"])
+        self._report.missed(op, refusal, f"'{name}' stays with XLA")
+
+
+def _packing(tensor: Tensor) -> dict[str, Any]:
+    return {PACKED: ir.TypeAttr.get(tensor.type)} if tensor.element.is_nibble else {}
+
+
+def _packed(value: Expr, tensor: Tensor, shape: Sequence[int]) -> Expr:
+    """The bytes, in a buffer of this shape, that hold a tensor of 4-bit integers."""
+    first = join_digits(position_in(shape), shape) * 2
+    low, high = (at(value, tensor.shape, split_digits(first + n, tensor.shape)) for n in (0, 1))
+    return byte_of(low, select(within([tensor.size - 2 - first]), high, const(0, I8)))
+
+
+def _standalone(
+    node: Node,
+    read: Sequence[Tensor],
+    written: Sequence[Tensor],
+    functions: dict[str, ir.Operation],
+) -> str:
+    """A module whose `@main` runs one node."""
+    module = ir.Module.create()
+    inputs = [tensor.type for tensor in read]
+    signature = ir.FunctionType.get(inputs, [tensor.type for tensor in written])
+    with ir.InsertionPoint(module.body):
+        attributes = {"sym_name": "main", "function_type": ir.TypeAttr.get(signature)}
+        function = create("func.func", (), (), attributes, regions=1)
+    block = function.regions[0].blocks.append(*inputs)
+    values = dict(zip(read, block.arguments, strict=True))
+
+    def copy(original: Node) -> None:
+        for tensor in original.inputs.values():
+            if tensor not in values and tensor.node is not None:
+                copy(tensor.node)
+        clone = original.op.clone(ir.InsertionPoint(block)).operation
+        for user in (clone, *walk(clone)):
+            for position, operand in enumerate(user.operands):
+                if operand in original.inputs:
+                    user.operands[position] = values[original.inputs[operand]]
+        values.update(zip(original.results, clone.results, strict=True))
+
+    copy(node)
+    with ir.InsertionPoint(block):
+        create("func.return", [values[tensor] for tensor in written])
+    callers, called = [function], {"main"}
+    for caller in callers:
+        for name in sorted(_symbols_in(caller) & functions.keys() - called):
+            called.add(name)
+            callers.append(functions[name].clone(ir.InsertionPoint(module.body)).operation)
+    return " ".join(line.strip() for line in str(module).splitlines())
+
+
+def _symbols_in(function: ir.Operation) -> set[str]:
+    attributes = [op.attributes[name] for op in walk(function) for name in op.attributes]
+    nested = [item for attr in attributes if isinstance(attr, ir.ArrayAttr) for item in attr]
+    return {attr.value for attr in attributes + nested if isinstance(attr, ir.FlatSymbolRefAttr)}

@@ -1,0 +1,1 @@
+"""Programs inside JAX functions: primitives, their lowering to custom calls, and the handlers."""

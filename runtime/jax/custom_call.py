@@ -1,0 +1,119 @@
+"""One launch as one XLA custom call, whose attributes hold everything that it takes.
+
+Kernel parameter `n` is the number `values[n]` where `buffers[n]` is -1. Otherwise it points that
+many bytes into a buffer of the call, counting the operands first and then the results.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.formats import format_of
+from opt_fuse.dialects_ext.host import Launch
+from opt_fuse.runtime.jax.registration import CALL_FORMAT, EVALUATE_CALL, LAUNCH_CALL
+from opt_fuse.targets.compile import CompileError, compile_kernel
+from opt_fuse.targets.gpus import Gpu
+
+NUMBER = -1
+
+
+@dataclass(frozen=True)
+class Call:
+    """A launch, with its memory as JAX arrays."""
+
+    launch: Launch
+    kernel: ir.Operation
+    operands: Sequence[Any]
+    results: Sequence[Any]
+    """The shape and type of each array that the kernel writes."""
+    aliases: dict[int, int]
+    """The result that takes over each operand whose old contents matter."""
+    buffers: Sequence[int]
+    values: Sequence[int | float]
+
+    def evaluate(self) -> Sequence[Any]:
+        """Trace the call for the CPU."""
+        results = range(len(self.results))
+        description = {
+            "version": CALL_FORMAT,
+            "name": self.launch.kernel_name,
+            "grid": self.launch.grid,
+            "buffers": self.buffers,
+            "values": self.values,
+            "bytes": [bytes_of(array) for array in (*self.operands, *self.results)],
+            "defined": [True] * len(self.operands) + [n in self.aliases.values() for n in results],
+        }
+        text = self.kernel.get_asm(enable_debug_info=True, use_local_scope=True)
+        return self._trace(EVALUATE_CALL, [], call=json.dumps(description), kernel=text)
+
+    def launch_on(self, gpu: Gpu) -> Sequence[Any]:
+        """Compile the kernel, and trace the call for a GPU."""
+        compiled = compile_kernel(self.kernel, gpu, self.launch.options)
+        if compiled.excess:
+            raise CompileError(f"@{self.launch.kernel_name} {compiled.excess}")
+        metadata, binary = compiled.kernel.metadata, bytes(compiled.kernel.kernel)
+        types = [argument.type for argument in self.kernel.regions[0].blocks[0].arguments]
+        buffers = list(self.buffers)
+        values = [
+            _bits(value, type_) if buffer == NUMBER else value
+            for buffer, value, type_ in zip(buffers, self.values, types, strict=True)
+        ]
+        # Triton ends every kernel's parameters with these two. XLA allocates them, as results
+        # that nothing reads, because a handler must not allocate inside a command buffer.
+        scratch: list[Any] = []
+        blocks = math.prod(self.launch.grid) * metadata.num_ctas
+        for kind in ("global", "profile"):
+            size = blocks * (getattr(metadata, f"{kind}_scratch_size", 0) or 0)
+            buffers.append(
+                len(self.operands) + len(self.results) + len(scratch) if size else NUMBER
+            )
+            values.append(0)
+            scratch += [jax.ShapeDtypeStruct((size,), np.uint8)] if size else []
+        identity = f"{metadata.name} {metadata.shared} {metadata.num_ctas}".encode() + binary
+        return self._trace(
+            LAUNCH_CALL,
+            scratch,
+            version=np.int64(CALL_FORMAT),
+            name=metadata.name,
+            target=gpu.arch.name,
+            binary=binary,
+            digest=hashlib.sha256(identity).hexdigest(),
+            grid=np.array(self.launch.grid, np.int64),
+            threads=np.int64(metadata.num_warps * gpu.arch.warp_size),
+            shared_bytes=np.int64(metadata.shared),
+            cluster=np.int64(metadata.num_ctas),
+            cooperative=np.int64(metadata.launch_cooperative_grid),
+            buffers=np.array(buffers, np.int64),
+            values=np.array(values, np.int64),
+        )
+
+    def _trace(self, handler: str, scratch: Sequence[Any], /, **attributes: Any) -> Sequence[Any]:
+        call = jax.ffi.ffi_call(
+            handler, [*self.results, *scratch], input_output_aliases=self.aliases
+        )
+        return list(call(*self.operands, **attributes))[: len(self.results)]
+
+
+def bytes_of(array: Any) -> int:
+    """The size of an array's buffer. XLA packs 4-bit integers two to a byte."""
+    count = int(math.prod(array.shape))
+    return (count + 1) // 2 if is_packed(array.dtype) else count * int(array.dtype.itemsize)
+
+
+def is_packed(dtype: Any) -> bool:
+    return np.dtype(dtype).name in ("int4", "uint4")
+
+
+def _bits(number: int | float, type_: ir.Type) -> int:
+    """A scalar parameter, in the first bytes of an i64."""
+    data = np.asarray(number).astype(format_of(type_).numpy).tobytes()
+    return int.from_bytes(data.ljust(8, b"\0"), "little", signed=True)

@@ -1,0 +1,95 @@
+"""How a traced function runs on one target: an optimized program, and XLA for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.frontends.jaxpr import Partition, Step, Variable
+from opt_fuse.passes.framework import Policy
+from opt_fuse.runtime.jax.host_tracer import HostTracer
+from opt_fuse.runtime.jax.xla_ops import trace_xla_op
+from opt_fuse.runtime.program import Program
+from opt_fuse.targets.gpus import Gpu
+
+
+class Plan:
+    def __init__(self, closed: Any, target: str, fusion: str) -> None:
+        self._partition = Partition(closed, import_all=fusion == Policy.ALWAYS)
+        module = parse_module(self._partition.stablehlo(), "<traced function>", trusted=True)
+        self.program = Program(module).optimize(fusion, target)
+
+    def trace(
+        self, gpu: Gpu | None, arrays: Sequence[Any], fuse_body: Callable[[Any], Any]
+    ) -> list[Any]:
+        """The function's outputs. `fuse_body` gives the jaxpr to run in place of a loop's body."""
+        partition = self._partition
+        values: dict[Variable, Any] = dict(zip(partition.inputs, arrays, strict=True))
+        constant_steps = {each: step for step in partition.steps for each in step.outputs}
+
+        def read(variable: Variable) -> Any:
+            if variable in values:
+                return values[variable]
+            if variable.value is not None:
+                return variable.value
+            run(constant_steps[variable])
+            return values[variable]
+
+        def run(step: Step) -> None:
+            inputs = [with_type(read(each), each.aval) for each in step.inputs]
+            values.update(zip(step.outputs, _apply(step.equation, inputs, fuse_body), strict=True))
+
+        def run_xla_op(op: ir.Operation, inputs: Sequence[Any]) -> Sequence[Any]:
+            if (number := get_attribute(op, "step")) is None:
+                return trace_xla_op(op, inputs)
+            step = partition.steps[number]
+            values.update(zip(partition.crossing(step.inputs), inputs, strict=True))
+            run(step)
+            return [plain(values[each]) for each in partition.crossing(step.outputs)]
+
+        arguments = [plain(read(variable)) for variable in partition.arguments]
+        results = HostTracer(self.program).trace(gpu, arguments, run_xla_op)
+        values.update(zip(partition.results, results, strict=True))
+        return [read(variable) for variable in partition.outputs]
+
+
+_BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches", "shard_map": "jaxpr"}
+
+
+def _apply(equation: Any, inputs: Sequence[Any], fuse_body: Callable[[Any], Any]) -> Sequence[Any]:
+    """Run one equation as JAX would, with what is inside a loop or a branch fused in turn."""
+    parameters = dict(equation.params)
+    if name := _BODIES.get(equation.primitive.name):
+        body = parameters[name]
+        parameters[name] = (
+            tuple(map(fuse_body, body)) if isinstance(body, tuple) else fuse_body(body)
+        )
+    variables = [core.Var(atom.aval) for atom in equation.invars]
+    results = [core.Var(variable.aval) for variable in equation.outvars]
+    alone = equation.replace(invars=variables, outvars=results, params=parameters)
+    where = core.DebugInfo("opt_fuse", equation.primitive.name, None, None)
+    jaxpr = core.Jaxpr((), variables, results, [alone], equation.effects, where)
+    return list(jax.core.eval_jaxpr(jaxpr, (), *inputs))
+
+
+def with_type(array: Any, aval: Any) -> Any:
+    """An array as JAX's types once described it: how it is sharded, and whether it varies."""
+    return _retype_p.bind(array, aval=aval) if isinstance(aval, jax.core.ShapedArray) else array
+
+
+def plain(array: Any) -> Any:
+    """An array as a buffer, which has only a shape and an element type."""
+    aval = jax.typeof(array)
+    return with_type(array, jax.core.ShapedArray(aval.shape, aval.dtype))
+
+
+_retype_p = core.Primitive("opt_fuse_retype")
+_retype_p.def_abstract_eval(lambda _, aval: aval)
+mlir.register_lowering(_retype_p, lambda _, operand, aval: [operand])

@@ -1,0 +1,180 @@
+"""The two JAX primitives, and their rules for each transformation.
+
+`fused_p` holds the original function and stays that function under every transformation. Only
+when JAX lowers it, and the shapes and the platform are final, does it become kernels.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.frontends.jaxpr import FUSED_PRIMITIVE
+from opt_fuse.runtime.jax.host_tracer import HostTracer, UnsupportedInJax
+from opt_fuse.runtime.jax.plan import Plan, plain
+from opt_fuse.runtime.jax.registration import is_present, register
+from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named, present_gpu
+
+_DEFAULT_TARGETS = {"cuda": DEFAULT_TARGET, "rocm": "mi300x"}
+
+
+class FusionWarning(UserWarning):
+    """A whole function stays with XLA, because its kernels could not be made."""
+
+
+def target_for(platform: str, target: str | None) -> Gpu:
+    """The given target if it suits the platform, else the GPU that is present, else a default."""
+    default = gpu_named(_DEFAULT_TARGETS.get(platform, DEFAULT_TARGET))
+    for find in (lambda: gpu_named(target) if target else None, present_gpu):
+        gpu = find()
+        if gpu and (platform not in _DEFAULT_TARGETS or gpu.arch.backend == default.arch.backend):
+            return gpu
+    return default
+
+
+def _primitive(name: str, lower: Callable[..., Any]) -> Any:
+    """A primitive whose `lower(platform, *arrays, **parameters)` traces its custom calls."""
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+
+    def run_eagerly(*arrays: Any, **parameters: Any) -> Any:
+        with jax.disable_jit(False):
+            return jax.jit(functools.partial(primitive.bind, **parameters))(*arrays)
+
+    def lower_for(platform: str, context: Any, *operands: Any, **parameters: Any) -> Any:
+        if is_present(platform):
+            register(platform)
+        trace = functools.partial(lower, platform, **parameters)
+        return mlir.lower_fun(lambda *arrays: trace(*arrays))(context, *operands)
+
+    primitive.def_impl(run_eagerly)
+    for platform in ("cpu", *_DEFAULT_TARGETS):
+        mlir.register_lowering(primitive, functools.partial(lower_for, platform), platform)
+    return primitive
+
+
+_plans: weakref.WeakKeyDictionary[Any, dict[tuple[str, str], Plan]] = weakref.WeakKeyDictionary()
+
+
+def plan_for(jaxpr: Any, gpu: Gpu, fusion: str) -> Plan:
+    plans = _plans.setdefault(jaxpr, {})
+    if (gpu.name, fusion) not in plans:
+        plans[gpu.name, fusion] = Plan(jaxpr, gpu.name, fusion)
+    return plans[gpu.name, fusion]
+
+
+def without_constants(closed: Any) -> tuple[Any, list[Any]]:
+    """A traced function that takes what it closed over as its last arguments, and those values."""
+    jaxpr = closed.jaxpr
+    names = jaxpr.debug_info._replace(arg_names=None)
+    inputs = [*jaxpr.invars, *jaxpr.constvars]
+    flat = core.Jaxpr((), inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names)
+    return core.ClosedJaxpr(flat, ()), list(closed.consts)
+
+
+def _lower_fused(platform: str, *arrays: Any, jaxpr: Any, target: str | None, fusion: str) -> Any:
+    def fuse_body(body: Any) -> Any:
+        closed = body if isinstance(body, core.ClosedJaxpr) else core.ClosedJaxpr(body, ())
+        inner, old = without_constants(closed)[0], closed.jaxpr
+        results = [core.Var(aval) for aval in closed.out_avals]
+        parameters = {"jaxpr": inner, "target": target, "fusion": fusion}
+        call = core.new_jaxpr_eqn(inner.jaxpr.invars, results, fused_p, parameters, old.effects)
+        new = old.replace(eqns=[call], outvars=results)
+        return core.ClosedJaxpr(new, closed.consts) if closed is body else new
+
+    gpu = target_for(platform, target)
+    try:
+        plan = plan_for(jaxpr, gpu, fusion)
+        if platform != "cpu":
+            plan.program.compile()
+    except OptFuseError as error:
+        warnings.warn(f"the function stays with XLA: {error}", FusionWarning, stacklevel=1)
+        return core.jaxpr_as_fun(jaxpr)(*arrays)
+    return plan.trace(None if platform == "cpu" else gpu, arrays, fuse_body)
+
+
+fused_p = _primitive(FUSED_PRIMITIVE, _lower_fused)
+fused_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
+# Any other platform runs the original.
+mlir.register_lowering(
+    fused_p, mlir.lower_fun(lambda *arrays, jaxpr, **_: core.jaxpr_as_fun(jaxpr)(*arrays))
+)
+
+
+def _batch_fused(axis: Any, arrays: Any, axes: Any, *, jaxpr: Any, **options: Any) -> Any:
+    """Batch the original and fuse that, so that a batch is still one launch."""
+    if all(each is None for each in axes) and not jaxpr.effects:
+        return fused_p.bind(*arrays, jaxpr=jaxpr, **options), [None] * len(jaxpr.out_avals)
+    batched = jax.vmap(
+        core.jaxpr_as_fun(jaxpr),
+        in_axes=tuple(axes),
+        axis_name=axis.name,
+        axis_size=axis.size,
+        spmd_axis_name=axis.spmd_name,
+    )
+    jaxpr, constants = without_constants(jax.make_jaxpr(batched)(*arrays))
+    return fused_p.bind(*arrays, *constants, jaxpr=jaxpr, **options), [0] * len(jaxpr.out_avals)
+
+
+def _differentiate_fused(primals: Any, tangents: Any, *, jaxpr: Any, **options: Any) -> Any:
+    """The values come from the kernels, and the derivatives from the original."""
+    moving = [n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def original(*arrays: Any) -> Any:
+        given = dict(enumerate(primals)) | dict(zip(moving, arrays, strict=True))
+        return core.jaxpr_as_fun(jaxpr)(*given.values())
+
+    _, derivatives = jax.jvp(original, [primals[n] for n in moving], [tangents[n] for n in moving])
+    return fused_p.bind(*primals, jaxpr=jaxpr, **options), [
+        ad.Zero(aval.to_tangent_aval()) if derivative.dtype == jax.dtypes.float0 else derivative
+        for aval, derivative in zip(jaxpr.out_avals, derivatives, strict=True)
+    ]
+
+
+batching.fancy_primitive_batchers[fused_p] = _batch_fused
+ad.primitive_jvps[fused_p] = _differentiate_fused
+
+
+def _lower_program(platform: str, *arrays: Any, tracer: HostTracer, target: str) -> Any:
+    gpu = None if platform == "cpu" else target_for(platform, target)
+    return tracer.trace(gpu, [plain(array) for array in arrays])
+
+
+def _program_results(*avals: Any, tracer: HostTracer, target: str) -> Sequence[Any]:
+    """Inside a `shard_map`, each result varies along the axes that any argument does."""
+    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+    kind = jax.sharding.ManualAxisType(varying=varying)
+    return [
+        jax.core.ShapedArray(spec.shape, spec.dtype, manual_axis_type=kind)
+        for spec in tracer.output_specs
+    ]
+
+
+def _batch_program(arrays: Any, axes: Any, **parameters: Any) -> Any:
+    """A program has fixed shapes, so it runs once for each element of the batch."""
+    mapped = {n: jax.numpy.moveaxis(arrays[n], a, 0) for n, a in enumerate(axes) if a is not None}
+    results = lax.map(
+        lambda one: program_p.bind(*(dict(enumerate(arrays)) | one).values(), **parameters), mapped
+    )
+    return results, [0] * len(results)
+
+
+def _refuse_derivative(*_: Any, **__: Any) -> Any:
+    raise UnsupportedInJax(
+        "a program of kernels has no derivative; give `call(program)` one with jax.custom_vjp"
+    )
+
+
+program_p = _primitive("opt_fuse_program", _lower_program)
+program_p.def_abstract_eval(_program_results)
+batching.primitive_batchers[program_p] = _batch_program
+ad.primitive_jvps[program_p] = _refuse_derivative

@@ -1,0 +1,86 @@
+"""Runs the `fuse.xla` ops: StableHLO that `import-stablehlo` left as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import mlir
+
+from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in, source_line
+from opt_fuse.dialects_ext.builder import create, get_attribute
+from opt_fuse.dialects_ext.errors import InvalidProgram
+from opt_fuse.dialects_ext.formats import format_named
+from opt_fuse.runtime.jax.custom_call import is_packed
+
+_PACKED_TYPES = {"i4": jax.numpy.int4, "ui4": jax.numpy.uint4}
+
+
+def spec_of_tensor(type_: ir.Type) -> Any:
+    name = str(type_.element_type)
+    dtype = _PACKED_TYPES.get(name) or format_named(name).numpy
+    return jax.ShapeDtypeStruct(tuple(type_.shape), dtype)
+
+
+def signature(op: ir.Operation) -> list[Any]:
+    """The shape and type of each operand, as XLA sees it."""
+    try:
+        module = ir.Module.parse(get_attribute(op, "stablehlo"), new_context())
+        main = ops_in(module.body)[0].attributes["function_type"].value
+        return [spec_of_tensor(type_) for type_ in (*main.inputs, *main.results)]
+    except (ir.MLIRError, LookupError, AttributeError) as error:
+        message = f"'fuse.xla' does not hold a StableHLO function: {error}"
+        raise InvalidProgram(message, source_line(op.location)) from None
+
+
+def trace_xla_op(op: ir.Operation, inputs: Sequence[Any]) -> Sequence[Any]:
+    if "step" in op.attributes:
+        message = "this part of a traced function runs only in its `opt_fuse.jax.fuse` wrapper"
+        raise InvalidProgram(message, source_line(op.location))
+    results = signature(op)[len(inputs) :]
+    avals = tuple(jax.core.ShapedArray(spec.shape, spec.dtype) for spec in results)
+    return list(_stablehlo_p.bind(*inputs, text=get_attribute(op, "stablehlo"), avals=avals))
+
+
+def run_xla_op(op: ir.Operation, arrays: Sequence[Any]) -> None:
+    """Run on NumPy arrays, one for each operand, and change those that the op writes."""
+    count = len(get_attribute(op, "reads"))
+    inputs = [_unpacked(*pair) for pair in zip(arrays[:count], signature(op), strict=False)]
+    with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True):
+        results = jax.jit(lambda *inputs: trace_xla_op(op, inputs))(*inputs)
+    for destination, result in zip(arrays[count:], map(np.asarray, results), strict=True):
+        destination[...] = (
+            pack(result).reshape(destination.shape) if is_packed(result.dtype) else result
+        )
+
+
+def pack(array: Any) -> Any:
+    """The bytes in which XLA holds an array of 4-bit integers."""
+    nibbles = np.pad(array.astype(np.int8).ravel(), (0, array.size % 2))
+    return nibbles[::2] & 15 | nibbles[1::2] << 4
+
+
+def _unpacked(array: Any, spec: Any) -> Any:
+    if not is_packed(spec.dtype):
+        return array
+    nibbles = np.stack([array, array >> 4], -1).ravel()
+    return nibbles[: spec.size].astype(spec.dtype).reshape(spec.shape)
+
+
+def _lower(context: Any, *operands: ir.Value, text: str, avals: Any) -> Sequence[ir.Value]:
+    module = ir.Module.parse(text)
+    results = ops_in(module.body)[0].attributes["function_type"].value.results
+    target = context.module_context
+    name = mlir.merge_mlir_modules(target.module, "xla_part", module, target.symbol_table)
+    return list(
+        create("func.call", operands, results, {"callee": ir.FlatSymbolRefAttr.get(name)}).results
+    )
+
+
+_stablehlo_p = core.Primitive("opt_fuse_stablehlo")
+_stablehlo_p.multiple_results = True
+_stablehlo_p.def_abstract_eval(lambda *_, text, avals: avals)
+mlir.register_lowering(_stablehlo_p, _lower)

@@ -1,0 +1,82 @@
+"""JAX functions as fused kernels, which XLA launches through a custom call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, overload
+
+from opt_fuse.passes.framework import Policy
+from opt_fuse.runtime.jax import registration
+from opt_fuse.runtime.jax.functions import FusedFunction, program_function
+from opt_fuse.runtime.jax.host_tracer import UnsupportedInJax
+from opt_fuse.runtime.jax.primitives import FusionWarning
+from opt_fuse.runtime.jax.registration import HandlerUnavailable
+from opt_fuse.runtime.program import Program, check_choice
+from opt_fuse.targets.gpus import gpu_named
+
+__all__ = [
+    "FusedFunction",
+    "FusionWarning",
+    "HandlerUnavailable",
+    "UnsupportedInJax",
+    "call",
+    "fuse",
+    "register",
+]
+
+
+@overload
+def fuse(
+    fn: Callable[..., Any], target: str | None = None, fusion: str = "auto"
+) -> FusedFunction: ...
+@overload
+def fuse(
+    *, target: str | None = None, fusion: str = "auto"
+) -> Callable[[Callable[..., Any]], FusedFunction]: ...
+def fuse(
+    fn: Callable[..., Any] | None = None, target: str | None = None, fusion: str = "auto"
+) -> Any:
+    """`fn` with its dots, reductions and maps fused. What cannot be imported stays with XLA.
+
+    `target` defaults to the GPU that is present. `fusion` is "auto", "always" or "never".
+    """
+    check_choice("fusion", fusion, list(Policy))
+    if target is not None:
+        gpu_named(target)
+    if fn is None:
+        return functools.partial(fuse, target=target, fusion=fusion)
+    if not callable(fn):
+        raise TypeError(f"fuse takes a function, not a {type(fn).__name__}")
+    return FusedFunction(fn, target, fusion)
+
+
+def call(program: Program) -> Callable[..., Any]:
+    """Any program as a JAX function. It returns the results, then each argument that it writes."""
+    if not isinstance(program, Program):
+        raise TypeError(f"call takes a Program, not a {type(program).__name__}")
+    return program_function(program)
+
+
+def register(platform: str | None = None) -> None:
+    """Give XLA the handler for "cpu", "cuda" or "rocm"; by default, for each that is present.
+
+    Lowering does this by itself. Call it before you run a function that was exported elsewhere.
+    """
+    present = filter(registration.is_present, ("cpu", "cuda", "rocm"))
+    for name in present if platform is None else [platform]:
+        registration.register(name)
+
+
+# `jax.export` refuses a custom call whose format might change, and these carry their version. JAX
+# has no public way to say so; without this list, pass it `DisabledSafetyCheck.custom_call`.
+with contextlib.suppress(ImportError):
+    from jax._src.export._export import _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE
+
+    _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(
+        (registration.LAUNCH_CALL, registration.EVALUATE_CALL)
+    )
+
+# An exported function may be loaded with no lowering. This starts no backend.
+registration.register("cpu")
