@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from opt_fuse.dialects_ext.errors import OptFuseError as OptFuseError
     from opt_fuse.frontends.capture import CaptureError as CaptureError
     from opt_fuse.runtime.arguments import ArgumentError as ArgumentError
+    from opt_fuse.runtime.compile_hook import legalize_triton as legalize_triton
     from opt_fuse.runtime.eager import evaluate_launches as evaluate_launches
     from opt_fuse.runtime.program import Program as Program
     from opt_fuse.runtime.program import capture as capture
@@ -27,6 +28,7 @@ _MODULE_OF = {
     "add_gpus": "targets.gpus",
     "capture": "runtime.program",
     "evaluate_launches": "runtime.eager",
+    "legalize_triton": "runtime.compile_hook",
     "load": "runtime.program",
     "parse": "runtime.program",
     "rank_tiles": "targets.ranking",
