@@ -11,7 +11,9 @@ import numpy as np
 from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.effects import kernel_effects
 from opt_fuse.dialects_ext.host import symbol_name
-from opt_fuse.runtime.evaluator import descriptors, dots, tensors  # noqa: F401 (they register ops)
+
+# Importing these registers their ops.
+from opt_fuse.runtime.evaluator import descriptors, dots, inline_assembly, tensors  # noqa: F401
 from opt_fuse.runtime.evaluator.arithmetic import number_as
 from opt_fuse.runtime.evaluator.batch import Batch, LaunchState
 from opt_fuse.runtime.evaluator.code import Code, Type

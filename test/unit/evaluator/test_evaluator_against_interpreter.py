@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import triton
 import triton.language as tl
-from lone_kernels import evaluate_kernel
 
+from lone_kernels import evaluate_kernel
 from opt_fuse.runtime.evaluator import launch
 
 RANDOM = np.random.default_rng(0)

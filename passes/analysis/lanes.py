@@ -1,0 +1,40 @@
+"""Follows a value through the ops that only move or copy its lanes."""
+
+from __future__ import annotations
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attribute
+from opt_fuse.dialects_ext.formats import BF16, F32, format_of
+
+LANE_MOVES = ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans")
+
+
+def origin(value: ir.Value) -> tuple[ir.Value, list[ir.Operation]]:
+    """The value that was moved and widened into this one, and the moves, first to last."""
+    moves: list[ir.Operation] = []
+    while (op := defining_op(value)) is not None and (op.name in LANE_MOVES or _extends(op)):
+        if op.name in LANE_MOVES:
+            moves.insert(0, op)
+        value = op.operands[0]
+    return value, moves
+
+
+def _extends(op: ir.Operation) -> bool:
+    return bool(op.name == "arith.extf" and format_of(op.operands[0].type).bits >= 16)
+
+
+def uniform_number(value: ir.Value) -> int | float | None:
+    """The constant that every lane holds, if there is one."""
+    return constant_value(origin(value)[0])
+
+
+def users(value: ir.Value) -> list[ir.Operation]:
+    return list(dict.fromkeys(use.owner.operation for use in value.uses))
+
+
+def rounds_to_bf16(op: ir.Operation) -> bool:
+    """Whether an op rounds f32 to the nearest bf16."""
+    if op.name not in ("arith.truncf", "tt.fp_to_fp"):
+        return False
+    nearest = get_attribute(op, "roundingmode", 0) == 0 and get_attribute(op, "rounding", 1) == 1
+    return nearest and (format_of(op.operands[0].type), format_of(op.result.type)) == (F32, BF16)

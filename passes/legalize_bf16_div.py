@@ -1,0 +1,176 @@
+"""Correctly rounded bf16 division, by one reciprocal where many lanes share a divisor.
+
+Both forms lean on how coarse bf16 is. A quotient of two 8-bit significands is either a rounding
+tie or at least 2^-17 of itself away from one, so an f32 result that is a few units off still
+rounds the right way. Ties occur only among subnormals, and each form says how it keeps them.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from opt_fuse.dialects_ext.bindings import ir, walk
+from opt_fuse.dialects_ext.builder import build, constant, defining_op
+from opt_fuse.dialects_ext.conversions import round_float
+from opt_fuse.dialects_ext.formats import BF16, F32, format_of, shape_of
+from opt_fuse.passes.analysis.lanes import origin, rounds_to_bf16, uniform_number, users
+from opt_fuse.passes.framework import KernelPass, target_name
+from opt_fuse.passes.lanewise import (
+    after_definition,
+    apply,
+    before,
+    compare,
+    like_with,
+    replace,
+    resize,
+    select,
+)
+from opt_fuse.passes.remarks import Reason, Refusal, Report
+from opt_fuse.targets.arithmetic import Arithmetic, arithmetic_of
+from opt_fuse.targets.gpus import gpu_named
+
+NOT_BF16_DIVISION = Reason(
+    "not-bf16-division",
+    "Many lanes share a divisor, but an operand or the quotient is not bf16. Multiplying by a "
+    "reciprocal would change some results, so the division stays as written.",
+    "If bf16 is precise enough, convert both operands and the quotient to it",
+)
+
+_SMALLEST, _LARGEST = 2.0**-126, 2.0**126
+"""Between these, a divisor and its reciprocal are both normal f32 numbers."""
+_UP, _DOWN = 2.0**64, 2.0**-8
+"""What brings a divisor outside that range into it. The dividend gets the same factor."""
+
+
+@dataclass(frozen=True)
+class LegalizeBf16Div(KernelPass):
+    """Round bf16 division correctly, with one hoisted reciprocal where lanes share a divisor."""
+
+    name = "legalize-bf16-div"
+
+    def run(self, kernel: ir.Operation, report: Report) -> None:
+        arithmetic = arithmetic_of(gpu_named(target_name(kernel)))
+        reciprocals = _Reciprocals(arithmetic)
+        for op in [op for op in walk(kernel) if op.name in ("arith.divf", "tt.precise_divf")]:
+            is_shared = _is_shared(op.operands[1])
+            try:
+                roundings = _bf16_roundings(op)
+            except Refusal as refusal:
+                if is_shared and any(format_of(origin(x)[0].type).bits == 16 for x in op.operands):
+                    report.missed(op, refusal, "this division stays as written")
+                continue
+            is_exact = op.name == "tt.precise_divf" or not arithmetic.divide_ulps
+            if is_shared:
+                report.passed(op, "reciprocal", "bf16 division multiplies by a hoisted reciprocal")
+            elif roundings == [op] or not is_exact:
+                report.passed(op, "division", "bf16 division is correctly rounded")
+            else:
+                continue
+            with before(op):
+                quotient = reciprocals.divide(op) if is_shared else _divide(op, is_exact)
+                rounded = resize(quotient, BF16)
+            for rounding in roundings:
+                replace(rounding, rounded)
+
+
+def _is_shared(divisor: ir.Value) -> bool:
+    if uniform_number(divisor) is not None:
+        return True
+    return math.prod(shape_of(origin(divisor)[0].type)) < math.prod(shape_of(divisor.type))
+
+
+def _bf16_roundings(division: ir.Operation) -> list[ir.Operation]:
+    """The ops that give the bf16 quotient of two bf16 operands: the division, or its users."""
+    result = format_of(division.result.type)
+    if result is BF16:
+        return [division]
+    if result is not F32:
+        raise NOT_BF16_DIVISION(f"it is in {result}")
+    for role, operand in zip(("dividend", "divisor"), division.operands, strict=True):
+        number, source = uniform_number(operand), format_of(origin(operand)[0].type)
+        if number is None and source is not BF16:
+            raise NOT_BF16_DIVISION(f"its {role} is {source}")
+        if number is not None and float(round_float(np.array([number]), BF16)[0]) != number:
+            raise NOT_BF16_DIVISION(f"its {role}, {number:.9g}, is not a bf16 number")
+    roundings = users(division.result)
+    if not (roundings and all(map(rounds_to_bf16, roundings))):
+        raise NOT_BF16_DIVISION("its quotient is used without being rounded to bf16")
+    return roundings
+
+
+def _divide(division: ir.Operation, is_exact: bool) -> ir.Value:
+    quotient = apply(division.name, *(resize(operand, F32) for operand in division.operands))
+    if is_exact:
+        return quotient
+    # Scaling down rounds away the last four bits of a subnormal, which puts a tie that the
+    # approximation missed back in its place. Larger quotients come back unchanged.
+    return apply("arith.mulf", apply("arith.mulf", quotient, 2.0**-4), 2.0**4)
+
+
+class _Reciprocals:
+    """Computes each divisor's reciprocal once, where the divisor is defined: outside its loops."""
+
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self._arithmetic = arithmetic
+        self._known: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
+
+    def divide(self, division: ir.Operation) -> ir.Value:
+        """The f32 quotient, as `(dividend * factor) * (1 / (divisor * factor))`."""
+        dividend, divisor = division.operands
+        if (number := uniform_number(divisor)) is not None:
+            return _divide_by_number(resize(dividend, F32), number)
+        source, moves = origin(divisor)
+        if source not in self._known:
+            with after_definition(source):
+                self._known[source] = self._guarded_reciprocal(source)
+        factor, reciprocal = self._known[source]
+        for move in moves:
+            with before(move):
+                factor, reciprocal = _moved(move, factor), _moved(move, reciprocal)
+        product = apply("arith.mulf", _in_format_of(factor, dividend), factor)
+        return apply("arith.mulf", resize(product, F32), reciprocal)
+
+    def _guarded_reciprocal(self, source: ir.Value) -> tuple[ir.Value, ir.Value]:
+        divisor = resize(source, F32)
+        size = apply("math.absf", divisor)
+        type_ = source.type if self._arithmetic.multiplies_bf16_pairs else divisor.type
+        factor = select(compare("ogt", size, _LARGEST), constant(_DOWN, type_), constant(1, type_))
+        factor = select(compare("olt", size, _SMALLEST), constant(_UP, type_), factor)
+        divisor = apply("arith.mulf", divisor, resize(factor, F32))
+        if not self._arithmetic.divide_ulps:
+            return factor, apply("tt.precise_divf", 1, divisor)
+        # One Newton step leaves half a unit of error, which cannot move a subnormal tie. An IEEE
+        # division would do too, but it is a call, and a call stops a loop's matrix instructions
+        # from overlapping. The step gives NaN for 0 and infinity, whose estimates are exact.
+        estimate = apply("arith.divf", 1, divisor)
+        error = apply("math.fma", apply("arith.mulf", divisor, -1), estimate, 1)
+        refined = apply("math.fma", estimate, error, estimate)
+        return factor, select(compare("uno", refined, refined), estimate, refined)
+
+
+def _divide_by_number(dividend: ir.Value, divisor: float) -> ir.Value:
+    factor = _UP if abs(divisor) < _SMALLEST else _DOWN if abs(divisor) > _LARGEST else 1
+    if factor != 1:
+        dividend = apply("arith.mulf", dividend, factor)
+    reciprocal = 1 / (divisor * factor) if divisor else math.copysign(math.inf, divisor)
+    return apply("arith.mulf", dividend, reciprocal)
+
+
+def _moved(move: ir.Operation, value: ir.Value) -> ir.Value:
+    # A reshape that may reorder its lanes could move the factor and the reciprocal differently.
+    attributes = {
+        name: move.attributes[name] for name in move.attributes if name != "allow_reorder"
+    }
+    type_ = like_with(move.result.type, format_of(value.type))
+    return build(move.name, [value], type_, **attributes)
+
+
+def _in_format_of(factor: ir.Value, dividend: ir.Value) -> ir.Value:
+    """The dividend holds bf16 numbers, so narrowing it changes nothing."""
+    op = defining_op(dividend)
+    if op is not None and op.name == "arith.extf" and op.operands[0].type == factor.type:
+        return op.operands[0]
+    return resize(dividend, format_of(factor.type))

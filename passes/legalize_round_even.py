@@ -1,0 +1,169 @@
+"""Round to nearest even, and its merger with a clamp and a conversion to integer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from opt_fuse.dialects_ext.bindings import ir, walk
+from opt_fuse.dialects_ext.builder import constant, get_attribute
+from opt_fuse.dialects_ext.formats import BF16, F32, F64, I8, I32, I64, Format, format_of, shape_of
+from opt_fuse.passes.analysis.rounding import Quantization, quantization_around, rounds_to_even
+from opt_fuse.passes.framework import KernelPass, target_name
+from opt_fuse.passes.lanewise import apply, before, compare, replace, resize, select
+from opt_fuse.passes.remarks import Refusal, Report
+from opt_fuse.targets.arithmetic import (
+    ROUND_TO_BF16,
+    ROUND_TO_BYTES,
+    Arithmetic,
+    Assembly,
+    arithmetic_of,
+)
+from opt_fuse.targets.gpus import gpu_named
+
+
+@dataclass(frozen=True)
+class LegalizeRoundEven(KernelPass):
+    """Lower round-to-even, merged with its clamp and conversion into the cheapest exact code."""
+
+    name = "legalize-round-even"
+    inline_asm: bool = True
+    """Use inline assembly where it saves instructions."""
+
+    def run(self, kernel: ir.Operation, report: Report) -> None:
+        arithmetic = arithmetic_of(gpu_named(target_name(kernel)))
+        if not self.inline_asm:
+            arithmetic = arithmetic.without_assembly()
+        if not arithmetic.round_to_bytes:
+            _take_out_assembly(kernel)
+        # Rewriting one rounding erases no other, since the steps around one never include another.
+        for op in [op for op in walk(kernel) if rounds_to_even(op)]:
+            try:
+                quantization = quantization_around(op)
+            except Refusal as refusal:
+                report.missed(op, refusal, "round and convert are not merged")
+                quantization = None
+            if quantization is None:
+                _lower(op, arithmetic, report)
+                continue
+            limits = f"[{quantization.low}, {quantization.high}]"
+            report.passed(op, "merged", f"round, clamp to {limits} and convert are one sequence")
+            with before(quantization.last):
+                codes = _quantize(quantization, arithmetic)
+            replace(quantization.last, codes)
+
+
+def _working_format(value: ir.Value) -> Format:
+    return F64 if format_of(value.type) is F64 else F32
+
+
+def _lower(op: ir.Operation, arithmetic: Arithmetic, report: Report) -> None:
+    """A narrow float that is rounded in f32 fits its own format again, with nothing lost."""
+    working = _working_format(op.result)
+    symbol = arithmetic.rint[working.bits]
+    if get_attribute(op, "symbol") == symbol:
+        return
+    report.count("lowered")
+    with before(op):
+        call = {"libname": "", "libpath": "", "symbol": symbol, "pure": True}
+        whole = apply("tt.extern_elementwise", resize(op.operands[0], working), to=working, **call)
+        whole = resize(whole, format_of(op.result.type))
+    replace(op, whole)
+
+
+def _quantize(quantization: Quantization, arithmetic: Arithmetic) -> ir.Value:
+    result, source = format_of(quantization.last.result.type), quantization.source
+    value = resize(source, _working_format(source))
+    saturation = None
+    if result is I8 and format_of(value.type) is F32 and shape_of(value.type):
+        low, high = quantization.low, quantization.high
+        fitting = (ends for ends in arithmetic.round_to_bytes if ends[0] <= low and high <= ends[1])
+        saturation = next(fitting, None)
+    value = _clamp(value, quantization, saturation)
+    if quantization.through_bf16:
+        value = _round_to_bf16(value, arithmetic)
+    if saturation:
+        return _assembly(arithmetic.round_to_bytes[saturation], value, I8)
+    return _round_by_adding(value, result)
+
+
+def _clamp(value: ir.Value, limits: Quantization, saturation: tuple[int, int] | None) -> ir.Value:
+    """Leave no NaN and nothing out of range, except what a saturating conversion deals with."""
+    if limits.nan is None:
+        return apply("tt.clampf", value, limits.low, limits.high, propagateNan=0)
+    lowest, highest = saturation or (None, None)
+    steps = [("max", limits.low, lowest), ("min", limits.high, highest)]
+    if saturation and limits.nan == 0:
+        kind = "imumf"
+    elif limits.nan in (limits.low, limits.high):
+        kind = "numf"
+        # The first of the two turns NaN into its own limit.
+        first, limit, _ = steps.pop(limits.nan != limits.low)
+        value = apply(f"arith.{first}numf", value, limit)
+    else:
+        kind = "numf"
+        value = _replace_nan(value, limits.nan)
+    for side, limit, implied in steps:
+        if limit != implied:
+            value = apply(f"arith.{side}{kind}", value, limit)
+    return value
+
+
+def _replace_nan(value: ir.Value, number: int) -> ir.Value:
+    return select(compare("uno", value, value), constant(number, value.type), value)
+
+
+def _round_to_bf16(value: ir.Value, arithmetic: Arithmetic) -> ir.Value:
+    """An f32 that holds the nearest bf16. Only the assembly is ever given NaN."""
+    if arithmetic.round_to_bf16:
+        return _assembly(arithmetic.round_to_bf16, value, F32)
+    if arithmetic.converts_to_bf16:
+        return resize(resize(value, BF16), F32)
+    bits = apply("tt.bitcast", value, to=I32)
+    odd = apply("arith.andi", apply("arith.shrui", bits, 16), 1)
+    carried = apply("arith.addi", apply("arith.addi", bits, odd), 0x7FFF)
+    return apply("tt.bitcast", apply("arith.andi", carried, -0x10000), to=F32)
+
+
+def _round_by_adding(value: ir.Value, result: Format) -> ir.Value:
+    """Next to 1.5 * 2^23, f32 numbers are 1 apart: the add rounds, and the low bits count."""
+    working = format_of(value.type)
+    integer, digits = (I64 if working is F64 else I32), working.mantissa_bits or 0
+    offset = 1.5 * 2.0**digits
+    bits = apply("tt.bitcast", apply("arith.addf", value, offset), to=integer)
+    if result.bits >= digits:
+        bits = apply("arith.subi", bits, int(np.array(offset, working.numpy).view(integer.numpy)))
+    if result is integer:
+        return bits
+    return apply("arith.trunci" if result.bits < integer.bits else "arith.extsi", bits, to=result)
+
+
+def _assembly(assembly: Assembly, value: ir.Value, result: Format) -> ir.Value:
+    return apply(
+        "tt.elementwise_inline_asm",
+        value,
+        to=result,
+        asm_string=assembly.text,
+        constraints=assembly.constraints,
+        packed_element=assembly.lanes,
+        pure=True,
+    )
+
+
+def _take_out_assembly(kernel: ir.Operation) -> None:
+    """Spell out an earlier run's assembly, so that a program can move to another vendor."""
+    saturations = {assembly.text: limits for limits, assembly in ROUND_TO_BYTES.items()}
+    for op in [op for op in walk(kernel) if op.name == "tt.elementwise_inline_asm"]:
+        text = get_attribute(op, "asm_string")
+        with before(op):
+            if text == ROUND_TO_BF16.text:
+                value = resize(resize(op.operands[0], BF16), F32)
+            elif text in saturations:
+                low, high = saturations[text]
+                value = apply("math.roundeven", _replace_nan(op.operands[0], 0))
+                value = apply("arith.minnumf", apply("arith.maxnumf", value, low), high)
+                value = apply("arith.fptosi" if low else "arith.fptoui", value, to=I8)
+            else:
+                continue
+        replace(op, value)

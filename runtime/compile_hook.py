@@ -1,0 +1,144 @@
+"""Applies the legalize passes inside every Triton compile of this process."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from opt_fuse.dialects_ext import shim
+from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.passes.legalize_bf16_div import LegalizeBf16Div
+from opt_fuse.passes.legalize_round_even import LegalizeRoundEven
+from opt_fuse.passes.pipeline import run_pipeline
+from opt_fuse.passes.remarks import Remark
+
+_WORTH_READING = re.compile(r"divf|roundeven|rint|nearbyint")
+_lock = threading.RLock()
+_active: list[Legalization] = []
+"""The last one applies."""
+_restore: list[tuple[Any, str, Any]] = []
+
+
+class Legalization:
+    """The hook, from its creation until `remove()` or the end of a `with` block."""
+
+    def __init__(self, inline_asm: bool) -> None:
+        self.passes = [LegalizeBf16Div(), LegalizeRoundEven(inline_asm)]
+        self.key = hashlib.sha256(f"{self.passes}{_source_digest()}".encode()).hexdigest()
+        self.remarks: list[Remark] = []
+        """From the kernels compiled so far. One that came from Triton's cache leaves none."""
+        with _lock:
+            if not _active:
+                _install()
+            _active.append(self)
+
+    def remove(self) -> None:
+        """Later launches use stock Triton's binaries again."""
+        with _lock:
+            if self in _active:
+                _active.remove(self)
+            while _restore and not _active:
+                setattr(*_restore.pop())
+
+    def __enter__(self) -> Legalization:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def wrap_stages(self, stages: dict[str, Callable[..., Any]], target: str) -> None:
+        make_ttir, make_ttgir = stages["ttir"], stages["ttgir"]
+
+        def first(module: Any, metadata: Any) -> Any:
+            done.append(True)
+            return self._legalized(make_ttir(module, metadata), target)
+
+        def second(module: Any, metadata: Any) -> Any:
+            # A `.ttir` file starts here.
+            return make_ttgir(module if done else self._legalized(module, target), metadata)
+
+        done: list[bool] = []
+        stages.update(ttir=first, ttgir=second)
+
+    def _legalized(self, triton_module: Any, target: str) -> Any:
+        from triton._C.libtriton import ir as triton_ir
+
+        text = str(triton_module)
+        if not _WORTH_READING.search(text):
+            return triton_module
+        try:
+            module = parse_module(shim.from_triton(text), trusted=True)
+            report = run_pipeline(module, self.passes, target)
+        except OptFuseError as error:
+            warnings.warn(f"opt-fuse leaves a kernel as it is: {error}", stacklevel=1)
+            return triton_module
+        self.remarks += report.remarks
+        del module.operation.attributes["fuse.target"]
+        with tempfile.NamedTemporaryFile("w", suffix=".ttir", encoding="utf-8") as file:
+            file.write(shim.to_triton(module.operation.get_asm(enable_debug_info=True)))
+            file.flush()
+            legalized = triton_ir.parse_mlir_module(file.name, triton_module.context)
+        legalized.context = triton_module.context
+        return legalized
+
+
+def legalize_triton(*, inline_asm: bool = True) -> Legalization:
+    """Make bf16 division and round-to-even exact and cheap in every kernel that Triton compiles.
+
+    Call it once, or use it as a context manager. It applies to all threads. Triton's caches, in
+    memory and on disk, keep the binaries made with it apart from those made without.
+    """
+    return Legalization(inline_asm)
+
+
+@functools.cache
+def _source_digest() -> str:
+    """A binary is stale once the code that rewrote it has changed."""
+    package = Path(__file__).parent.parent
+    digest = hashlib.sha256(Path(__file__).read_bytes())
+    for folder in ("dialects_ext", "targets", "passes"):
+        for path in sorted((package / folder).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _install() -> None:
+    from triton import knobs
+    from triton.compiler import compiler
+    from triton.runtime import jit
+
+    earlier = knobs.runtime.add_stages_inspection_hook
+
+    def current_key() -> str:
+        return "".join(each.key for each in _active[-1:])
+
+    def hook(*arguments: Any) -> tuple[str, str] | None:
+        answer = earlier(*arguments) if earlier else ("", "")
+        if not arguments:
+            return f"{answer[0]}{current_key()}", f"{answer[1]}{current_key()}"
+        backend, stages = arguments[:2]
+        arch = backend.target.arch
+        for legalization in _active[-1:] if "ttir" in stages else ():
+            legalization.wrap_stages(stages, arch if isinstance(arch, str) else f"sm_{arch}")
+        return None
+
+    def keyed(make_key: Callable[..., str]) -> Callable[..., str]:
+        return lambda *args, **kwargs: f"{make_key(*args, **kwargs)}{current_key()}"
+
+    _replace(knobs.runtime, "add_stages_inspection_hook", hook)
+    if shim.triton_version() < (3, 7):  # It does not ask the hook for a key.
+        _replace(compiler, "get_cache_key", keyed(compiler.get_cache_key))
+        _replace(jit, "compute_cache_key", keyed(jit.compute_cache_key))
+
+
+def _replace(owner: Any, name: str, value: Any) -> None:
+    _restore.append((owner, name, getattr(owner, name)))
+    setattr(owner, name, value)

@@ -1,0 +1,131 @@
+"""Runs `tt.elementwise_inline_asm` one instruction at a time, and rejects any it does not know."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opt_fuse.dialects_ext.conversions import Array, unsigned
+from opt_fuse.dialects_ext.formats import Format
+from opt_fuse.runtime.evaluator.batch import Batch
+from opt_fuse.runtime.evaluator.code import Handler, Step, handles
+from opt_fuse.runtime.evaluator.errors import Unsupported
+from opt_fuse.runtime.evaluator.ptx import Instruction, instruction_named
+from opt_fuse.runtime.evaluator.values import Value, broadcast_together, either_poison
+
+_OPERAND = re.compile(r"\{[^}]*\}|[^,\s]+")
+Registers = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class _Statement:
+    text: str
+    instruction: Instruction
+    destination: str
+    sources: list[str]
+    width: int
+    """Of the last type in the opcode, which a vector operand divides among its parts."""
+
+    def run(self, registers: Registers) -> None:
+        try:
+            bits = self.instruction(*[self._read(source, registers) for source in self.sources])
+        except (TypeError, ValueError):
+            raise Unsupported(f"the evaluator cannot run '{self.text}'") from None
+        if not self.destination.startswith("{"):
+            registers[self.destination] = bits
+            return
+        parts = _OPERAND.findall(self.destination[1:-1])
+        size = self.width // len(parts)
+        registers.update({name: bits >> (size * i) & (2**size - 1) for i, name in enumerate(parts)})
+
+    def _read(self, operand: str, registers: Registers) -> Array:
+        if operand in registers:
+            return registers[operand]
+        if operand.startswith("{"):
+            parts = [self._read(part, registers) for part in _OPERAND.findall(operand[1:-1])]
+            size = self.width // len(parts)
+            return np.asarray(sum((x & (2**size - 1)) << (size * i) for i, x in enumerate(parts)))
+        if re.fullmatch(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}", operand):
+            return np.array([int(operand[2:], 16)], np.uint64)
+        if re.fullmatch(r"-?\d+\.\d*([eE][-+]?\d+)?", operand):
+            return unsigned(np.array([float(operand)], f"f{self.width // 8}")).astype(np.uint64)
+        return np.array([int(operand.rstrip("U"), 0) % 2**64], np.uint64)
+
+
+def _parse(text: str) -> list[_Statement]:
+    statements = []
+    for line in re.sub(r"//.*|/\*(?s:.*?)\*/", "", text).split(";"):
+        line = " ".join(line.lstrip("{} \t\n").split())
+        if not line or line.startswith(".reg"):
+            continue
+        opcode, _, rest = line.partition(" ")
+        instruction, operands = instruction_named(opcode), _OPERAND.findall(rest)
+        if instruction is None or not operands:
+            raise Unsupported(f"the evaluator does not know the instruction '{line}'")
+        width = re.search(r"\d*$", opcode.removesuffix("x2"))
+        bits = int(width[0]) if width and width[0] else 1
+        statements.append(_Statement(line, instruction, operands[0], operands[1:], bits))
+    return statements
+
+
+def _lanes_per_register(format_: Format, lanes: int) -> int:
+    """Triton packs lanes narrower than 32 bits, with the first lane lowest."""
+    return min(max(4 // format_.bytes, 1), lanes)
+
+
+def _to_registers(packs: Array, format_: Format) -> list[Array]:
+    lanes = packs.shape[-1]
+    size = _lanes_per_register(format_, lanes) * format_.bytes
+    words = np.ascontiguousarray(packs).view(f"u{size}")
+    return [words[..., i].astype(np.uint64) for i in range(words.shape[-1])]
+
+
+def _from_registers(words: Sequence[Array], format_: Format, lanes: int) -> Array:
+    size = _lanes_per_register(format_, lanes) * format_.bytes
+    return np.stack([word.astype(f"u{size}") for word in words], -1).view(format_.numpy)
+
+
+@handles("tt.elementwise_inline_asm")
+def _inline_assembly(step: Step) -> Handler:
+    statements, lanes = _parse(step.attributes["asm_string"]), step.attributes["packed_element"]
+    formats = [type_.held for type_ in step.result_types]
+    counts = [lanes // _lanes_per_register(format_, lanes) for format_ in formats]
+    constraints = [each.strip() for each in step.attributes["constraints"].split(",")]
+
+    def run(batch: Batch, *values: Value) -> list[Value]:
+        operands = broadcast_together(values or [Value.of(0, np.int8)], step.type.shape)
+        shape, size = operands[0].data.shape, operands[0].data[0].size
+        padding = ((0, 0), (0, -size % lanes))
+        registers: Registers = {}
+        position = sum(counts)
+        for operand, type_ in zip(operands, step.operand_types, strict=False):
+            flat = unsigned(operand.data).reshape(-1, size)
+            packs = (np.pad(flat, padding) if size % lanes else flat).reshape(len(flat), -1, lanes)
+            for word in _to_registers(packs, type_.held):
+                tied = constraints[position] if position < len(constraints) else ""
+                registers[f"${tied if tied.isdigit() else position}"] = word
+                registers[f"${position}"] = word
+                position += 1
+        for statement in statements:
+            statement.run(registers)
+        # Which lanes share a pack is up to the compiler, so each can depend only on itself.
+        poison = either_poison([operand.poison for operand in operands], shape)
+        results, names = [], (f"${i}" for i in range(sum(counts)))
+        for format_, count in zip(formats, counts, strict=True):
+            words = [
+                _output(registers, next(names), shape[0], -(-size // lanes)) for _ in range(count)
+            ]
+            flat = _from_registers(words, format_, lanes).reshape(shape[0], -1)
+            results.append(Value(flat[:, :size].reshape(shape), operands[0].sharing, poison))
+        return results
+
+    return run
+
+
+def _output(registers: Registers, name: str, rows: int, packs: int) -> Array:
+    if name not in registers:
+        raise Unsupported(f"this inline assembly never writes its output {name}")
+    return np.broadcast_to(registers[name], (rows, packs))

@@ -1,0 +1,66 @@
+"""How each architecture divides, rounds and converts, and the inline assembly that does it best."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from opt_fuse.targets.gpus import Gpu
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """The attributes of a `tt.elementwise_inline_asm` on f32 lanes."""
+
+    text: str
+    constraints: str
+    lanes: int = 1
+
+
+ROUND_TO_BF16 = Assembly("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f")
+"""The first source goes to the upper half, where a bf16 reads as the same number in f32."""
+
+
+def _round_to_bytes(type_: str) -> Assembly:
+    """Each `cvt.pack` shifts its last source up by two bytes, and puts its second one lowest."""
+    whole = " ".join(f"cvt.rni.s32.f32 n{lane}, ${lane + 1};" for lane in range(4))
+    pack = f"cvt.pack.sat.{type_}.s32.b32"
+    body = f"{whole} {pack} upper, n3, n2, 0; {pack} $0, n1, n0, upper;"
+    return Assembly(f"{{ .reg .s32 n0, n1, n2, n3; .reg .b32 upper; {body} }}", "=r,f,f,f,f", 4)
+
+
+ROUND_TO_BYTES = {(-128, 127): _round_to_bytes("s8"), (0, 255): _round_to_bytes("u8")}
+"""Round to even and saturate, with NaN giving 0, by the range that they saturate to."""
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    divide_ulps: int
+    """The documented error of an f32 `arith.divf`, in units in the last place."""
+    rint: Mapping[int, str]
+    """The library function that rounds to even, by the bits of its operand."""
+    multiplies_bf16_pairs: bool = False
+    converts_to_bf16: bool = True
+    """Whether there is an instruction for it. Without one, the back end also tests for NaN."""
+    round_to_bf16: Assembly | None = None
+    round_to_bytes: Mapping[tuple[int, int], Assembly] = field(default_factory=dict)
+
+    def without_assembly(self) -> Arithmetic:
+        return replace(self, round_to_bf16=None, round_to_bytes={})
+
+
+_NVIDIA = Arithmetic(
+    divide_ulps=2,
+    rint={32: "__nv_rintf", 64: "__nv_rint"},
+    multiplies_bf16_pairs=True,
+    round_to_bf16=ROUND_TO_BF16,
+    round_to_bytes=ROUND_TO_BYTES,
+)
+_AMD = Arithmetic(
+    divide_ulps=0, rint={32: "__ocml_rint_f32", 64: "__ocml_rint_f64"}, converts_to_bf16=False
+)
+_ROWS = {"cuda": _NVIDIA, "hip": _AMD, "gfx950": replace(_AMD, converts_to_bf16=True)}
+
+
+def arithmetic_of(gpu: Gpu) -> Arithmetic:
+    return _ROWS.get(gpu.arch.name) or _ROWS[gpu.arch.backend]
