@@ -28,3 +28,9 @@ def replace_file(destination: str | os.PathLike[str], text: str) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise OptFuseError(f"cannot write {destination}: {error.strerror}") from None
+
+
+def cache_folder() -> Path:
+    """Where opt-fuse keeps what outlives a process. It may not exist yet."""
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("OPT_FUSE_CACHE_DIR") or Path(shared, "opt-fuse"))

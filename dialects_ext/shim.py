@@ -9,7 +9,11 @@ from __future__ import annotations
 
 import functools
 import re
+import inspect
 from collections.abc import Callable
+
+from opt_fuse.dialects_ext.bindings import tt
+from opt_fuse.dialects_ext.versions import require_supported
 
 BARRIER = "ttg.barrier"
 """The op of `tl.debug_barrier()`. jaxlib has no `ttg`, so there it is an unregistered op."""
@@ -21,6 +25,8 @@ _WRAPPED_DESCRIPTOR = re.compile(r"(!tt\.tensordesc<|>, <)tensor<(\w+)>>")
 _BARE_DESCRIPTOR = re.compile(r"(!tt\.tensordesc<|tt\.make_tensor_descriptor .*>, <)(\d\w+)>")
 _CUSTOM_BARRIER = re.compile(r"\b(?:gpu\.barrier|ttg\.barrier [a-z_|]+)")
 _GENERIC_BARRIER = re.compile(r'^(\s*)"ttg\.barrier"\(\) : \(\) -> \(\)', re.MULTILINE)
+_CAT = re.compile(r"%([\w.$-]+) = tt\.cat (\S+, \S+) : tensor<(\d+)x(\S+)> -> (tensor<\S+>)")
+_REORDER = re.compile(r"(tt\.reshape \S+) allow_reorder")
 
 _ACCESS = re.compile(r"(\btt\.(?:load|store|descriptor_load) [^:\n]*?)( : .*)")
 _POLICY = re.compile(r"cachePolicy = #tt\.cache_policy<([^>]*)>(?:, )?")
@@ -30,6 +36,7 @@ _DEFAULT_HINTS = {"cache": "none", "eviction": "evict_normal"}
 
 @functools.cache
 def triton_version() -> tuple[int, int]:
+    require_supported("triton")
     import triton
 
     major, minor = re.findall("[0-9]+", triton.__version__)[:2]
@@ -42,7 +49,10 @@ def from_triton(text: str) -> str:
     def adapt(code: str) -> str:
         code = _WRAPPED_DESCRIPTOR.sub(r"\1\2>", code)
         code = _CUSTOM_BARRIER.sub(f'"{BARRIER}"() : () -> ()', code)
-        return _respell_hints(code, as_attribute=False)
+        code = _CAT.sub(_join_and_flatten, code)
+        if not _takes(tt.ReshapeOp, "allow_reorder"):
+            code = _REORDER.sub(r"\1", code)
+        return _respell_hints(code, as_attribute=_takes(tt.LoadOp, "cachePolicy"))
 
     return _outside_strings(text, adapt)
 
@@ -58,6 +68,23 @@ def to_triton(text: str, version: tuple[int, int] | None = None) -> str:
 
     barrier = "gpu.barrier" if release < (3, 7) else "ttg.barrier all"
     return _outside_strings(_GENERIC_BARRIER.sub(rf"\1{barrier}", text), adapt)
+
+
+@functools.cache
+def _takes(op_class: type, attribute: str) -> bool:
+    return attribute in inspect.signature(op_class).parameters
+
+
+def _join_and_flatten(cat: re.Match[str]) -> str:
+    """Later jaxlibs have no `tt.cat`. Its order is unspecified, so plain concatenation will do."""
+    result, operands, size, element, whole = cat.groups()
+    pairs, halves = f"tensor<{size}x2x{element}>", f"tensor<2x{size}x{element}>"
+    return (
+        f"%pairs.{result} = tt.join {operands} : tensor<{size}x{element}> -> {pairs} "
+        f"%halves.{result} = tt.trans %pairs.{result} {{order = array<i32: 1, 0>}} "
+        f": {pairs} -> {halves} "
+        f"%{result} = tt.reshape %halves.{result} : {halves} -> {whole}"
+    )
 
 
 def _outside_strings(text: str, adapt: Callable[[str], str]) -> str:

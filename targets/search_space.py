@@ -114,7 +114,7 @@ def variations(tile: Tile, problem: Matmul, gpu: Gpu) -> Iterator[Tile]:
         # The 16-row instruction is twice as deep, and a K tile must hold one at least.
         if tile.block_k >= 2 * arch.matrix_shapes.get(problem.dot_bits, (0, 0, 0))[2]:
             yield replace(tile, matrix_instr_nonkdim=16)
-    if "kpack" in arch.tile_options and tile.block_k >= 4 * min_block_k(problem, gpu):
+    if "kpack" in arch.tile_options and tile.block_k >= 2 * min_block_k(problem, gpu):
         yield replace(tile, kpack=2)
     if arch.descriptors and _suits_descriptors(tile, problem):
         yield replace(tile, descriptor_loads=True)

@@ -1,0 +1,167 @@
+import json
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from opt_fuse.targets import detection, gpus
+from opt_fuse.targets.architectures import ARCHITECTURES
+from opt_fuse.targets.detection import Sighting, UnknownGpuWarning, detect
+from opt_fuse.targets.gpus import GPUS, UnknownTarget, gpu_named
+from opt_fuse.targets.ranking import rank_tiles
+
+
+@pytest.fixture(autouse=True)
+def all_devices_visible(monkeypatch):
+    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+def test_rates_agree_with_cores_and_clock(gpu):
+    """A core does a power of two of multiply-adds in a clock, which catches a mistyped figure."""
+    per_clock = gpu.teraops["float16"] * 1e3 / (gpu.cores * gpu.clock_ghz)
+    assert min(abs(per_clock / 2**power - 1) for power in range(10, 14)) < 0.02
+    assert ("float8" in gpu.teraops) == bool(gpu.arch.fp8)
+    assert ("tf32" in gpu.teraops) == gpu.arch.tf32
+
+
+@pytest.mark.parametrize("name", [*GPUS, *ARCHITECTURES, "MI300X:38", "sm_86:28"])
+def test_a_gpus_name_gives_it_back(name):
+    assert gpu_named(gpu_named(name).name) is gpu_named(name)
+    assert rank_tiles(64, 512, 512, target=name)
+
+
+@pytest.mark.parametrize("name", ["v100", "sm_75", "", None])
+def test_an_unknown_target_lists_the_valid_ones(name):
+    with pytest.raises(UnknownTarget, match="a100, l40s, .*mi355x.*sm_90.*gfx942"):
+        gpu_named(name)
+
+
+@pytest.mark.parametrize("name", ["h100:", "h100:0", "h100:many"])
+def test_a_count_of_cores_must_be_one(name):
+    with pytest.raises(UnknownTarget, match="count of cores"):
+        gpu_named(name)
+
+
+def test_a_file_adds_a_gpu(tmp_path, monkeypatch):
+    path = tmp_path / "gpus.toml"
+    path.write_text(
+        'version = 1\n[h20]\narch = "sm_90"\ncores = 78\nterabytes_per_second = 4.0\n'
+        "teraops = {float16 = 148}\n"
+    )
+    monkeypatch.setenv(gpus.FILE_VARIABLE, str(path))
+    gpu = gpu_named("h20")
+    assert (gpu.cores, gpu.terabytes_per_second, gpu.teraops["float16"]) == (78, 4.0, 148)
+    assert gpu.teraops["int8"] == pytest.approx(1979 * 78 / 132)
+    assert detect([lambda: Sighting("sm_90", "NVIDIA H20")]) is gpu
+    assert detect([lambda: Sighting("sm_90", "NVIDIA H200")]).name == "h200"
+
+    monkeypatch.delenv(gpus.FILE_VARIABLE)
+    monkeypatch.setattr(gpus, "_added", {})
+    assert gpus.add_gpus(path) == [gpu_named("h20")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[x]", "version = 1"),
+        ("version = 1\n[x", "line 2|end of document"),
+        ("version = 1\n[x]\narch = 'sm_70'", "one of sm_80"),
+        ("version = 1\n[x]\narch = 'sm_90'\nsms = 3", "no key 'sms'; its keys are arch, cores"),
+        ("version = 1\n[x]\narch = 'sm_90'\ncores = 0", "cores must be a positive"),
+        ("version = 1\n[x]\narch = 'sm_90'\nteraops = {int8 = nan}", "int8 must be a positive"),
+        ("version = 1\n['../x']\narch = 'sm_90'", "lower-case letters"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, text, message):
+    (tmp_path / "bad.toml").write_text(text)
+    with pytest.raises(UnknownTarget, match=f"bad.toml.*({message})"):
+        gpus.add_gpus(tmp_path / "bad.toml")
+
+
+def broken():
+    raise RuntimeError("the driver is not loaded")
+
+
+@pytest.mark.parametrize(
+    ("sightings", "name"),
+    [
+        ([Sighting("sm_90", "NVIDIA H100 80GB HBM3", cores=132)], "h100"),
+        ([Sighting("sm_90", "NVIDIA H100 PCIe", cores=114)], "h100:114"),
+        ([Sighting("sm_80", "NVIDIA A100-SXM4-80GB")], "a100"),
+        # A virtual function has no marketing name, so the chip's id settles it.
+        ([Sighting("gfx942", "AMD Radeon Graphics"), Sighting(pci_id=0x74A5)], "mi325x"),
+        ([None, Sighting(pci_id=0x74A1, partition="CPX")], "mi300x:38"),
+        ([Sighting("gfx950", cores=128), Sighting(pci_id=0x75A3, partition="DPX")], "mi355x:128"),
+    ],
+)
+def test_sources_add_up_to_a_card(sightings, name):
+    assert detect([broken, *(lambda seen=seen: seen for seen in sightings)]).name == name
+
+
+def test_an_unknown_card_gets_its_architectures_defaults():
+    with pytest.warns(UnknownGpuWarning, match="RTX 3090.*defaults of sm_86"):
+        gpu = detect([lambda: Sighting("sm_86", "NVIDIA GeForce RTX 3090", cores=82)])
+    assert (gpu.name, gpu.arch.shared_bytes) == ("sm_86:82", 99 * 1024)
+    with pytest.warns(UnknownGpuWarning, match="sm_75.*not supported"):
+        assert detect([lambda: Sighting("sm_75", "Tesla T4")]) is None
+    assert detect([broken, lambda: None]) is None
+
+
+def test_tritons_driver_is_read(monkeypatch):
+    driver = SimpleNamespace(
+        get_current_target=lambda: SimpleNamespace(backend="cuda", arch=89),
+        get_current_device=lambda: 1,
+        utils=SimpleNamespace(get_device_properties={1: {"multiprocessor_count": 142}}.get),
+    )
+    cuda = SimpleNamespace(is_available=lambda: True, get_device_name={1: "NVIDIA L40S"}.get)
+    runtime = SimpleNamespace(driver=SimpleNamespace(active=driver))
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(runtime=runtime))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    assert detect([detection.from_triton]) is GPUS["l40s"]
+
+
+NVML = """
+#include <string.h>
+typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
+int nvmlInit_v2(void) { return 0; }
+int nvmlShutdown(void) { return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) { return index != 0; }
+int nvmlDeviceGetCudaComputeCapability(void *d, int *major, int *minor) { *major = 9; return 0; }
+int nvmlDeviceGetName(void *d, char *name, unsigned n) { strcpy(name, "Graphics Device"); return 0; }
+int nvmlDeviceGetPciInfo_v3(void *d, Pci *pci) { pci->id = 0x233510DE; return 0; }
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+def test_nvml_is_read(tmp_path):
+    library = str(tmp_path / "libnvml.so")
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(command, input=NVML, text=True, check=True)
+    assert detect([lambda: detection.from_nvml(library)]) is GPUS["h200"]
+    assert detection.from_nvml(str(tmp_path / "absent.so")) is None
+
+
+@pytest.mark.parametrize("wrap", [list, lambda cards: {"gpu_data": cards}])
+def test_amd_smi_is_read(tmp_path, wrap):
+    asic = {"market_name": "N/A", "device_id": "0x74a1", "target_graphics_version": "gfx942"}
+    cards = [{"gpu": 0, "asic": asic, "partition": {"compute_partition": "QPX"}}]
+    program = tmp_path / "amd-smi"
+    program.write_text(f"#!/bin/sh\necho '{json.dumps(wrap(cards))}'\n")
+    program.chmod(0o755)
+    assert detect([lambda: detection.from_amd_smi(str(program))]).name == "mi300x:76"
+
+
+def test_pci_devices_are_read(tmp_path, monkeypatch):
+    for slot, vendor, chip in (("00", "0x8086", "0x74a1"), ("01", "0x1002", "0x75a0")):
+        (tmp_path / slot).mkdir()
+        (tmp_path / slot / "vendor").write_text(vendor + "\n")
+        (tmp_path / slot / "device").write_text(chip + "\n")
+    (tmp_path / "01" / "current_compute_partition").write_text("CPX\n")
+    assert detect([lambda: detection.from_pci(tmp_path)]).name == "mi350x:32"
+    detection.from_pci.cache_clear()
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "")
+    assert detection.from_pci(tmp_path) is None
