@@ -28,10 +28,17 @@ _REINDEXING = {
     *("broadcast_in_dim", "concatenate", "iota", "pad", "reshape", "rev", "slice", "split"),
     *("squeeze", "stack", "tile", "transpose", "unstack", *_IDENTITIES),
 }
-_REDUCTIONS = {"dot_general", *(f"reduce_{name}" for name in ["sum", "max", "min", "and", "or", "xor"])}
-_MAPS = set(
-    ["abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh", "bitcast_convert_type", "cbrt", "ceil", "clamp", "convert_element_type", "cos", "cosh", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rem", "round", "rsqrt", "select_n", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square", "sub", "tan", "tanh", "xor"]
-)
+_REDUCTIONS = {
+    *("dot_general", "reduce_sum", "reduce_max", "reduce_min"),
+    *("reduce_and", "reduce_or", "reduce_xor"),
+}
+_MAP_NAMES = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
+    convert_element_type cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite
+    le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
+"""
+_MAPS = set(_MAP_NAMES.split())
 _DTYPES = {row.numpy.name for row in FORMATS.values() if row.mantissa_bits != 0} | {"int4", "uint4"}
 
 

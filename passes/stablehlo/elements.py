@@ -18,8 +18,8 @@ NOT_IMPORTED = Reason(
     "XLA runs it, and nothing fuses across it",
 )
 
-_FLOAT_PREDICATES = ["false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord", "ueq", "ugt", "uge", "ult", "ule", "une", "uno"]
-_INTEGER_PREDICATES = ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"]
+_FLOAT_PREDICATES = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno"
+_INTEGER_PREDICATES = "eq ne slt sle sgt sge ult ule ugt uge"
 _TO_NEAREST_EVEN = (("rounding", "1 : i32"),)
 
 
@@ -79,7 +79,7 @@ def compare(predicate: str, first: Expr, second: Expr | float) -> Expr:
         if first.format.is_float
         else ("arith.cmpi", _INTEGER_PREDICATES)
     )
-    attributes = (("predicate", f"{predicates.index(predicate)} : i64"),)
+    attributes = (("predicate", f"{predicates.split().index(predicate)} : i64"),)
     return op(name, [first, _beside(first, second)], I1, attributes)
 
 

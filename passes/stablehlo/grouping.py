@@ -33,7 +33,7 @@ class Cluster:
 
 
 class Grouping:
-    """`steps` lists, in an order in which they can run, the clusters and the nodes that XLA keeps."""
+    """`steps` lists the clusters and the nodes that XLA keeps, in an order that can run."""
 
     def __init__(self, graph: Graph, gpu: Gpu) -> None:
         self.refusals: dict[Node, Refusal] = {}

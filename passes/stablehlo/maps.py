@@ -33,23 +33,16 @@ _BINARY = {
 }
 
 # These call libdevice, as XLA does: Triton's own `exp` and `rsqrt` are coarser.
-_LIBRARY = {name: name for name in ["acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt"]} | {
-    "cosh": "cosh",
+_SAME_NAME = "acos acosh asin asinh atan atan2 atanh cbrt cosh erf erfc log rsqrt sinh tan tanh"
+_LIBRARY = {name: name for name in _SAME_NAME.split()} | {
     "cosine": "cos",
-    "erf": "erf",
-    "erfc": "erfc",
     "exponential": "exp",
     "exponential_minus_one": "expm1",
-    "log": "log",
     "log_plus_one": "log1p",
     "power": "pow",
     "remainder": "fmod",
     "round_nearest_afz": "round",
-    "rsqrt": "rsqrt",
     "sine": "sin",
-    "sinh": "sinh",
-    "tan": "tan",
-    "tanh": "tanh",
 }
 
 
