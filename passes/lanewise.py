@@ -36,6 +36,10 @@ def select(condition: ir.Value, if_true: ir.Value, if_false: ir.Value) -> ir.Val
     return build("arith.select", [condition, if_true, if_false], if_false.type)
 
 
+def replace_nan(value: ir.Value, number: float) -> ir.Value:
+    return select(compare("uno", value, value), constant(number, value.type), value)
+
+
 def resize(value: ir.Value, to: Format) -> ir.Value:
     """A float in a wider or a narrower format, or as it is."""
     source = format_of(value.type)

@@ -17,7 +17,8 @@ from opt_fuse.dialects_ext.builder import build, constant, defining_op
 from opt_fuse.dialects_ext.conversions import round_float
 from opt_fuse.dialects_ext.formats import BF16, F32, format_of, shape_of
 from opt_fuse.passes.analysis.lanes import origin, rounds_to_bf16, uniform_number, users
-from opt_fuse.passes.framework import KernelPass, target_name
+from opt_fuse.passes.framework import KernelPass
+from opt_fuse.passes.inline_assembly import assemble, settle_assembly
 from opt_fuse.passes.lanewise import (
     after_definition,
     apply,
@@ -29,8 +30,7 @@ from opt_fuse.passes.lanewise import (
     select,
 )
 from opt_fuse.passes.remarks import Reason, Refusal, Report
-from opt_fuse.targets.arithmetic import Arithmetic, arithmetic_of
-from opt_fuse.targets.gpus import gpu_named
+from opt_fuse.targets.arithmetic import Arithmetic
 
 NOT_BF16_DIVISION = Reason(
     "not-bf16-division",
@@ -50,9 +50,11 @@ class LegalizeBf16Div(KernelPass):
     """Round bf16 division correctly, with one hoisted reciprocal where lanes share a divisor."""
 
     name = "legalize-bf16-div"
+    inline_asm: bool = True
+    """Use inline assembly where it saves instructions."""
 
     def run(self, kernel: ir.Operation, report: Report) -> None:
-        arithmetic = arithmetic_of(gpu_named(target_name(kernel)))
+        arithmetic = settle_assembly(kernel, self.inline_asm)
         reciprocals = _Reciprocals(arithmetic)
         for op in [op for op in walk(kernel) if op.name in ("arith.divf", "tt.precise_divf")]:
             is_shared = _is_shared(op.operands[1])
@@ -131,7 +133,9 @@ class _Reciprocals:
             with before(move):
                 factor, reciprocal = _moved(move, factor), _moved(move, reciprocal)
         product = apply("arith.mulf", _in_format_of(factor, dividend), factor)
-        return apply("arith.mulf", resize(product, F32), reciprocal)
+        widen = self._arithmetic.widen_bf16
+        product = assemble(widen, product) if widen else resize(product, F32)
+        return apply("arith.mulf", product, reciprocal)
 
     def _guarded_reciprocal(self, source: ir.Value) -> tuple[ir.Value, ir.Value]:
         divisor = resize(source, F32)

@@ -7,20 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir, walk
-from opt_fuse.dialects_ext.builder import constant, get_attribute
+from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.formats import BF16, F32, F64, I8, I32, I64, Format, format_of, shape_of
 from opt_fuse.passes.analysis.rounding import Quantization, quantization_around, rounds_to_even
-from opt_fuse.passes.framework import KernelPass, target_name
-from opt_fuse.passes.lanewise import apply, before, compare, replace, resize, select
+from opt_fuse.passes.framework import KernelPass
+from opt_fuse.passes.inline_assembly import assemble, settle_assembly
+from opt_fuse.passes.lanewise import apply, before, replace, replace_nan, resize
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.targets.arithmetic import (
-    ROUND_TO_BF16,
-    ROUND_TO_BYTES,
     Arithmetic,
-    Assembly,
-    arithmetic_of,
 )
-from opt_fuse.targets.gpus import gpu_named
 
 
 @dataclass(frozen=True)
@@ -32,12 +28,7 @@ class LegalizeRoundEven(KernelPass):
     """Use inline assembly where it saves instructions."""
 
     def run(self, kernel: ir.Operation, report: Report) -> None:
-        arithmetic = arithmetic_of(gpu_named(target_name(kernel)))
-        if not self.inline_asm:
-            arithmetic = arithmetic.without_assembly()
-        if not arithmetic.round_to_bytes:
-            _take_out_assembly(kernel)
-        # Rewriting one rounding erases no other, since the steps around one never include another.
+        arithmetic = settle_assembly(kernel, self.inline_asm)
         for op in [op for op in walk(kernel) if rounds_to_even(op)]:
             try:
                 quantization = quantization_around(op)
@@ -84,7 +75,7 @@ def _quantize(quantization: Quantization, arithmetic: Arithmetic) -> ir.Value:
     if quantization.through_bf16:
         value = _round_to_bf16(value, arithmetic)
     if saturation:
-        return _assembly(arithmetic.round_to_bytes[saturation], value, I8)
+        return assemble(arithmetic.round_to_bytes[saturation], value)
     return _round_by_adding(value, result)
 
 
@@ -103,21 +94,17 @@ def _clamp(value: ir.Value, limits: Quantization, saturation: tuple[int, int] | 
         value = apply(f"arith.{first}numf", value, limit)
     else:
         kind = "numf"
-        value = _replace_nan(value, limits.nan)
+        value = replace_nan(value, limits.nan)
     for side, limit, implied in steps:
         if limit != implied:
             value = apply(f"arith.{side}{kind}", value, limit)
     return value
 
 
-def _replace_nan(value: ir.Value, number: int) -> ir.Value:
-    return select(compare("uno", value, value), constant(number, value.type), value)
-
-
 def _round_to_bf16(value: ir.Value, arithmetic: Arithmetic) -> ir.Value:
     """An f32 that holds the nearest bf16. Only the assembly is ever given NaN."""
     if arithmetic.round_to_bf16:
-        return _assembly(arithmetic.round_to_bf16, value, F32)
+        return assemble(arithmetic.round_to_bf16, value)
     if arithmetic.converts_to_bf16:
         return resize(resize(value, BF16), F32)
     bits = apply("tt.bitcast", value, to=I32)
@@ -137,33 +124,3 @@ def _round_by_adding(value: ir.Value, result: Format) -> ir.Value:
     if result is integer:
         return bits
     return apply("arith.trunci" if result.bits < integer.bits else "arith.extsi", bits, to=result)
-
-
-def _assembly(assembly: Assembly, value: ir.Value, result: Format) -> ir.Value:
-    return apply(
-        "tt.elementwise_inline_asm",
-        value,
-        to=result,
-        asm_string=assembly.text,
-        constraints=assembly.constraints,
-        packed_element=assembly.lanes,
-        pure=True,
-    )
-
-
-def _take_out_assembly(kernel: ir.Operation) -> None:
-    """Spell out an earlier run's assembly, so that a program can move to another vendor."""
-    saturations = {assembly.text: limits for limits, assembly in ROUND_TO_BYTES.items()}
-    for op in [op for op in walk(kernel) if op.name == "tt.elementwise_inline_asm"]:
-        text = get_attribute(op, "asm_string")
-        with before(op):
-            if text == ROUND_TO_BF16.text:
-                value = resize(resize(op.operands[0], BF16), F32)
-            elif text in saturations:
-                low, high = saturations[text]
-                value = apply("math.roundeven", _replace_nan(op.operands[0], 0))
-                value = apply("arith.minnumf", apply("arith.maxnumf", value, low), high)
-                value = apply("arith.fptosi" if low else "arith.fptoui", value, to=I8)
-            else:
-                continue
-        replace(op, value)

@@ -31,7 +31,7 @@ class Legalization:
     """The hook, from its creation until `remove()` or the end of a `with` block."""
 
     def __init__(self, inline_asm: bool) -> None:
-        self.passes = [LegalizeBf16Div(), LegalizeRoundEven(inline_asm)]
+        self.passes = [LegalizeBf16Div(inline_asm), LegalizeRoundEven(inline_asm)]
         self.key = hashlib.sha256(f"{self.passes}{_source_digest()}".encode()).hexdigest()
         self.remarks: list[Remark] = []
         """From the kernels compiled so far. One that came from Triton's cache leaves none."""

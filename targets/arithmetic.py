@@ -5,19 +5,30 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from opt_fuse.dialects_ext.formats import F32, I8, Format
 from opt_fuse.targets.gpus import Gpu
 
 
 @dataclass(frozen=True)
 class Assembly:
-    """The attributes of a `tt.elementwise_inline_asm` on f32 lanes."""
+    """The attributes of a `tt.elementwise_inline_asm` with one operand."""
 
     text: str
     constraints: str
+    result: Format
     lanes: int = 1
 
 
-ROUND_TO_BF16 = Assembly("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f")
+WIDEN_BF16 = Assembly(
+    "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }",
+    "=r,=r,r",
+    F32,
+    lanes=2,
+)
+"""Left alone, the compiler first moves each half to a register of its own."""
+
+
+ROUND_TO_BF16 = Assembly("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", F32)
 """The first source goes to the upper half, where a bf16 reads as the same number in f32."""
 
 
@@ -26,7 +37,7 @@ def _round_to_bytes(type_: str) -> Assembly:
     whole = " ".join(f"cvt.rni.s32.f32 n{lane}, ${lane + 1};" for lane in range(4))
     pack = f"cvt.pack.sat.{type_}.s32.b32"
     body = f"{whole} {pack} upper, n3, n2, 0; {pack} $0, n1, n0, upper;"
-    return Assembly(f"{{ .reg .s32 n0, n1, n2, n3; .reg .b32 upper; {body} }}", "=r,f,f,f,f", 4)
+    return Assembly(f"{{ .reg .s32 n0, n1, n2, n3; .reg .b32 upper; {body} }}", "=r,f,f,f,f", I8, 4)
 
 
 ROUND_TO_BYTES = {(-128, 127): _round_to_bytes("s8"), (0, 255): _round_to_bytes("u8")}
@@ -42,17 +53,19 @@ class Arithmetic:
     multiplies_bf16_pairs: bool = False
     converts_to_bf16: bool = True
     """Whether there is an instruction for it. Without one, the back end also tests for NaN."""
+    widen_bf16: Assembly | None = None
     round_to_bf16: Assembly | None = None
     round_to_bytes: Mapping[tuple[int, int], Assembly] = field(default_factory=dict)
 
     def without_assembly(self) -> Arithmetic:
-        return replace(self, round_to_bf16=None, round_to_bytes={})
+        return replace(self, widen_bf16=None, round_to_bf16=None, round_to_bytes={})
 
 
 _NVIDIA = Arithmetic(
     divide_ulps=2,
     rint={32: "__nv_rintf", 64: "__nv_rint"},
     multiplies_bf16_pairs=True,
+    widen_bf16=WIDEN_BF16,
     round_to_bf16=ROUND_TO_BF16,
     round_to_bytes=ROUND_TO_BYTES,
 )

@@ -60,6 +60,8 @@ def quantization_around(rounding: ir.Operation) -> Quantization | None:
     later = _steps_after(rounding)
     if not any(op.name in _CONVERSIONS for op in later):
         return None
+    if uniform_number(rounding.operands[0]) is not None:
+        return None
     source, earlier = _steps_before(rounding)
     probes = np.array([-np.inf, np.inf, np.nan]).astype(format_of(source.type).numpy)
     symmetric_limit, exact_up_to = None, LARGEST_LIMIT
@@ -115,7 +117,7 @@ def _steps_after(rounding: ir.Operation) -> list[ir.Operation]:
 def _steps_before(rounding: ir.Operation) -> tuple[ir.Value, list[ir.Operation]]:
     steps: list[ir.Operation] = []
     value = rounding.operands[0]
-    while (op := defining_op(value)) is not None and len(users(value)) == 1:
+    while (op := defining_op(value)) is not None:
         if op.name == "arith.extf" and format_of(op.operands[0].type).bits >= 16:
             operand = op.operands[0]
         elif (operand := _limited(op) if op.name in _FLOAT_LIMITS else _nan_replaced(op)) is None:
