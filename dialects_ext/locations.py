@@ -12,7 +12,7 @@ PARSER_FILE = "-"
 """The name that the bindings give to text that they parse."""
 
 _PLAIN_OPS = re.compile(
-    r"arith\.|math\.|memref\.|ub\.|.*(?:return|yield)$|tt\.(?:addptr|splat|broadcast|expand_dims"
+    r"arith\.(?!divf)|math\.(?!roundeven)|memref\.|ub\.|.*(?:return|yield)$|tt\.(?:addptr|splat|broadcast|expand_dims"
     r"|make_range|reshape|trans|bitcast|get_program_id|get_num_programs)$"
 )
 """Ops that would drown the output in locations, and that a remark seldom points at."""

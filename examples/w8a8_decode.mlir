@@ -36,7 +36,7 @@ module attributes {fuse.format = 1 : i32, fuse.target = "h100"} {
       %16 = arith.maxnumf %arg5, %arg6 : f32
       tt.reduce.return %16 : f32
     }) : (tensor<2048xf32>) -> f32 loc("kernels/w8a8.py":29:29)
-    %10 = arith.divf %9, %cst_5 : f32
+    %10 = arith.divf %9, %cst_5 : f32 loc("kernels/w8a8.py":29:34)
     %11 = arith.truncf %10 : f32 to bf16
     %12 = arith.extf %11 : bf16 to f32
     %13 = arith.cmpf oeq, %12, %cst_0 : f32
@@ -55,7 +55,7 @@ module attributes {fuse.format = 1 : i32, fuse.target = "h100"} {
       %24 = arith.extf %23 : tensor<2048xbf16> to tensor<2048xf32>
       %25 = arith.extf %14 : bf16 to f32
       %26 = tt.splat %25 : f32 -> tensor<2048xf32>
-      %27 = arith.divf %24, %26 : tensor<2048xf32>
+      %27 = arith.divf %24, %26 : tensor<2048xf32> loc("kernels/w8a8.py":36:24)
       %28 = arith.truncf %27 : tensor<2048xf32> to tensor<2048xbf16>
       %29 = arith.extf %28 : tensor<2048xbf16> to tensor<2048xf32>
       %30 = tt.extern_elementwise %29 {libname = "", libpath = "", pure = true, symbol = "__nv_nearbyintf"} : (tensor<2048xf32>) -> tensor<2048xf32> loc("kernels/w8a8.py":38:35)

@@ -76,7 +76,11 @@ def load_plugin(path: str | Path) -> None:
         ) from error
     if not any("name" in vars(cls) for cls in set(_subclasses(Pass)) - before):
         raise InvalidPipeline(f"the plugin '{path}' defines no subclass of Pass with a `name`")
-    all_passes()  # A name that is already taken is reported now, not when it is first used.
+    try:
+        all_passes()  # A name that is already taken is reported now, not when it is first used.
+    except InvalidPipeline:
+        del sys.modules[module.__name__]
+        raise
 
 
 def build_pass(name: str, options: str = "", defaults: Mapping[str, Any] | None = None) -> Pass:
@@ -262,9 +266,10 @@ def _defined_passes() -> dict[str, type[Pass]]:
         name = vars(cls).get("name")
         if not isinstance(name, str) or cls.__module__ not in sys.modules:
             continue
-        if name in NATIVE_PASSES or found.setdefault(name, cls) is not cls:
-            other = found[name].__module__ if name in found else "MLIR"
-            raise InvalidPipeline(f"both {other} and {cls.__module__} define a pass '{name}'")
+        owner = "MLIR" if name in NATIVE_PASSES else found.get(name, cls).__module__
+        if owner != cls.__module__:
+            raise InvalidPipeline(f"both {owner} and {cls.__module__} define a pass '{name}'")
+        found[name] = cls
     return found
 
 

@@ -10,6 +10,7 @@ import pkgutil
 import sys
 from pathlib import Path
 
+import opt_fuse.dialects_ext.host
 import opt_fuse.passes
 from opt_fuse.dialects_ext.group_ops import MEMBERS, GroupOp
 from opt_fuse.dialects_ext.host import Launch
@@ -67,7 +68,8 @@ def ops_page() -> list[str]:
         "# The `fuse` dialect",
         "The ops print in MLIR's generic form, with their names in quotes.",
         "## In the host function",
-        "Beside these, it may hold `arith.constant`, `memref.alloc` and `memref.reinterpret_cast`.",
+        inspect.cleandoc(opt_fuse.dialects_ext.host.__doc__ or ""),
+        "Beside the ops below, it may hold `arith.constant`, `memref.alloc` and `memref.reinterpret_cast`.",
         *entries(host | HOST_OPS | {XLA_OP: create_xla_op.__doc__}),
         "## Inside a group",
         *entries({name: member.__doc__ for name, member in MEMBERS.items()}),

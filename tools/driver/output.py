@@ -1,18 +1,16 @@
-"""What `--emit` prints, and writing it so that a failure leaves the old file as it was."""
+"""What `--emit` prints, and where."""
 
 from __future__ import annotations
 
-import os
-import shutil
 import sys
-from pathlib import Path
 
+import opt_fuse
 from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.host import HostFunction, kernels_of
+from opt_fuse.dialects_ext.files import replace_file
+from opt_fuse.dialects_ext.host import HostFunction
 from opt_fuse.dialects_ext.shim import to_triton
 from opt_fuse.passes.framework import target_name
-from opt_fuse.passes.pipeline import launchable_kernels
 from opt_fuse.passes.registry import InvalidPipeline
 from opt_fuse.targets.architectures import ARCHITECTURES
 from opt_fuse.targets.gpus import gpu_named
@@ -37,18 +35,12 @@ def compiled_kernels(module: ir.Module, stage: str) -> str:
             + ", ".join(arch.default_card for arch in makers)
         )
 
-    from opt_fuse.targets.compile import compile_kernel
-
-    if host := HostFunction.find(module):
-        for op in host.ops:
-            if op.name == "fuse.group":
-                message = f"--emit={stage} needs launches, not groups; end with --emit-kernels"
-                raise OptFuseError(message, source_line(op.location))
-        kernels = kernels_of(module)
-        jobs = [(kernels[launch.kernel_name], launch.options) for launch in host.launches]
-    else:
-        jobs = [(kernel, {}) for kernel in launchable_kernels(module)]
-    texts = (compile_kernel(kernel, gpu, options).asm[stage] for kernel, options in jobs)
+    host = HostFunction.find(module)
+    for op in host.ops if host else []:
+        if op.name == "fuse.group":
+            message = f"--emit={stage} needs launches, not groups; end with --emit-kernels"
+            raise OptFuseError(message, source_line(op.location))
+    texts = (compiled.asm[stage] for compiled in opt_fuse.Program(module).compile())
     separator = f"{_COMMENT_MARKS.get(stage, '//')} -----\n"
     return separator.join(f"{text.rstrip()}\n" for text in dict.fromkeys(texts))
 
@@ -58,17 +50,5 @@ def write_output(destination: str, text: str) -> None:
     if destination == "-":
         sys.stdout.write(text)
         sys.stdout.flush()
-        return
-    if os.path.exists(destination) and not os.path.isfile(destination):
-        Path(destination).write_text(text, encoding="utf-8")  # Such as /dev/null or a pipe.
-        return
-    path = Path(destination).resolve()
-    partial = path.with_name(f".opt-fuse-{os.urandom(6).hex()}")
-    try:
-        with partial.open("x", encoding="utf-8") as file:
-            file.write(text)
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    else:
+        replace_file(destination, text)

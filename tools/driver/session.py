@@ -76,13 +76,16 @@ class _Session:
                 raise InvalidPipeline(f"{self.filename} is not a reproducer: it holds no pipeline")
             self.passes = registry.parse_pipeline(stored["pipeline"])
             self.target = self.target or stored.get("target") or None
+        for name in (*arguments.mlir_print_ir_before, *arguments.mlir_print_ir_after):
+            if all(step.name != name for step in self.passes):
+                raise InvalidPipeline(f"cannot print around '{name}', which is not in the pipeline")
         if arguments.dump_pass_pipeline:
             _say(f"builtin.module({','.join(map(registry.pass_text, self.passes))})")
         marker = arguments.split_input_file
         results = [self._process(piece) for piece in (_pieces(text, marker) if marker else [text])]
         self._finish_reports()
         if not self.failed or arguments.output == "-":
-            _write(arguments.output, f"{marker}\n".join(results))
+            output.write_output(arguments.output, f"{marker}\n".join(results))
         return FAILURE if self.failed else 0
 
     def _pipeline(self) -> list[Pass]:
@@ -102,7 +105,7 @@ class _Session:
                 _say("(reading a program from standard input; Ctrl-D ends it, --help shows usage)")
             return read_text(sys.stdin.buffer, self.filename)
         except OSError as error:
-            raise OptFuseError(f"cannot read '{self.filename}': {error.strerror}") from None
+            raise OptFuseError(f"cannot read {self.filename}: {error.strerror}") from None
 
     def _process(self, text: str) -> str:
         """The output for one piece of the input, which is empty if that piece fails."""
@@ -132,10 +135,10 @@ class _Session:
             self.failed = True
             _say(diagnostics.render_error(shown, text, self.filename))
         if errors and isinstance(error, _PassFailed):
-            if arguments.run_reproducer:
-                traceback.print_exception(error.__cause__)
-            else:
+            if not arguments.run_reproducer:
                 error.reproducer.save()
+            elif not isinstance(error.__cause__, OptFuseError):
+                traceback.print_exception(error.__cause__)
         return result
 
     def _optimize(self, module: ir.Module, text: str) -> Report:
@@ -189,7 +192,7 @@ class _Session:
         else:
             remarks = diagnostics.printable("".join(f"{remark}\n" for remark in self.remarks))
         if path:
-            _write(path, remarks)
+            output.write_output(path, remarks)
         else:
             sys.stderr.write(remarks)
         if arguments.mlir_pass_statistics:
@@ -223,15 +226,6 @@ def _pass_list() -> str:
     for name, summary in NATIVE_PASSES.items():
         lines += [f"--{name}", f"    {summary} (MLIR's own)"]
     return "\n".join(lines)
-
-
-def _write(destination: str, text: str) -> None:
-    try:
-        output.write_output(destination, text)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise OptFuseError(f"cannot write '{destination}': {error.strerror}") from None
 
 
 def _say(text: str) -> None:
