@@ -107,6 +107,8 @@ class Bound:
         carried = self.carried
         if self.rounded and stored.is_float and step_of(self.rounded) > step_of(stored):
             carried = _coarsest(carried, self.rounded)
+        if stored.signless is I8 and carried and step_of(carried) < step_of(I8):
+            carried = None  # The one step that any output may move covers the finer rounding.
         error = sum(cause.error for cause in sorted(self.causes))
         return min(error + (2 * step_of(carried) if carried else 0.0), _LARGEST_TOLERANCE)
 

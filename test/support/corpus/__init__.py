@@ -1,0 +1,1 @@
+"""Chains of Triton kernels from public packages, called unmodified. Run `python -m corpus`."""

@@ -1,0 +1,100 @@
+"""Optimize chains of public Triton kernels, and print what became of each."""
+
+import argparse
+import logging
+import sys
+import traceback
+import warnings
+
+from corpus.chains import CHAINS
+from corpus.inputs import Inputs
+from corpus.measure import VENDORS, measure, spills
+from opt_fuse import OptFuseError
+
+_ROW = "{:32} {:>4}  {:8} {:6} {:20} {:>11} {:>13}  {}"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m corpus", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="only the chains whose name contains one of these")
+    add("-m", type=int, nargs="+", default=[1, 37, 128], help="the numbers of tokens")
+    add("-n", type=int, default=256, help="outputs; a multiple of 128")
+    add("-k", type=int, default=512, help="inputs; a multiple of 128")
+    add("--fusion", choices=["always", "auto"], default="always")
+    add(
+        "--no-compile",
+        action="store_true",
+        help="leave out the spills, which take most of the time",
+    )
+    add("--verbose", action="store_true", help="print refusals and errors in full")
+    options = parser.parse_args()
+    chains = [c for c in CHAINS.values() if any(name in c.name for name in options.names or [""])]
+    if not chains:
+        parser.error(f"no chain matches; they are {', '.join(CHAINS)}")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+    headings = (f"{vendor} spills" for vendor in VENDORS)
+    print(_ROW.format("chain", "M", "launches", "raised", "values", *headings, "refusals"))
+    table = {chain: [report(chain, m, options) for m in options.m] for chain in chains}
+    outcomes = [outcome for row in table.values() for outcome in row if outcome]
+    whole = {chain: row for chain, row in table.items() if all(row)}
+    shorter = [
+        chain
+        for chain, row in whole.items()
+        if all(each.optimized.launch_count < each.original.launch_count for each in row)
+    ]
+    single = [
+        c for c, row in whole.items() if all(each.optimized.launch_count == 1 for each in row)
+    ]
+    packages = {package for chain in shorter for package in chain.packages}
+    raised = sum(outcome.raised for outcome in outcomes)
+    launches = sum(outcome.original.launch_count for outcome in outcomes)
+    wrong = sum(bool(outcome.mismatches) for outcome in outcomes)
+    print(
+        f"\n{len(shorter)} of {len(chains)} chains, from {len(packages)} packages, lose launches at "
+        f"every M, and {len(single)} go down to 1.\n{raised} of {launches} launches raise. "
+        f"{wrong} results are wrong, and {len(chains) - len(whole)} chains fail."
+    )
+    return int(bool(wrong or len(whole) < len(chains)))
+
+
+def report(chain, m, options):
+    try:
+        outcome = measure(chain, Inputs(m, options.n, options.k), options.fusion)
+    except Exception as error:
+        print(f"{chain.name:32} {m:4}  FAILED: {type(error).__name__}: {error}", flush=True)
+        if options.verbose:
+            traceback.print_exc()
+        return None
+    exact = all(guarantee.exact for guarantee in outcome.optimized.guarantees)
+    agreement = "exact" if exact else "bounded, same bits" if outcome.identical else "bounded"
+    before, after = outcome.original.launch_count, outcome.optimized.launch_count
+    row = _ROW.format(
+        chain.name,
+        m,
+        f"{before} -> {after}",
+        f"{outcome.raised}/{before}",
+        "WRONG" if outcome.mismatches else agreement,
+        *(spilled(outcome.original, vendor, options) for vendor in VENDORS),
+        ", ".join(sorted({remark.name for remark in outcome.refusals})),
+    )
+    print(row.rstrip(), flush=True)
+    for line in outcome.mismatches + outcome.refusals * options.verbose:
+        print(f"    {line}")
+    return outcome
+
+
+def spilled(program, target, options):
+    if options.no_compile:
+        return "-"
+    try:
+        return spills(program, target, options.fusion)
+    except OptFuseError as error:
+        if options.verbose:
+            print(f"    {error}")
+        return "refused"
+
+
+sys.exit(main())

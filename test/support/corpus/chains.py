@@ -1,0 +1,372 @@
+"""The chains. Each takes `Inputs`, and returns a function and its arguments.
+
+Every kernel is imported from its package and called through the package's own wrapper.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from corpus.inputs import FP8, Inputs
+
+
+@dataclass(frozen=True)
+class Chain:
+    name: str
+    packages: tuple[str, ...]
+    build: Callable[[Inputs], tuple[Callable, tuple]]
+    fewest: int
+    """The launches that must be left under `always`."""
+
+
+CHAINS: dict[str, Chain] = {}
+
+
+def chain(*packages, fewest=1):
+    def register(build):
+        name = build.__name__.replace("_", "-")
+        CHAINS[name] = Chain(name, packages, build, fewest)
+        return build
+
+    return register
+
+
+@chain("torchao")
+def torchao_blockwise_training(data):
+    from torchao.prototype.blockwise_fp8_training import kernels
+
+    def linear(x, w, w_scale):
+        q, scale = kernels.triton_fp8_blockwise_act_quant_lhs(x)
+        return kernels.triton_fp8_gemm_1x128_128x128(q, w, scale, w_scale)
+
+    return linear, (data.activations(), data.weights(FP8), data.block_scales().t())
+
+
+@chain("torchao")
+def torchao_blockwise_both_sides(data):
+    from torchao.prototype.blockwise_fp8_training import kernels
+
+    def linear(x, w):
+        q, scale = kernels.triton_fp8_blockwise_act_quant_lhs(x)
+        w_q, w_scale = kernels.triton_fp8_blockwise_weight_quant_transposed_rhs(w)
+        return kernels.triton_fp8_gemm_1x128_128x128(q, w_q, scale, w_scale, 128, torch.bfloat16)
+
+    return linear, (data.activations(), data.normal(data.n, data.k))
+
+
+@chain("torchao")
+def torchao_deepseek(data):
+    from torchao.kernel import blockwise_quantization as kernels
+
+    def linear(x, w, w_scale):
+        return kernels.blockwise_fp8_gemm(*kernels.fp8_blockwise_act_quant(x), w, w_scale)
+
+    return linear, (data.activations(), data.weights(FP8).t(), data.block_scales())
+
+
+@chain("torchao", "gemlite")
+def torchao_int8_training(data):
+    from gemlite.quant_utils import scale_activations_per_token_triton_v1 as quantize
+    from torchao.prototype.quantized_training.int8_mm import scaled_int8_mm_cuda
+
+    def linear(x, w, w_scale):
+        q, scale = quantize(x, torch.int8)
+        return scaled_int8_mm_cuda(q, w, scale, w_scale)
+
+    return linear, (data.activations(), data.weights(), data.scales(data.n))
+
+
+@chain("torchao", "conch")
+def torchao_block_pointers(data):
+    import triton
+    from conch.ops.quantization.int8 import scaled_int8_quant
+    from torchao.kernel.intmm_triton import int_matmul_kernel
+
+    tile = triton.Config({"BLOCK_M": 32, "BLOCK_N": 64, "BLOCK_K": 64, "GROUP_M": 8})
+
+    def linear(x, scale, w):
+        product = x.new_empty((x.shape[0], w.shape[1]), dtype=torch.int32)
+        return int_matmul_kernel(scaled_int8_quant(x, scale)[0], w, product, tile)
+
+    return linear, (data.activations(), data.scales(1), data.weights())
+
+
+@chain("torchao", "liger_kernel")
+def torchao_hqq_after_swiglu(data):
+    from liger_kernel.ops.swiglu import swiglu_forward
+    from torchao.prototype.hqq.mixed_mm import triton_mixed_mm
+
+    def linear(gate, up, packed, scales, zeros):
+        return triton_mixed_mm(swiglu_forward(gate, up)[2], packed, scales, zeros, 32)
+
+    half, groups = torch.float16, (data.k // 32, data.n)
+    packed = data.codes(data.k // 2, data.n, dtype=torch.uint8)
+    meta = data.scales(*groups, dtype=half), data.normal(*groups, dtype=half)
+    return linear, (data.activations(half), data.activations(half), packed, *meta)
+
+
+@chain("torchao", "flag_gems")
+def torchao_dequantized_weights(data):
+    from flag_gems.ops.mm import mm
+    from torchao.kernel.blockwise_quantization import fp8_blockwise_weight_dequant
+
+    def linear(x, w, w_scale):
+        return mm(x, fp8_blockwise_weight_dequant(w, w_scale).t())
+
+    return linear, (data.activations(torch.float32), data.weights(FP8).t(), data.block_scales())
+
+
+def _gemlite_layer(data, layer, matmul):
+    """A layer's forward function, with the weights that it packed as arguments."""
+    from gemlite.core import GEMLITE_MATMUL_TYPES_MAPPING, forward_functional
+
+    weights = Inputs(data.m, data.n, data.k).normal(data.n, data.k, dtype=torch.float16)
+    packed = layer.from_weights(weights)
+    options = packed.get_meta_args(), GEMLITE_MATMUL_TYPES_MAPPING[matmul]
+
+    def linear(x, *tensors):
+        return forward_functional(x, None, list(tensors), *options)
+
+    tensors = [tensor.detach().to(data.device) for tensor in packed.get_tensor_args()]
+    return linear, (data.activations(torch.float16), *tensors)
+
+
+@chain("gemlite")
+def gemlite_int8(data):
+    from gemlite.helper import A8W8_int8_dynamic
+
+    return _gemlite_layer(data, A8W8_int8_dynamic("cpu"), "GEMM")
+
+
+@chain("gemlite")
+def gemlite_fp8(data):
+    from gemlite.helper import A8W8_fp8_dynamic
+
+    return _gemlite_layer(data, A8W8_fp8_dynamic("cpu"), "GEMM")
+
+
+@chain("gemlite")
+def gemlite_int8_split_k(data):
+    from gemlite.helper import A8W8_int8_dynamic
+
+    return _gemlite_layer(data, A8W8_int8_dynamic("cpu"), "GEMM_SPLITK")
+
+
+@chain("gemlite")
+def gemlite_int8_blocks(data):
+    from gemlite.helper import A8W8_int8_dynamic
+
+    return _gemlite_layer(data, A8W8_int8_dynamic("cpu", block_quant=True), "GEMM")
+
+
+@chain("conch")
+def conch_int8(data):
+    from conch.ops.quantization.gemm import scaled_gemm
+    from conch.ops.quantization.int8 import scaled_int8_quant
+
+    def linear(x, scale, w, w_scale):
+        return scaled_gemm(scaled_int8_quant(x, scale)[0], w, scale, w_scale, torch.bfloat16)
+
+    return linear, (data.activations(), data.scales(1, 1), data.weights(), data.scales(data.n, 1))
+
+
+@chain("conch")
+def conch_norm_fp8(data):
+    from conch.ops.normalization.rms_norm import rms_norm
+    from conch.ops.quantization.fp8 import scaled_fp8_quant
+    from conch.ops.quantization.gemm import scaled_gemm
+
+    def linear(x, gain, scale, w, w_scale):
+        q, _ = scaled_fp8_quant(rms_norm(x, gain, 1e-6), scale)
+        return scaled_gemm(q, w, scale, w_scale, torch.bfloat16)
+
+    weights = data.weights(FP8), data.scales(1, 1)
+    return linear, (data.activations(), data.normal(data.k), data.scales(1, 1), *weights)
+
+
+@chain("conch")
+def conch_silu_int4(data):
+    from conch.ops.activation.silu_and_mul import silu_and_mul
+    from conch.ops.quantization.gemm import mixed_precision_gemm
+
+    def linear(x, packed, scales, zeros):
+        return mixed_precision_gemm(silu_and_mul(x), packed, scales, zeros, 4, 0, 128)
+
+    half, groups = torch.float16, (data.k // 128, data.n)
+    packed = data.codes(data.k // 8, data.n, dtype=torch.int32)
+    meta = data.scales(*groups, dtype=half), data.codes(*groups, dtype=torch.int32, low=0, high=15)
+    return linear, (data.activations(half, width=2), packed, *meta)
+
+
+@chain("conch")
+def conch_gelu_quantize(data):
+    from conch.ops.activation.gelu_tanh_and_mul import gelu_tanh_and_mul
+    from conch.ops.quantization.int8 import scaled_int8_quant
+
+    def quantize(x, scale):
+        return scaled_int8_quant(gelu_tanh_and_mul(x), scale)[0]
+
+    return quantize, (data.activations(torch.float32, width=2), data.scales(1))
+
+
+@chain("flag_gems")
+def flag_gems_block_fp8(data):
+    from flag_gems.ops.per_token_group_quant_fp8 import per_token_group_quant_fp8
+    from flag_gems.ops.w8a8_block_fp8_matmul import w8a8_block_fp8_matmul
+
+    def linear(x, w, w_scale):
+        q, scale = per_token_group_quant_fp8(x, 128, dtype=FP8)
+        return w8a8_block_fp8_matmul(q, w, scale, w_scale, [128, 128])
+
+    return linear, (data.activations(), data.weights(FP8).t(), data.block_scales())
+
+
+@chain("flag_gems")
+def flag_gems_power_of_two_scales(data):
+    from flag_gems.ops.act_quant import act_quant_triton
+    from flag_gems.ops.fp8_matmul import fp8_matmul
+
+    def linear(x, w, w_scale):
+        return fp8_matmul(*act_quant_triton(x, scale_fmt="ue8m0"), w, w_scale)
+
+    return linear, (data.activations(), data.weights(FP8).t(), data.block_scales())
+
+
+@chain("flag_gems", "gemlite")
+def flag_gems_scaled_mm_with_bias(data):
+    from flag_gems.fused.cutlass_scaled_mm import cutlass_scaled_mm
+    from gemlite.quant_utils import scale_activations_per_token_triton_v4 as quantize
+
+    def linear(x, w, w_scale, bias):
+        q, scale = quantize(x, torch.int8)
+        out = x.new_empty(x.shape[0], w.shape[1])
+        cutlass_scaled_mm(out, q, w, scale, w_scale, bias)
+        return out
+
+    return linear, (data.activations(), data.weights(), data.scales(data.n), data.normal(data.n))
+
+
+@chain("flag_gems")
+def flag_gems_layer_norm_quantize(data):
+    from flag_gems.ops.layernorm import layer_norm
+    from flag_gems.ops.per_token_group_quant_fp8 import per_token_group_quant_fp8
+
+    def quantize(x, gain, bias):
+        normed = layer_norm(x, gain.shape, gain, bias)[0]
+        return per_token_group_quant_fp8(normed, 128, dtype=FP8, column_major_scales=True)
+
+    return quantize, (data.activations(), data.normal(data.k), data.normal(data.k))
+
+
+@chain("flag_gems")
+def flag_gems_residual_in_place(data):
+    from flag_gems.fused.fused_add_rms_norm import fused_add_rms_norm
+    from flag_gems.ops.act_quant import act_quant_triton
+
+    def quantize(x, residual, gain):
+        return act_quant_triton(fused_add_rms_norm(x, residual, gain.shape, gain)[0])
+
+    return quantize, (data.activations(), data.activations(), data.normal(data.k))
+
+
+@chain("flag_gems")
+def flag_gems_mm_silu(data):
+    from flag_gems.fused.silu_and_mul import silu_and_mul
+    from flag_gems.ops.mm import mm
+
+    def gated(x, w, up):
+        return silu_and_mul(mm(x, w), up)
+
+    return gated, (data.activations(), data.normal(data.k, data.n), data.normal(data.m, data.n))
+
+
+@chain("liger_kernel", "torchao")
+def liger_norm_blockwise(data):
+    from liger_kernel.ops.rms_norm import rms_norm_forward
+
+    matmul, (x, *weights) = torchao_blockwise_training(data)
+
+    def linear(x, gain, w, w_scale):
+        return matmul(rms_norm_forward(x, gain, 1e-6, 0.0, "llama", None)[0], w, w_scale)
+
+    return linear, (x, data.normal(data.k), *weights)
+
+
+@chain("liger_kernel", "gemlite")
+def liger_residual_norm_quantize(data):
+    from gemlite.quant_utils import scale_activations_per_token
+    from liger_kernel.ops.fused_add_rms_norm import fused_add_rms_norm_forward
+
+    def quantize(x, residual, gain):
+        normed, summed, *_ = fused_add_rms_norm_forward(x, residual, gain, 1e-6, 0.0, "llama")
+        return *scale_activations_per_token(normed, torch.int8), summed
+
+    return quantize, (data.activations(), data.activations(), data.normal(data.k))
+
+
+@chain("liger_kernel", "gemlite")
+def liger_layer_norm_quantize(data):
+    from gemlite.quant_utils import scale_activations_per_token_triton_v2 as quantize_rows
+    from liger_kernel.ops.layer_norm import layer_norm_forward
+
+    def quantize(x, gain, bias):
+        return quantize_rows(layer_norm_forward(x, gain, bias, 1e-5)[0], torch.int8)
+
+    return quantize, (data.activations(), data.normal(data.k), data.normal(data.k))
+
+
+@chain("liger_kernel", "gemlite")
+def liger_geglu_mxfp8(data):
+    from gemlite.quant_utils import scale_activations_mxfp8_triton_v2 as quantize_groups
+    from liger_kernel.ops.geglu import geglu_forward
+
+    def quantize(gate, up):
+        q, scale = quantize_groups(geglu_forward(gate, up)[2], FP8)
+        return q, scale[: gate.shape[0]]
+
+    return quantize, (data.activations(), data.activations())
+
+
+@chain("bitsandbytes", "flag_gems")
+def bitsandbytes_nf4_weights(data):
+    from bitsandbytes.backends.triton.kernels_4bit import dequantize_4bit_impl
+    from flag_gems.ops.mm import mm
+
+    def linear(x, packed, absmax):
+        w = x.new_empty(packed.shape[0], x.shape[1])
+        dequantize_4bit_impl(packed, absmax, 64, "nf4", x.dtype, w)
+        return mm(x, w.t())
+
+    packed = data.codes(data.n, data.k // 2, dtype=torch.uint8)
+    return linear, (data.activations(), packed, data.scales(data.n * data.k // 64))
+
+
+@chain("bitsandbytes")
+def bitsandbytes_fp4_round_trip(data):
+    from bitsandbytes.backends.triton import kernels_4bit
+
+    def fake_quantize(x):
+        count = x.numel()
+        absmax, packed = x.new_empty(count // 64), x.new_empty(count // 2, dtype=torch.uint8)
+        kernels_4bit.quantize_4bit_blockwise_triton(
+            x, 64, "fp4", count // 128, absmax, count, packed
+        )
+        out = torch.empty_like(x)
+        kernels_4bit.dequantize_4bit_impl(packed, absmax, 64, "fp4", x.dtype, out)
+        return out
+
+    return fake_quantize, (data.activations(),)
+
+
+@chain("torchao")
+def torchao_tensorwise_scale(data):
+    from torchao.float8.float8_training_tensor import LinearMMConfig
+    from torchao.prototype.float8nocompile.kernels import fp8_dynamic_tensorwise as kernels
+
+    def quantize(x):
+        algorithm = kernels.KernelAlgorithm.ATOMIC_MAX
+        tensor = kernels.hp_to_fp8_row_major(x, FP8, LinearMMConfig(), algo=algorithm)
+        return tensor._data, tensor._scale
+
+    return quantize, (data.activations(),)

@@ -1,0 +1,79 @@
+"""Captures a chain, optimizes it, and reports what happened."""
+
+import contextlib
+import os
+import tempfile
+from dataclasses import dataclass
+from unittest import mock
+
+import opt_fuse
+from differential import mismatches, outputs
+from opt_fuse.dialects_ext.host import HostFunction
+from opt_fuse.dialects_ext.reader import clone_module
+from opt_fuse.frontends.capture import pretend_gpu
+from opt_fuse.passes.pipeline import run_pipeline
+from opt_fuse.passes.registry import build_pass
+from opt_fuse.targets.gpus import gpu_named
+
+VENDORS = ("h100", "mi350x")
+"""One GPU of each vendor. Both have the kind of fp8 that these packages write."""
+
+
+@contextlib.contextmanager
+def importing_for(target):
+    """These packages ask about the GPU when they are imported, and some keep a cache on disk."""
+    cache = os.path.join(tempfile.gettempdir(), f"opt-fuse-flag-gems-{os.getuid()}")
+    with (
+        mock.patch.dict(os.environ, GEMS_VENDOR="nvidia", FLAGGEMS_CACHE_DIR=cache),
+        mock.patch("torch.utils._triton.has_triton", return_value=True),
+        pretend_gpu(gpu_named(target)),
+    ):
+        yield
+
+
+def capture(chain, data):
+    """The chain's program, and its arguments."""
+    if "bitsandbytes" in chain.packages:
+        import bitsandbytes  # noqa: F401  Told of a GPU, it would load its CUDA library.
+    with importing_for(VENDORS[0]):
+        function, arguments = chain.build(data)
+        return opt_fuse.capture(function, *arguments, target=VENDORS[0]), arguments
+
+
+def raise_launches(program):
+    """How many of a program's launches raise."""
+    module = clone_module(program.module)
+    run_pipeline(module, [build_pass("raise-kernels")])
+    return program.launch_count - len(HostFunction.find(module).launches)
+
+
+@dataclass
+class Outcome:
+    original: opt_fuse.Program
+    optimized: opt_fuse.Program
+    raised: int
+    mismatches: list
+    identical: bool
+    """Whether the bits are the same, even where a bound would do."""
+
+    @property
+    def refusals(self):
+        return [remark for remark in self.optimized.remarks if remark.kind == "missed"]
+
+
+def measure(chain, data, fusion="always"):
+    original, arguments = capture(chain, data)
+    optimized = original.optimize(fusion)
+    expected, actual = outputs(original.run, arguments), outputs(optimized.run, arguments)
+    return Outcome(
+        original,
+        optimized,
+        raise_launches(original),
+        mismatches(expected, actual, optimized.guarantees),
+        identical=not mismatches(expected, actual, []),
+    )
+
+
+def spills(original, target, fusion="always"):
+    """The bytes spilled by all launches, once the program is optimized for `target`."""
+    return sum(launch.spill_bytes for launch in original.optimize(fusion, target).compile())

@@ -1,0 +1,72 @@
+"""Generate chains of Triton kernels, and compare each with its optimized form."""
+
+import argparse
+import contextlib
+import functools
+import json
+import sys
+import time
+
+from fuzzer.campaign import Summary, verdicts
+from fuzzer.check import check
+from fuzzer.choices import Choices
+from fuzzer.faults import FAULTS
+from fuzzer.shrink import shrink
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m fuzzer", description=__doc__)
+    add = parser.add_argument
+    add("--seed", type=int, default=0, help="the first seed; each program has its own")
+    add("--programs", type=int, help="how many to check (default: 100, or no limit with --minutes)")
+    add("--minutes", type=float, help="stop after this long")
+    add("--compile-every", type=int, default=0, metavar="N", help="also compile every Nth program")
+    add("--plant", choices=FAULTS, help="break the compiler on purpose, to see the fault caught")
+    add("--no-shrink", action="store_true", help="do not reduce the first failure of each kind")
+    add("--show", type=int, metavar="SEED", help="check one program, reduce it, and print it")
+    add("--case", type=json.loads, metavar="JSON", help="replay a reduced case, and print it")
+    options = parser.parse_args()
+    with FAULTS[options.plant]() if options.plant else contextlib.nullcontext():
+        if options.case is not None or options.show is not None:
+            choices = Choices(options.show, options.case)
+            return show(choices, options, reduce=options.case is None and not options.no_shrink)
+        return campaign(options)
+
+
+def show(choices, options, reduce):
+    checker = functools.partial(check, compile=bool(options.compile_every))
+    verdict = checker(choices)
+    if verdict.failure and reduce:
+        verdict = shrink(verdict, checker)
+    print(verdict.source)
+    print(f"# {verdict.before} launches became {verdict.after}; refusals: {verdict.refusals}")
+    print(f"# replay with: python -m fuzzer --case '{json.dumps(verdict.case)}'")
+    for line in f"{verdict.failure or 'passed'}\n{verdict.detail}".strip().splitlines():
+        print(f"# {line}")
+    return int(bool(verdict.failure))
+
+
+def campaign(options):
+    count = options.programs or (1 << 40 if options.minutes else 100)
+    deadline = time.monotonic() + 60 * (options.minutes or float("inf"))
+    summary = Summary()
+    check(Choices(0))  # Children inherit the imports that this makes.
+    with contextlib.suppress(KeyboardInterrupt):
+        seeds = range(options.seed, options.seed + count)
+        for seed, verdict, seconds in verdicts(seeds, options.compile_every):
+            summary.add(seed, verdict, seconds)
+            if verdict.failure:
+                last_line = "".join(verdict.detail.strip().splitlines()[-1:])
+                print(f"seed {seed}: {verdict.failure}: {last_line[:200]}", flush=True)
+            if summary.counts["programs"] % 500 == 0:
+                print(str(summary).splitlines()[0], file=sys.stderr, flush=True)
+            if time.monotonic() > deadline:
+                break
+    print(summary, flush=True)
+    for kind, seeds in summary.failures.items():
+        if not options.no_shrink and "died" not in kind:
+            show(Choices(seeds[0]), options, reduce=True)
+    return int(bool(summary.failures))
+
+
+sys.exit(main())

@@ -1,0 +1,97 @@
+"""Checks many seeds in child processes, so that even an abort is a result, and sums them up."""
+
+import multiprocessing
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from fuzzer.chains import generate
+from fuzzer.check import Verdict, check
+from fuzzer.choices import Choices
+
+_BATCH = 200
+"""Triton keeps every kernel that it has seen, so a child retires after this many programs."""
+
+
+def verdicts(seeds, compile_every=0):
+    """Yields each seed with its verdict and the processor time that it took."""
+    context = multiprocessing.get_context("fork")
+    while seeds:
+        batch = seeds[:_BATCH]
+        receiver, sender = context.Pipe(duplex=False)
+        child = context.Process(
+            target=_check_batch, args=(batch, compile_every, sender), daemon=True
+        )
+        child.start()
+        sender.close()
+        try:
+            for seed in batch:
+                seeds = seeds[1:]
+                yield seed, *receiver.recv()
+        except EOFError:
+            child.join()
+            choices = Choices(seed)
+            program = generate(choices)
+            failure = f"the process died with status {child.exitcode}"
+            yield seed, Verdict(choices.case, program.source(), program.hazards, failure), 0.0
+        finally:
+            child.kill()
+            child.join()
+
+
+def _check_batch(seeds, compile_every, sender):
+    for seed in seeds:
+        start = time.process_time()
+        verdict = check(Choices(seed), compile=bool(compile_every) and seed % compile_every == 0)
+        sender.send((verdict, time.process_time() - start))
+
+
+@dataclass
+class Summary:
+    counts: Counter = field(default_factory=Counter)
+    hazards: Counter = field(default_factory=Counter)
+    refusals: Counter = field(default_factory=Counter)
+    failures: dict = field(default_factory=lambda: defaultdict(list))
+    """The seeds of each kind of failure."""
+
+    def add(self, seed, verdict, seconds=0.0):
+        is_plain = not verdict.hazards and verdict.before > 1
+        self.counts.update(
+            programs=1,
+            seconds=seconds,
+            before=verdict.before,
+            after=verdict.after,
+            bitwise=int(verdict.bitwise),
+            plain=int(is_plain),
+            plain_fused=int(is_plain and verdict.after < verdict.before),
+        )
+        self.hazards.update(set(verdict.hazards))
+        self.refusals.update(set(verdict.refusals))
+        if verdict.failure:
+            self.failures[verdict.failure].append(seed)
+
+    @property
+    def share_fused(self):
+        """Of the chains without a hazard, the share that lost a launch."""
+        return self.counts["plain_fused"] / max(self.counts["plain"], 1)
+
+    def __str__(self):
+        counts = self.counts
+
+        def listed(counter):
+            return ", ".join(f"{name} {count}" for name, count in counter.most_common()) or "none"
+
+        failed = sum(map(len, self.failures.values()))
+        lines = [
+            f"{counts['programs']} programs in {counts['seconds']:.0f} processor seconds: {failed} failed",
+            f"{counts['bitwise']} had to keep every bit, and the rest their bound",
+            f"{counts['before']} launches became {counts['after']}",
+            f"{self.share_fused:.1%} of the {counts['plain']} chains without a hazard lost a launch",
+            f"hazards: {listed(self.hazards)}",
+            f"refusals: {listed(self.refusals)}",
+        ]
+        for kind, seeds in self.failures.items():
+            lines.append(
+                f"FAILED {len(seeds)} times: {kind}; seeds {' '.join(map(str, seeds[:12]))}"
+            )
+        return "\n".join(lines)

@@ -1,0 +1,130 @@
+"""Generates one program, optimizes it, and says what went wrong."""
+
+import contextlib
+import linecache
+import signal
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import opt_fuse
+from differential import mismatches, outputs
+from fuzzer.chains import generate
+
+CPU_SECONDS = 60
+"""A program that takes longer counts as a hang."""
+
+
+@dataclass
+class Verdict:
+    case: dict
+    source: str
+    hazards: list
+    failure: str = ""
+    """The kind of failure, which shrinking preserves. Empty if there is none."""
+    detail: str = ""
+    before: int = 0
+    after: int = 0
+    bitwise: bool = True
+    """Whether every output had to keep its bits."""
+    refusals: list = field(default_factory=list)
+
+
+class _Failure(Exception):
+    pass
+
+
+def check(choices, compile=False):
+    program = generate(choices)
+    choices.scope = ""
+    fusion = choices.pick("fusion", *["always"] * 7, "auto")
+    has_fp8 = "float8" in program.source()
+    target = choices.pick(
+        "target", "h100", "h100", "b200", "mi350x", *["a100", "mi300x"] * (not has_fp8)
+    )
+    through_text = choices.chance("text", 20)
+    verdict = Verdict(choices.case, program.source(), program.hazards)
+    try:
+        with _time_limit():
+            _run(program, verdict, fusion, target, through_text, compile)
+    except _Failure as failure:
+        verdict.failure, verdict.detail = failure.args
+    return verdict
+
+
+def _run(program, verdict, fusion, target, through_text, compile):
+    with _stage("the original"):
+        module = load_source(verdict.source)
+        arguments = module["inputs"]()
+        original = opt_fuse.capture(module["program"], *arguments, target=target)
+        expected = outputs(original.run, arguments)
+    with _stage("optimizing"):
+        optimized = original.optimize(fusion)
+        guarantees = optimized.guarantees
+    verdict.before, verdict.after = original.launch_count, optimized.launch_count
+    verdict.refusals = [
+        f"{remark.pass_name}:{remark.name}"
+        for remark in optimized.remarks
+        if remark.kind == "missed"
+    ]
+    if through_text:
+        with _stage("reading the text back"):
+            text = str(optimized)
+            optimized = opt_fuse.parse(text)
+            again = str(optimized.optimize(fusion))
+        if again != text:
+            raise _Failure("no fixed point", "optimizing a second time changes the text")
+    with _stage("the optimized program"):
+        actual = outputs(optimized.run, arguments)
+
+    # The generator knows what each output depends on, so a loose guarantee cannot hide a fault.
+    # The evaluator contracts nothing, so only a sum whose order matters may change a bit.
+    matrices = {"result": program.results, "argument": program.arguments}
+    loosened = []
+    for guarantee in guarantees:
+        buffer = matrices[guarantee.kind][guarantee.position].buffer
+        if not guarantee.exact and not buffer.may_be_bounded:
+            raise _Failure("needless bound", str(guarantee))
+        loosened += [guarantee] * (buffer.reordered and not guarantee.exact)
+    verdict.bitwise = not loosened
+    if found := mismatches(expected, actual, loosened):
+        kind = "wrong bits" if found[0].guarantee.exact else "out of bound"
+        raise _Failure(kind, "\n".join(map(str, found)))
+    if compile:
+        with _stage("compiling"):
+            excesses = [launch.excess for launch in optimized.compile() if launch.excess]
+        if excesses and not any(launch.excess for launch in original.compile()):
+            raise _Failure("cannot launch", excesses[0])
+
+
+def load_source(source):
+    """Run generated text as a module. Triton reads a kernel's source back through `linecache`."""
+    filename = "<generated>.py"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    module = {"__name__": "generated"}
+    exec(compile(source, filename, "exec"), module)
+    return module
+
+
+@contextlib.contextmanager
+def _stage(name):
+    try:
+        yield
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        kind = f"{type(error).__name__} in {name}, at {Path(frame.filename).name}:{frame.name}"
+        raise _Failure(kind, "".join(traceback.format_exception(error, limit=-6))) from error
+
+
+@contextlib.contextmanager
+def _time_limit():
+    def expire(*_):
+        raise TimeoutError(f"no result after {CPU_SECONDS} s")
+
+    previous = signal.signal(signal.SIGPROF, expire)
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
