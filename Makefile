@@ -76,6 +76,9 @@ fuzz: setup ## Fuzz the passes with generated programs
 fuzz-reader: setup ## Fuzz the reader and the version shim with mutated files
 	$(WITH_SUPPORT) -m mutated_files $(ARGS)
 
+check-division: setup ## Check bf16 division on all 2^32 pairs, against exact arithmetic
+	nice -n 19 env $(WITH_SUPPORT) -m exact_division $(ARGS)
+
 corpus: setup ## Replay the public kernels
 	$(WITH_SUPPORT) -m corpus $(ARGS)
 

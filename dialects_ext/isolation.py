@@ -150,10 +150,10 @@ class _Server:
 
 def _serve() -> None:
     # Standard output moves aside, so that nothing an import prints is taken for an answer.
-    with open(os.dup(1), "wb") as answers:
+    with open(0, "rb") as requests, open(os.dup(1), "wb") as answers:
         os.dup2(2, 1)
-        while sys.stdin.buffer.peek(1):
-            pickle.dump(_call_forked(*pickle.load(sys.stdin.buffer)), answers)
+        while requests.peek(1):
+            pickle.dump(_call_forked(*pickle.load(requests)), answers)
             answers.flush()
 
 

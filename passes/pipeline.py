@@ -39,10 +39,10 @@ Instrumentation = Callable[[Pass, ir.Module], AbstractContextManager[object]]
 """Entered around each pass, to time it, print the IR, or verify it."""
 
 
-def default_pipeline(fusion: Policy | str = Policy.AUTO) -> list[Pass]:
-    """The passes that run when none is named. Each that has a `fusion` option is given this."""
+def default_pipeline(fusion: Policy | str = Policy.AUTO, **options: object) -> list[Pass]:
+    """The passes that run when none is named. Each is given those of the options that it has."""
     return [
-        build_pass(name, defaults={"fusion": Policy(fusion)})
+        build_pass(name, defaults={"fusion": Policy(fusion), **options})
         for name in DEFAULT_PIPELINE
         if importlib.util.find_spec(f"opt_fuse.passes.{name.replace('-', '_')}")
     ]

@@ -1,6 +1,6 @@
 """Run the tests against the oldest, the pinned and the newest Python, Triton, jaxlib and torch.
 
-Each set gets a virtual environment of its own, which later runs reuse. Other arguments go to pytest.
+Each set gets a virtual environment, which later runs reuse. Other arguments go to pytest.
 """
 
 from __future__ import annotations

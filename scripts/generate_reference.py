@@ -69,7 +69,7 @@ def ops_page() -> list[str]:
         "The ops print in MLIR's generic form, with their names in quotes.",
         "## In the host function",
         inspect.cleandoc(opt_fuse.dialects_ext.host.__doc__ or ""),
-        "Beside the ops below, it may hold `arith.constant`, `memref.alloc` and `memref.reinterpret_cast`.",
+        "It holds `arith.constant`, `memref.alloc`, `memref.reinterpret_cast` and these ops.",
         *entries(host | HOST_OPS | {XLA_OP: create_xla_op.__doc__}),
         "## Inside a group",
         *entries({name: member.__doc__ for name, member in MEMBERS.items()}),

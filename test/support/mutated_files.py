@@ -29,6 +29,7 @@ CPU_SECONDS = 20
 GOOD_OUTCOMES = ("refused", "accepted")
 
 TOKEN = re.compile(rb'"[^"\n]*"|[%@#!^]?[A-Za-z_][\w.]*|%\d+|-?\d+(?:\.\d+(?:e[-+]\d+)?)?|\S')
+CONSTANT = rb"(?:(?<=constant )|(?<=dense<)|(?<=i32: )|(?<== ))-?\d+"
 NUMBERS = [0, 1, 2, 3, -1, -7, 16, 127, 4097, 99999, 2**31 - 1, -(2**31), 2**31, 2**63 - 1, 10**30]
 TYPES = [b"i1", b"i4", b"i8", b"ui8", b"i32", b"i64", b"index", b"f16", b"bf16", b"f32", b"f8E5M2"]
 SCRAPS = [b"\0", b"\xff", b"\r", b'"', b"\\", b"(" * 300, b"{", b"}", b"?x", b"\xef\xbb\xbf", b"//"]
@@ -61,6 +62,7 @@ def _mutate(data, others, rng):
         rng.randrange(len(lines)),
         rng.randint(0, len(data)),
     )
+    foreign_line = rng.choice(rng.choice(others).split(b"\n"))
     number = str(rng.choice(NUMBERS)).encode()
 
     def like_another(match, found):
@@ -68,10 +70,8 @@ def _mutate(data, others, rng):
 
     def everywhere(pattern, new):
         # One change made consistently is far likelier to pass the verifier and reach the passes.
-        found = re.findall(pattern, data)
-        return re.sub(
-            pattern, lambda m, old=rng.choice(found or [b""]): new if m[0] == old else m[0], data
-        )
+        old = rng.choice(re.findall(pattern, data) or [b""])
+        return re.sub(pattern, lambda match: new if match[0] == old else match[0], data)
 
     mutations = [
         lambda: data[:cut],
@@ -79,7 +79,7 @@ def _mutate(data, others, rng):
         lambda: data[:cut] + rng.randbytes(1) + data[cut + 1 :],
         lambda: b"\n".join(lines[:here] + lines[here + 1 :]),
         lambda: b"\n".join([*lines[:here], lines[there], *lines[here:]]),
-        lambda: b"\n".join([*lines[:here], rng.choice(rng.choice(others).split(b"\n")), *lines[here:]]),
+        lambda: b"\n".join([*lines[:here], foreign_line, *lines[here:]]),
         lambda: _replace(data, TOKEN, lambda match, found: b"", rng),
         lambda: _replace(data, TOKEN, like_another, rng),
         lambda: _replace(data, rb"%\w+", like_another, rng),
@@ -87,7 +87,7 @@ def _mutate(data, others, rng):
         lambda: _replace(data, rb"\w+ = [^,}]+(?:, )?", lambda match, found: b"", rng),
         lambda: _replace(data, rb"(?<== )[^,}]+(?=[,}])", like_another, rng),
         lambda: _replace(data, rb"(?<![\w%])-?\d+", lambda match, found: number, rng),
-        lambda: _replace(data, rb"(?:(?<=constant )|(?<=dense<)|(?<=i32: )|(?<== ))-?\d+", lambda match, found: number, rng),
+        lambda: _replace(data, CONSTANT, lambda match, found: number, rng),
         lambda: everywhere(rb"(?<![\w%.])\d+|(?<=x)\d+(?=x)", number),
         lambda: everywhere(rb"(?<=[x< ])(?:[if]\d+|bf16)\b", rng.choice(TYPES)),
     ]  # fmt: skip

@@ -85,6 +85,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="fuse where a gain is predicted (the default), wherever it is legal, or nowhere",
     )
     add("--emit", choices=EMIT_KINDS, default="mlir", help="the program, or each kernel compiled")
+    add("--no-inline-asm", action="store_true", help="put no inline assembly into kernels")
     add("--version", action="store_true", help="print the versions of opt-fuse, jaxlib and Triton")
 
     add = parser.add_argument_group("passes").add_argument

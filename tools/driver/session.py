@@ -9,6 +9,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.errors import InvalidProgram, OptFuseError, SourceLine
@@ -90,11 +91,13 @@ class _Session:
 
     def _pipeline(self) -> list[Pass]:
         arguments = self.arguments
-        defaults = {"fusion": Policy(arguments.fusion)}
+        defaults: dict[str, Any] = {"fusion": Policy(arguments.fusion)}
+        if arguments.no_inline_asm:
+            defaults["inline_asm"] = False
         if arguments.pass_pipeline is not None:
             return registry.parse_pipeline(arguments.pass_pipeline, defaults)
         named = [registry.build_pass(name, text, defaults) for name, text in arguments.passes]
-        return named or default_pipeline(arguments.fusion)
+        return named or default_pipeline(**defaults)
 
     def _read(self) -> str:
         try:

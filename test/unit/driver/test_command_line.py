@@ -54,10 +54,17 @@ def test_flags_take_one_dash_or_two_and_a_value_either_way(opt_fuse, example):
 
 
 def test_fusion_is_the_default_of_each_named_pass_and_an_option_overrides_it(opt_fuse, example):
-    flags = [example, "--fusion=never", "--raise-kernels"]
-    assert opt_fuse(*flags, "--fuse-epilogue").out.count('"fuse.group"') in (0, 3)
-    always = opt_fuse(example, "--raise-kernels", "--fusion=always", "--fuse-epilogue=fusion=never")
-    assert always.out.count('"fuse.group"') == 3
+    def groups(*flags):
+        return opt_fuse(example, "--raise-kernels=fusion=always", *flags).out.count('"fuse.group"')
+
+    assert groups("--fuse-epilogue", "--fusion=always") == 2
+    assert groups("--fuse-epilogue", "--fusion=never") == 3
+    assert groups("--fuse-epilogue=fusion=always", "--fusion=never") == 2
+
+
+def test_no_inline_asm_reaches_the_passes(opt_fuse, example):
+    assert "inline_asm" in opt_fuse(example).out
+    assert "inline_asm" not in opt_fuse(example, "--no-inline-asm").out
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The docs stay true: their commands run, their links lead somewhere, and generated pages are fresh.
+"""The docs stay true: commands run, links lead somewhere, and generated pages are current.
 
 In a page, a comment on the line before a fenced block changes what is done with it:
 `<!-- file: NAME -->` saves it, and `<!-- not run: WHY -->` skips it.
