@@ -34,11 +34,14 @@ class FusionWarning(UserWarning):
 def target_for(platform: str, target: str | None) -> Gpu:
     """The given target if it suits the platform, else the GPU that is present, else a default."""
     default = gpu_named(_DEFAULT_TARGETS.get(platform, DEFAULT_TARGET))
-    for find in (lambda: gpu_named(target) if target else None, present_gpu):
-        gpu = find()
-        if gpu and (platform not in _DEFAULT_TARGETS or gpu.arch.backend == default.arch.backend):
-            return gpu
-    return default
+
+    def suits(gpu: Gpu) -> bool:
+        return platform not in _DEFAULT_TARGETS or gpu.arch.backend == default.arch.backend
+
+    if target is not None and suits(gpu_named(target)):
+        return gpu_named(target)
+    present = present_gpu()
+    return present if present and suits(present) else default
 
 
 def _primitive(name: str, lower: Callable[..., Any]) -> Any:
@@ -153,8 +156,9 @@ def _program_results(*avals: Any, tracer: HostTracer, target: str) -> Sequence[A
     """Inside a `shard_map`, each result varies along the axes that any argument does."""
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
     kind = jax.sharding.ManualAxisType(varying=varying)
+    whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
     return [
-        jax.core.ShapedArray(spec.shape, spec.dtype, manual_axis_type=kind)
+        jax.core.ShapedArray(spec.shape, spec.dtype, sharding=whole, manual_axis_type=kind)
         for spec in tracer.output_specs
     ]
 

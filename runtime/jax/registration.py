@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib.resources
 import os
 import re
+import sysconfig
 import threading
 from pathlib import Path
 
@@ -35,8 +35,10 @@ class HandlerUnavailable(OptFuseError):
 def library_path() -> Path:
     if given := os.environ.get(LIBRARY_VARIABLE):
         return Path(given)
-    # An editable install keeps what CMake built apart from the sources.
-    return Path(str(importlib.resources.files("opt_fuse") / "runtime" / "ffi" / _LIBRARY_NAME))
+    # An editable install keeps what CMake built in site-packages, apart from the sources.
+    packages = Path(__file__).parents[2], Path(sysconfig.get_path("platlib"), "opt_fuse")
+    paths = [package / "runtime" / "ffi" / _LIBRARY_NAME for package in packages]
+    return next((path for path in paths if path.is_file()), paths[0])
 
 
 def open_library(path: Path) -> ctypes.CDLL:

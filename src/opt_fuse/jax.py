@@ -7,6 +7,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, overload
 
+try:
+    import jax  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'opt_fuse.jax needs JAX, which the [jax] extra installs: pip install "opt-fuse[jax]"'
+    ) from error
+
 from opt_fuse.passes.framework import Policy
 from opt_fuse.runtime.jax import registration
 from opt_fuse.runtime.jax.functions import FusedFunction, program_function

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
+
 import xla_gpu
 
 X = np.arange(8, dtype=np.int32)

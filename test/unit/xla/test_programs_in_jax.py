@@ -1,0 +1,205 @@
+"""`opt_fuse.jax.call`, and whole functions launched by XLA through the real handler."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+from jax import numpy as jnp
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import opt_fuse
+import opt_fuse.jax
+from opt_fuse.dialects_ext.formats import format_of
+from opt_fuse.dialects_ext.host import kernels_of
+from opt_fuse.runtime.evaluator import Memory, Pointer, PreparedKernel
+from opt_fuse.runtime.host_evaluator import bytes_at
+from qwix_functions import activations, assert_same_bits, layer_case, quantize_groups
+
+TARGETS = {"cuda": "h100", "rocm": "mi300x"}
+X = np.arange(24, dtype=np.float32).reshape(4, 6)
+
+
+@triton.jit
+def scale_add(x, y, count, scale, step, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    old = tl.load(y + i, i < count)
+    tl.store(y + i, old + scale * tl.load(x + i * step, i < count), i < count)
+
+
+@triton.jit
+def copy_by_descriptor(x, y):
+    source = tl.make_tensor_descriptor(x, [16, 16], [16, 1], [16, 16])
+    lanes = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+    tl.store(y + lanes + 256 * tl.program_id(0), source.load([0, 0]))
+
+
+def add_into(x, y, scale=-1.5):
+    scale_add[(1,)](x, y, y.numel(), scale, x.stride(-1), 32)
+
+
+def views_and_a_fill(x):
+    y = torch.zeros(3, 6)
+    add_into(x[1], y[2])
+    add_into(x[:, 3], y[0, 1:5])
+    return y.t(), y[:, ::2]
+
+
+def captured(function, *arrays, target="h100"):
+    return opt_fuse.capture(function, *map(torch.from_numpy, arrays), target=target)
+
+
+def expected_views():
+    y = np.zeros((3, 6), np.float32)
+    y[2], y[0, 1:5] = -1.5 * X[1], -1.5 * X[:, 3]
+    return y.T, y[:, ::2]
+
+
+def test_views_fills_and_partial_writes():
+    assert_same_bits(opt_fuse.jax.call(captured(views_and_a_fill, X))(X), expected_views())
+
+
+def test_an_argument_written_in_place_is_returned_and_not_changed():
+    function, y = opt_fuse.jax.call(captured(add_into, X, X + 1)), jnp.ones((4, 6))
+    assert_same_bits(function(X, y), 1 - 1.5 * X)
+    assert (y == 1).all()
+
+
+@pytest.mark.parametrize("given", [X.T, X[:, ::2]], ids=["transposed", "with gaps"])
+def test_a_strided_argument_is_given_by_its_values(given):
+    def first_column(x):
+        y = torch.zeros(x.shape[0])
+        add_into(x[:, 1], y)
+        return y
+
+    assert_same_bits(opt_fuse.jax.call(captured(first_column, given))(given), -1.5 * given[:, 1])
+
+
+def test_torch_operators_and_closed_over_tensors():
+    bias = torch.arange(6.0)
+
+    def flipped(x):
+        y = x[0].flip(0)
+        add_into(bias, y)
+        return y
+
+    with pytest.warns(UserWarning, match="aten.flip.* runs in torch on the host"):
+        result = opt_fuse.jax.call(captured(flipped, X))(X)
+    assert_same_bits(result, X[0, ::-1] - 1.5 * bias.numpy())
+
+
+def test_vmap_and_shard_map_over_a_program():
+    function = opt_fuse.jax.call(captured(add_into, X, X + 1))
+    xs = np.stack([X * n for n in range(8)])
+    assert_same_bits(jax.vmap(function, in_axes=(0, None))(xs, X), X - 1.5 * xs)
+    mesh = Mesh(np.array(jax.devices()), ["data"])
+    spread = jax.shard_map(function, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
+    assert_same_bits(jax.jit(spread)(xs.reshape(32, 6), X), (X - 1.5 * xs).reshape(32, 6))
+
+
+def test_clear_errors():
+    function = opt_fuse.jax.call(captured(add_into, X, X + 1))
+    with pytest.raises(opt_fuse.ArgumentError, match=r"argument 1 is float32\[6, 4\], but"):
+        function(X, X.T)
+    with pytest.raises(opt_fuse.ArgumentError, match="takes 2 arrays, not 1"):
+        function(X)
+    with pytest.raises(opt_fuse.jax.UnsupportedInJax, match="no derivative"):
+        jax.grad(lambda x: function(x, X).sum())(X)
+    with pytest.raises(opt_fuse.jax.UnsupportedInJax, match="share memory"):
+        opt_fuse.jax.call(captured(add_into, X[0], X[0, 3:]))
+
+
+def test_a_fault_that_the_evaluator_finds_is_an_xla_error():
+    def past_the_end(x, y):
+        scale_add[(1,)](x, y, 32, 1.0, 1, 32)
+
+    overrun = captured(past_the_end, X, X + 1)
+    with pytest.raises(Exception, match="opt-fuse: (OutOfBounds|PoisonError)"):
+        np.asarray(opt_fuse.jax.call(overrun)(X, X))
+
+
+def test_every_kind_of_file_that_jax_exports(tmp_path):
+    x = activations(1, 3, 256)
+    function = jax.jit(lambda x: jax.tree.leaves(quantize_groups(x)))
+    exported = jax.export.export(function)(x)
+    files = [exported.mlir_module().encode(), exported.mlir_module_serialized, exported.serialize()]
+    for contents in files:
+        (tmp_path / "exported").write_bytes(contents)
+        program = opt_fuse.load(tmp_path / "exported")
+        assert program.optimize().launch_count == 1
+    assert_same_bits(list(opt_fuse.jax.call(program)(x)), jax.tree.leaves(quantize_groups(x)))
+
+
+@contextlib.contextmanager
+def evaluating(gpu, program):
+    """Have the stand-in driver run each binary's IR on the parameters that it is really given."""
+    kernels, host = kernels_of(program.module), program.host
+    pending = list(zip(host.launches, program.compile(), strict=True))
+    scratch = []
+
+    def run(launched, parameter):
+        launch, compiled = pending.pop(0)
+        assert (launched.image, launched.grid) == (compiled.kernel.kernel, launch.grid)
+        assert launched.threads == launch.options["num_warps"] * compiled.gpu.arch.warp_size
+        assert launched.shared_bytes == compiled.shared_bytes
+        arguments = []
+        for n, value in enumerate(launch.operands):
+            if view := host.view(value):
+                start = int.from_bytes(parameter(n, 8), "little") - view.offset
+                arguments.append(Pointer(Memory(bytes_at(start, view.storage.bytes)), view.offset))
+            else:
+                element = format_of(value.type)
+                arguments.append(np.frombuffer(parameter(n, element.bytes), element.numpy).item())
+        scratch.append([int.from_bytes(parameter(len(arguments) + n, 8), "little") for n in (0, 1)])
+        with program.module.context:
+            PreparedKernel(kernels[launch.kernel_name]).launch(launched.grid, arguments)
+
+    with ThreadPoolExecutor(1) as worker:
+        worker.submit(print).result()  # Start it here, where subnormals are not flushed.
+        gpu.kernel = lambda *arguments: worker.submit(run, *arguments).result()
+        yield scratch
+    assert not pending
+
+
+def run_as_lowered_for(platform, function, *arguments):
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    export = jax.export.export(jax.jit(function), platforms=[platform], disabled_checks=anywhere)
+    return jax.block_until_ready(export(*arguments).call(*arguments))
+
+
+def test_a_qwix_layer_from_xla_to_the_driver(gpu):
+    function, (x, w) = layer_case("w4a8", 5, 128, 64)
+    fused = opt_fuse.jax.fuse(function, target=TARGETS[gpu.platform], fusion="always")
+    with evaluating(gpu, fused.program(x, w)) as scratch:
+        result = run_as_lowered_for(gpu.platform, fused, x, w)
+    assert_same_bits(result, function(x, w))
+    assert scratch == [[0, 0]]
+
+
+def test_scalars_and_offsets_from_xla_to_the_driver(gpu):
+    program = captured(views_and_a_fill, X, target=TARGETS[gpu.platform])
+    with evaluating(gpu, program):
+        result = run_as_lowered_for(gpu.platform, opt_fuse.jax.call(program), X)
+    assert_same_bits(result, expected_views())
+
+
+@pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
+def test_xla_allocates_triton_s_scratch_memory(gpu):
+    def thrice(x):
+        y = torch.empty(3, 16, 16)
+        copy_by_descriptor[(3,)](x, y)
+        return y
+
+    x = np.arange(256, dtype=np.float32).reshape(16, 16)
+    program = captured(thrice, x)
+    function = opt_fuse.jax.call(program)
+    lowered = jax.jit(function).trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    assert "tensor<384xui8>" in lowered, "a 128-byte descriptor for each of three programs"
+    with evaluating(gpu, program) as scratch:
+        assert_same_bits(run_as_lowered_for("cuda", function, x), np.stack([x] * 3))
+    assert scratch[0][0] != 0 and scratch[0][1] == 0

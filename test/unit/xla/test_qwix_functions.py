@@ -1,0 +1,106 @@
+"""Real Qwix functions: one launch each, with eager Qwix's bits."""
+
+import re
+
+import jax
+import pytest
+from jax import numpy as jnp
+
+import opt_fuse.jax
+from qwix_functions import (
+    EXACT,
+    LAYERS,
+    abstract_layer_case,
+    activations,
+    assert_close,
+    assert_same_bits,
+    layer_case,
+    quantize_groups,
+)
+
+BASELINE = jax.ShapeDtypeStruct((2, 256, 512), jnp.bfloat16)
+
+
+def always(function, **options):
+    return opt_fuse.jax.fuse(function, fusion="always", **options)
+
+
+def test_quantizing_in_groups_is_one_launch_and_exact():
+    x, fused = activations(*BASELINE.shape), always(quantize_groups)
+    assert fused.program(x).launch_count == 1
+    assert all(guarantee.exact for guarantee in fused.program(x).guarantees)
+    assert_same_bits(fused(x), quantize_groups(x))
+
+
+def check_layer(name, m, k, n, fusion="always"):
+    function, arguments = layer_case(name, m, k, n)
+    fused = opt_fuse.jax.fuse(function, fusion=fusion)
+    check = assert_same_bits if name in EXACT else assert_close
+    check(fused(*arguments), function(*arguments))
+    program = fused.program(*arguments)
+    assert program.guarantees[0].exact == (name in EXACT)
+    return program.launch_count
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_layer_is_one_launch_on_ragged_shapes(name):
+    assert check_layer(name, 37, 384 if name == "groups" else 203, 101) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fusion", ["always", "auto", "never"])
+@pytest.mark.parametrize("shape", [(1, 256, 64), (16, 512, 256), (130, 128, 1), (3, 1152, 34)])
+@pytest.mark.parametrize("name", LAYERS)
+def test_other_shapes_and_policies(name, shape, fusion):
+    launches = check_layer(name, *shape, fusion)
+    assert launches == 1 or fusion != "always"
+
+
+def test_the_unfused_groups_give_the_same_bits():
+    assert check_layer("minmax", 37, 203, 101, "never") == 7
+
+
+def test_the_largest_value_saturates():
+    """In bf16, 3 / (3 / 127.5) rounds to 128, and Qwix has no clamp."""
+    x = jnp.full((1, 2, 128), 3, jnp.bfloat16).at[0, 1].set(-3)
+    codes = always(quantize_groups)(x).qvalue
+    assert (codes[0, 0] == 127).all() and (codes[0, 1] == -128).all()
+
+
+def test_nan_and_infinity_spread_as_in_qwix():
+    function, (x, weights) = layer_case("w8a8", 37, 203, 101)
+    x = x.at[0, 5].set(jnp.nan).at[1, 7].set(jnp.inf)
+    assert_same_bits(always(function)(x, weights), function(x, weights))
+
+
+def lowered_and_compiled(name, m, platform, target):
+    function, arguments = (
+        (quantize_groups, [BASELINE])
+        if name == "quantize"
+        else abstract_layer_case(name, m, 4096, 4096)
+    )
+    fused = always(function, target=target)
+    text = jax.jit(fused).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+    ops = set(re.findall(r"\b(?:stablehlo|chlo)\.\w+", text))
+    assert ops == {"stablehlo.custom_call"}
+    assert text.count("custom_call @opt_fuse_launch") == 1
+    (kernel,) = fused.program(*arguments).compile()
+    assert kernel.spill_bytes == 0
+    assert name == "quantize" or kernel.listing.matrix_loops
+
+
+PLATFORMS = [("cuda", "h100"), ("rocm", "mi300x")]
+
+
+@pytest.mark.parametrize(("platform", "target"), PLATFORMS)
+@pytest.mark.parametrize("name", ["quantize", *LAYERS])
+def test_a_gpu_gets_one_custom_call_that_does_not_spill(name, platform, target):
+    lowered_and_compiled(name, 16, platform, target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("m", [1, 128, 4096])
+@pytest.mark.parametrize(("platform", "target"), PLATFORMS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_nor_at_other_sizes(name, m, platform, target):
+    lowered_and_compiled(name, m, platform, target)

@@ -1,0 +1,143 @@
+"""Each imported op against eager JAX, or against NumPy where XLA's CPU backend takes liberties."""
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from jax import lax
+from jax import numpy as jnp
+
+import opt_fuse.jax
+from qwix_functions import assert_close, assert_same_bits, normal
+
+BF16 = np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16)
+FP8 = [jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e4m3fnuz, jnp.float8_e5m2fnuz]
+INTEGERS = [jnp.int4, jnp.uint4, jnp.int8, jnp.uint8, jnp.int16, jnp.int32, jnp.uint32]
+
+
+def imported(function, *arguments, target="h100"):
+    """The result, with nothing left to XLA."""
+    fused = opt_fuse.jax.fuse(function, target=target, fusion="always")
+    assert "fuse.xla" not in str(fused.program(*arguments))
+    return fused(*arguments)
+
+
+def as_eager(function, *arguments):
+    arguments = jax.tree.map(jnp.asarray, arguments)
+    assert_same_bits(imported(function, *arguments), function(*arguments))
+
+
+def floats_near_every_limit(dtype):
+    with np.errstate(all="ignore"):
+        values = BF16.astype(dtype)
+        if dtype == np.float32:
+            values = np.concatenate([values, *(np.nextafter(values, dtype(n)) for n in (-1e38, 0))])
+    return values
+
+
+@pytest.mark.parametrize("source", [ml_dtypes.bfloat16, np.float16, np.float32])
+def test_floats_saturate_to_integers_and_nan_gives_zero(source):
+    x = floats_near_every_limit(source)
+    as_eager(lambda x: [x.astype(dtype) for dtype in INTEGERS], x)
+    as_eager(lambda x: [jnp.round(x).astype(dtype) for dtype in (jnp.int4, jnp.int8)], x)
+
+
+@pytest.mark.parametrize("source", [ml_dtypes.bfloat16, np.float32])
+def test_fp8_overflows_as_in_jax(source):
+    x = floats_near_every_limit(source)
+    with np.errstate(all="ignore"):
+        expected = [x.astype(np.float32).astype(dtype) for dtype in FP8]
+    actual = imported(lambda x: [x.astype(dtype) for dtype in FP8], x, target="mi300x")
+    assert_same_bits(actual, expected)
+
+
+def test_every_small_code_converts():
+    codes = np.arange(256, dtype=np.uint8)
+    arrays = [codes.view(FP8[0]), codes.view(FP8[1]), codes, codes.view(np.int8), codes > 99]
+    arrays += [codes[:33].astype(jnp.int4), codes.astype(jnp.uint4)]
+    for result in (jnp.bfloat16, jnp.int32, jnp.int4, jnp.bool_):
+        as_eager(lambda *xs, result=result: [x.astype(result) for x in xs], *arrays)
+
+
+def test_an_integer_rounds_to_bf16_once():
+    """XLA's CPU backend goes by way of f32, and gives 16,777,216."""
+    x = np.array([16_842_753, -16_842_753, 16_842_752], np.int32)
+    result = imported(lambda x: x.astype(jnp.bfloat16), x)
+    assert result.astype(np.int32).tolist() == [16_908_288, -16_908_288, 16_777_216]
+
+
+def test_each_op_keeps_its_rounding():
+    x = jnp.array([256], jnp.bfloat16)
+    assert imported(lambda x: (x + 1) - 256, x) == 0
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32])
+def test_exact_float_ops_match_numpy_down_to_subnormals(dtype):
+    def ops(module, x, y):
+        exact = [x + y, x - y, x * y, x / y, x / dtype(82), -x, abs(x), module.sqrt(x)]
+        exact += [module.maximum(x, y), module.minimum(x, y), module.floor(x), module.ceil(x)]
+        return [*exact, module.sign(x), module.isfinite(x), x < y, x >= y, x == y, x != y]
+
+    with np.errstate(all="ignore"):
+        x = BF16.astype(dtype) if dtype == np.float32 else BF16.view(dtype)
+        y = np.random.default_rng(0).permutation(x)
+        expected = ops(np, x, y)
+    assert_same_bits(imported(lambda x, y: ops(jnp, x, y), x, y), expected)
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4, jnp.int8, jnp.uint8, jnp.int32])
+def test_integer_ops_at_their_edges(dtype):
+    limits = jnp.iinfo(dtype)
+    edges = np.array([limits.min, limits.max, -1, 0, 1, 3, 4, 7, 8, 31, 32]).astype(dtype)
+    binary = [lax.add, lax.sub, lax.mul, lax.div, lax.rem, lax.max, lax.min, lax.lt, lax.ge]
+    binary += [lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic, lax.bitwise_xor]
+    as_eager(
+        lambda x, y: [*(op(x, y) for op in binary), lax.neg(x), lax.sign(x), ~x],
+        *np.meshgrid(edges, edges),
+    )
+
+
+def test_index_changes():
+    def changes(x, packed):
+        rotated = jnp.concatenate([-x[..., 5:], x[..., :5]], -1)
+        padded = jnp.pad(x, ((1, 0), (0, 0), (2, 1)), constant_values=7)
+        counted = x.transpose(2, 0, 1).reshape(5, 24)[::2, ::-1] + jnp.arange(24, dtype=x.dtype)
+        return rotated, padded, counted, lax.bitcast_convert_type(packed, jnp.int4).astype(jnp.int8)
+
+    as_eager(changes, normal(3, 4, 10), np.arange(0, 255, 5, dtype=np.uint8))
+
+
+def test_reductions_over_any_axes():
+    def reductions(x, n):
+        return x.max((0, 2)), x.min(), n.sum(1), n.max(0), (n > 90).any(-1), (n > -90).all((0, 1))
+
+    x = normal(3, 5, 37).at[1, 2, 3].set(jnp.nan)
+    as_eager(reductions, x, (normal(3, 5, 37) * 50).astype(jnp.int8))
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bmk,bkn->bmn", [(3, 5, 40), (3, 40, 7)]),
+        ("bshd,hde->bse", [(2, 5, 3, 16), (3, 16, 9)]),
+        ("km,nk->nm", [(33, 6), (10, 33)]),
+        ("k,k->", [(70,), (70,)]),
+        ("mk,kn->mn", [(4, 1), (1, 6)]),
+    ],
+)
+def test_integer_dots_of_any_layout(equation, shapes):
+    a, b = ((normal(*shape, seed=n) * 50).astype(jnp.int8) for n, shape in enumerate(shapes))
+    as_eager(lambda a, b: jnp.einsum(equation, a, b, preferred_element_type=jnp.int32), a, b)
+
+
+def test_activations_and_norms():
+    nn = jax.nn
+
+    def layers(x):
+        rms = x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
+        smooth = [nn.gelu(x), nn.gelu(x, False), nn.silu(x), nn.softplus(x), nn.elu(x), nn.glu(x)]
+        return [*smooth, nn.relu(x), jnp.tanh(x), nn.softmax(x), nn.standardize(x), rms]
+
+    x = normal(5, 96) * 3
+    for actual, expected in zip(imported(layers, x), layers(x), strict=True):
+        assert_close(actual, expected)
