@@ -14,7 +14,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo setup test test-unit test-lit test-slow test-gpu lint format docs \
-	check-install versions fuzz fuzz-reader corpus clean
+	check-install versions fuzz fuzz-reader check-division corpus clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
