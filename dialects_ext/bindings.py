@@ -8,7 +8,9 @@ after its `Module` was collected. Use `erase`, and hold the module while you hol
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
+from types import ModuleType
 
 from opt_fuse.dialects_ext.errors import SourceLine
 from opt_fuse.dialects_ext.versions import require_supported
@@ -33,6 +35,11 @@ __all__ = [
     "tt",
     "walk",
 ]
+
+# The bindings look for a Python module for an op's dialect each time that they wrap one, until they
+# find it. These two have none there, and the failed imports would dominate every walk.
+for _name in ("jaxlib.mlir.dialects.tt", "jaxlib.mlir.dialects.fuse"):
+    sys.modules.setdefault(_name, ModuleType(_name))
 
 
 def new_context() -> ir.Context:

@@ -64,6 +64,16 @@ class View:
         return self.offset + span(self.shape, self.strides) * self.format.bytes
 
     @property
+    def is_dense(self) -> bool:
+        """Whether every byte from `offset` to `end` is in the view."""
+        reach = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride > reach:
+                return False
+            reach += (size - 1) * stride
+        return True
+
+    @property
     def alignment(self) -> int:
         return math.gcd(self.storage.alignment, self.offset)
 

@@ -13,7 +13,7 @@ from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.formats import Format, format_of, shape_of
 from opt_fuse.dialects_ext.group_ops import GroupOp
 from opt_fuse.dialects_ext.host import HostFunction, Storage
-from opt_fuse.passes.analysis import expr
+from opt_fuse.passes.analysis import bounds, expr
 from opt_fuse.passes.analysis.affine import apply_affine_map
 from opt_fuse.passes.analysis.combiners import COMBINERS
 from opt_fuse.passes.analysis.expr import Const, Dot, Expr, Load, Param, Write
@@ -116,6 +116,12 @@ class Group:
     def has_origin(self) -> bool:
         """Whether this is still one author's launch, which can run as it was."""
         return "origin" in self.op.attributes
+
+    @property
+    def inherited_bound(self) -> bounds.Bound:
+        """How far earlier rewrites, which its expressions no longer show, may move its results."""
+        entries = get_attribute(self.op, bounds.ATTRIBUTE, [])
+        return bounds.union(bounds.from_attribute(entries).values())
 
     @property
     def tile(self) -> dict[str, Any] | None:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import create
 from opt_fuse.passes.analysis.expr import Attributes, Const, Op
 
+IMPRECISE_TERMS = "maxNumImpreciseAcc"
+"""The attribute of `tt.dot` for how many fp8 products may be added in reduced precision."""
+
 # Dropping these only takes freedom away from the back end.
-_PERMISSIONS = ("fastmath", "overflowFlags", "isExact", "nonNeg")
+_PERMISSIONS = {"fastmath", "overflowFlags", "isExact", "nonNeg"}
 
 
-def attributes_of(op: ir.Operation, skip: Iterable[str] = ()) -> Attributes:
+def attributes_of(op: ir.Operation) -> Attributes:
     """The attributes that decide what a scalar op computes."""
-    names = {name for name in op.attributes if "." not in name} - {*_PERMISSIONS, *skip}
+    names = {name for name in op.attributes if "." not in name} - _PERMISSIONS
     return tuple((name, str(op.attributes[name])) for name in sorted(names))
 
 

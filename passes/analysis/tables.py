@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from opt_fuse.passes.analysis.index import (
+    Atom,
     Axis,
     Grains,
     Index,
+    Quotient,
+    Remainder,
     Table,
     ceil_div,
     merge_grains,
@@ -128,6 +131,7 @@ def tidy(index: Index) -> Index:
     """The same values with fewer atoms, where evaluating them shows a simpler formula."""
     if index.is_affine:
         return index
+    index = Index.sum(((_tidy_inside(a), c) for a, c in index.terms.items()), index.constant)
     result = Index.of(index.constant)
     for part, _ in connected(index):
         limit = MAX_POINTS if has_table(part) else FEW_POINTS
@@ -135,6 +139,12 @@ def tidy(index: Index) -> Index:
             part = min(part, tabulate(lambda values: values, part), key=_complexity)
         result += part
     return result
+
+
+def _tidy_inside(atom: Atom) -> Index:
+    if isinstance(atom, Quotient):
+        return tidy(atom.inner) // atom.divisor
+    return tidy(atom.inner) % atom.modulus if isinstance(atom, Remainder) else Index({atom: 1})
 
 
 def _complexity(index: Index) -> tuple[int, int]:

@@ -1,0 +1,176 @@
+"""The order of a host function's steps, and which of them must stay in that order."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from opt_fuse.dialects_ext.bindings import ir, source_line
+from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.effects import effects_of
+from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
+from opt_fuse.passes.analysis.expr import Write
+from opt_fuse.passes.analysis.group import Group
+from opt_fuse.passes.analysis.overlap import byte_range, covers, ranges_meet
+from opt_fuse.passes.remarks import Reason, Refusal
+
+HAZARD = Reason(
+    "hazard",
+    "A step between the two kernels needs what the first writes or changes what it reads, and "
+    "also must come before the second.",
+    "Move that step before the first kernel or after the second, or give it a buffer of its own",
+)
+
+Accesses = Mapping[Storage, list[range]]
+"""For each storage, ranges of bytes that hold all that is touched."""
+
+
+@dataclass(eq=False)
+class Step:
+    """A group, a launch, a torch op or the return."""
+
+    op: ir.Operation
+    position: int
+    group: Group | None = None
+    reads: dict[Storage, list[range]] = field(default_factory=dict)
+    writes: dict[Storage, list[range]] = field(default_factory=dict)
+
+    @staticmethod
+    def of_group(group: Group, position: int) -> Step:
+        step = Step(group.op, position, group)
+        for load in group.computation.loads:
+            touched = byte_range(load.offset, load.format, load.guards)
+            step.reads.setdefault(group.storages[load.buffer], []).append(touched)
+        for write in group.computation.writes:
+            touched = byte_range(write.offset, write.value.format)
+            step.writes.setdefault(group.storages[write.buffer], []).append(touched)
+        return step
+
+    @property
+    def storages(self) -> list[Storage]:
+        return list({**self.reads, **self.writes})
+
+    @property
+    def label(self) -> str:
+        if self.group is not None:
+            return self.group.label
+        if self.op.name == "fuse.launch":
+            return f"@{Launch(self.op).kernel_name}"
+        return f"'{get_attribute(self.op, 'op', self.op.name)}'"
+
+
+def meet(first: Accesses, second: Accesses) -> bool:
+    return any(
+        ranges_meet(one, other)
+        for storage, ranges in first.items()
+        for other in second.get(storage, ())
+        for one in ranges
+    )
+
+
+def _position(step: Step) -> int:
+    return step.position
+
+
+class Dependences:
+    """The steps of a host function, indexed by storage so that a query costs no more in a long one."""
+
+    def __init__(self, host: HostFunction) -> None:
+        self._touching: dict[Storage, list[Step]] = defaultdict(list)
+        self._steps: dict[int, Step] = {}
+        kernels = kernels_of(host.module)
+        for position, op in enumerate(host.ops):
+            if op.name == "fuse.group":
+                self.add(Step.of_group(Group.read(host, op), position))
+            elif len(op.operands) and op.name != "memref.dealloc":
+                self.add(_opaque_step(host, op, position, kernels))
+
+    @property
+    def steps(self) -> list[Step]:
+        return sorted(self._steps.values(), key=_position)
+
+    def __contains__(self, step: Step) -> bool:
+        return self._steps.get(step.position) is step
+
+    def add(self, step: Step) -> None:
+        self._steps[step.position] = step
+        for storage in step.storages:
+            bisect.insort(self._touching[storage], step, key=_position)
+
+    def remove(self, step: Step) -> None:
+        del self._steps[step.position]
+        for storage in step.storages:
+            self._touching[storage].remove(step)
+
+    def before(self, step: Step, storage: Storage) -> Iterator[Step]:
+        """The earlier steps that touch a storage, latest first."""
+        touching = self._touching[storage]
+        count = bisect.bisect_left(touching, step.position, key=_position)
+        return (touching[n] for n in reversed(range(count)))
+
+    def after(self, step: Step, storage: Storage) -> Iterator[Step]:
+        touching = self._touching[storage]
+        start = bisect.bisect_right(touching, step.position, key=_position)
+        return (touching[n] for n in range(start, len(touching)))
+
+    def producers(self, step: Step) -> list[Step]:
+        """The last step to write each range that a step reads, latest first."""
+        found: dict[Step, None] = {}
+        for storage, ranges in step.reads.items():
+            for read in ranges:
+                earlier = self.before(step, storage)
+                if last := next((s for s in earlier if meet(s.writes, {storage: [read]})), None):
+                    found[last] = None
+        return sorted(found, key=_position, reverse=True)
+
+    def meeting_place(self, first: Step, second: Step) -> Step:
+        """The one of two steps that the other can move to. Raises a `Refusal` if neither can."""
+        if (below := self._blocker(first, first, second)) is None:
+            return second
+        if self._blocker(second, first, second) is None:
+            return first
+        if meet(below.writes, first.reads):
+            clash = f"overwrites an input of {first.label}"
+        else:
+            clash = f"{'overwrites' if meet(below.writes, first.writes) else 'reads'} a result of {first.label}"
+        raise Refusal(HAZARD, f"{below.label} {clash} in between", source_line(below.op.location))
+
+    def _blocker(self, moved: Step, first: Step, second: Step) -> Step | None:
+        for storage in moved.storages:
+            for step in self.after(first, storage):
+                if step.position >= second.position:
+                    break
+                if meet(step.writes, moved.reads) or any(
+                    meet(accesses, moved.writes) for accesses in (step.reads, step.writes)
+                ):
+                    return step
+        return None
+
+    def is_needed(self, step: Step, write: Write, ignoring: Step) -> bool:
+        """Whether the caller, or a step other than `ignoring`, may see what a group writes."""
+        assert step.group is not None
+        storage = step.group.storages[write.buffer]
+        written = {storage: [byte_range(write.offset, write.value.format)]}
+        for later in self.after(step, storage):
+            if later is not ignoring and meet(later.reads, written):
+                return True
+            if later is not ignoring and (group := later.group) is not None:
+                same = (w for w in group.computation.writes if group.storages[w.buffer] == storage)
+                if any(covers(other, write) for other in same):
+                    return False
+        return storage.is_argument
+
+
+def _opaque_step(
+    host: HostFunction, op: ir.Operation, position: int, kernels: Mapping[str, ir.Operation]
+) -> Step:
+    step, effects = Step(op, position), effects_of(op, kernels)
+    # A kernel can go anywhere from its pointer, and the caller can from a returned view.
+    strays = op.name in ("fuse.launch", "func.return")
+    for accesses, operands in ((step.reads, effects.reads), (step.writes, effects.writes)):
+        for view in filter(None, (host.view(op.operands[n]) for n in sorted(operands))):
+            touched = range(view.storage.bytes) if strays else range(view.offset, view.end)
+            accesses.setdefault(view.storage, []).append(touched)
+    return step

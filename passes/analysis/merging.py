@@ -1,0 +1,108 @@
+"""The writes of two groups as those of one, and when that cannot be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from opt_fuse.passes.analysis import expr
+from opt_fuse.passes.analysis.expr import Dot, Expr, Load, Write
+from opt_fuse.passes.analysis.normal_form import normalize
+from opt_fuse.passes.analysis.overlap import as_load, covers, locate, may_overlap
+from opt_fuse.passes.analysis.raising.reductions import simplify_reductions
+from opt_fuse.passes.analysis.ranges import lies_in
+from opt_fuse.passes.analysis.schedule import dots_in
+from opt_fuse.passes.analysis.tables import has_table
+from opt_fuse.passes.remarks import Reason
+
+MAX_NODES = 600
+MAX_NESTING = 6
+
+DOT_FEEDS_DOT = Reason(
+    "dot-feeds-dot",
+    "One dot's result is an operand of the other, and each tile of the second needs whole rows of it.",
+    "Nothing: two launches are the least for two dots in a row",
+)
+REINTERPRETED = Reason(
+    "reinterpreted",
+    "The consumer reads the producer's bytes as elements of another size.",
+    "Store and load the intermediate as one type, and pack or unpack it with shifts",
+)
+OVERLAPPING_WRITES = Reason(
+    "overlapping-writes",
+    "The second kernel overwrites a part of what the first writes, and the rest is used later.",
+    "Write the two results to separate buffers",
+)
+TOO_LARGE = Reason(
+    "too-large",
+    f"The merged kernel would hold over {MAX_NODES} ops, or reductions over {MAX_NESTING} deep.",
+    "Nothing: so large a kernel would spill registers",
+)
+
+
+@lru_cache(maxsize=1 << 10)
+def merge(
+    first: tuple[Write, ...], second: tuple[Write, ...], needed: tuple[bool, ...]
+) -> tuple[Write, ...]:
+    """`first`, then `second`, over the same slots. `needed` says which of all are used later.
+
+    Raises a `Refusal`.
+    """
+    later = [w for w, used in zip(second, needed[len(first) :], strict=True) if used]
+    merged = [normalize(replace(w, value=forward(w.value, first))) for w in later]
+    for write, used in zip(first, needed, strict=False):
+        clashes = [w for w in later if w.buffer == write.buffer and may_overlap(w, as_load(write))]
+        if used and not any(covers(other, write) for other in clashes):
+            if clashes:
+                raise OVERLAPPING_WRITES("the second overwrites only a part of the first's result")
+            merged.append(write)
+    nodes = list(expr.nodes(write.value for write in merged))
+    if any(dots_in(node.children) for node in nodes if isinstance(node, Dot)):
+        raise DOT_FEEDS_DOT("the result of one dot is an operand of the other")
+    if len(nodes) > MAX_NODES or any(write.value.height > MAX_NESTING for write in merged):
+        raise TOO_LARGE(f"together they hold {len(nodes)} ops, or nest too many reductions")
+    if any(has_table(index) for node in nodes for index in node.indices):
+        raise TOO_LARGE("an index of the merged kernel would need a table")
+    return tuple(merged)
+
+
+def forward(value: Expr, writes: Sequence[Write]) -> Expr:
+    """Replace each load of what the writes stored by the value stored, rounding and all."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            if isinstance(node, Load):
+                done[node] = _stored(node, [w for w in writes if w.buffer == node.buffer])
+            else:
+                done[node] = expr.rebuild(node, [visit(child) for child in node.children])
+        return done[node]
+
+    forwarded = visit(value)
+    return value if forwarded is value else simplify_reductions(forwarded)
+
+
+def _stored(load: Load, writes: Sequence[Write]) -> Expr:
+    value: Expr = load
+    for write in writes:
+        if write.value.format.bytes != load.format.bytes:
+            if may_overlap(write, load):
+                raise REINTERPRETED(f"{write.value.format} elements are read back as {load.format}")
+        elif overlap := locate(write.axes, write.offset, load.offset, load.guards):
+            stored = expr.opaque(expr.substitute(write.value, overlap.position))
+            if stored.format is not load.format:
+                stored = expr.op("tt.bitcast", [stored], load.format)
+            whole = not overlap.conditions or (value is load and _tile(writes, load))
+            value = stored if whole else expr.select(expr.within(overlap.conditions), stored, value)
+    return value
+
+
+def _tile(writes: Sequence[Write], load: Load) -> bool:
+    """Whether the writes, which never overlap, leave no gap where the load reads."""
+    low = min(write.offset.bounds[0] for write in writes)
+    high = max(write.offset.bounds[1] for write in writes)
+    count = sum(math.prod(axis.size for axis in write.axes) for write in writes)
+    same_size = all(write.value.format.bytes == load.format.bytes for write in writes)
+    return same_size and count == high - low + 1 and lies_in(load.offset, low, high, load.guards)

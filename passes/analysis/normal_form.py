@@ -1,0 +1,77 @@
+"""One spelling for the axes of a write, whatever tiles or flat indices it came from."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+
+from opt_fuse.passes.analysis import expr
+from opt_fuse.passes.analysis.expr import Dot, Reduction, Write
+from opt_fuse.passes.analysis.index import Axis, Index, Quotient, Remainder, split_digits
+
+_PACKED = 8
+"""The most elements that share a word. So short an axis is better left inside its neighbour."""
+
+
+def reindex(write: Write, axes: Sequence[Axis], mapping: dict[Axis, Index]) -> Write:
+    """The same write over other axes, given each old axis that changes in terms of them."""
+    value = expr.substitute(write.value, mapping)
+    return Write(write.buffer, tuple(axes), write.offset.substitute(mapping), value)
+
+
+def split_axis(write: Write, axis: Axis, inner_size: int) -> Write:
+    outer = Axis(f"{axis.name}.0", axis.size // inner_size)
+    inner = Axis(f"{axis.name}.1", inner_size)
+    at = write.axes.index(axis)
+    axes = (*write.axes[:at], outer, inner, *write.axes[at + 1 :])
+    return reindex(write, axes, {axis: outer.index * inner_size + inner.index})
+
+
+@lru_cache(maxsize=1 << 10)
+def normalize(write: Write) -> Write:
+    """Axes by falling stride, split just where the value treats their parts differently."""
+    moving = [axis for axis in write.axes if axis.size > 1]
+    axes = sorted(moving, key=lambda axis: -write.offset.terms[axis])
+    write = _join(Write(write.buffer, tuple(axes), write.offset, write.value), lambda *_: True)
+    while cut := max(_cuts(write), key=lambda cut: (cut[1], cut[0]), default=None):
+        write = split_axis(write, *cut)
+    reductions = [node for node in expr.nodes([write.value]) if isinstance(node, Reduction)]
+    dots = [node for node in reductions if isinstance(node, Dot)]
+    deciding = [side for dot in dots for side in dot.children] or reductions
+
+    def alike(outer: Axis, inner: Axis) -> bool:
+        packed = inner.size <= _PACKED and inner.size & inner.size - 1 == 0
+        same_role = all((outer in node.grains) == (inner in node.grains) for node in deciding)
+        return same_role and (bool(dots) or packed)
+
+    return _join(write, alike)
+
+
+def _join(write: Write, allowed: Callable[[Axis, Axis], bool]) -> Write:
+    """Join neighbouring axes that are contiguous in memory, and name the axes by position."""
+    strides = write.offset.terms
+    runs = [[axis] for axis in write.axes[:1]]
+    for outer, inner in itertools.pairwise(write.axes):
+        if strides[outer] != strides[inner] * inner.size or not allowed(outer, inner):
+            runs.append([])
+        runs[-1].append(inner)
+    axes, mapping = [], {}
+    for position, run in enumerate(runs):
+        axes.append(Axis(f"i{position}", strides[run[0]] * run[0].size // strides[run[-1]]))
+        mapping |= dict(zip(run, split_digits(axes[-1].index, [a.size for a in run]), strict=True))
+    return reindex(write, axes, {old: new for old, new in mapping.items() if new.atom != old})
+
+
+def _cuts(write: Write) -> Iterator[tuple[Axis, int]]:
+    """Each axis and divisor of its size by which the value takes the axis apart."""
+    for node in expr.nodes([write.value]):
+        for atom in (atom for index in node.indices for atom in index.atoms()):
+            if isinstance(atom, Quotient | Remainder):
+                size = atom.divisor if isinstance(atom, Quotient) else atom.modulus
+                source = atom.inner.atom
+                if isinstance(source, Quotient):
+                    source, size = source.inner.atom, size * source.divisor
+                if isinstance(source, Axis) and source in write.axes:
+                    if source.size % size == 0 and size < source.size:
+                        yield source, size

@@ -1,0 +1,147 @@
+"""A kernel's integer ops on indices.
+
+An index stands for its value modulo 2^bits. It is wrapped only where the value is observed, so
+sums and products stay symbolic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from opt_fuse.dialects_ext import scalar_ops
+from opt_fuse.dialects_ext.formats import I1, Format
+from opt_fuse.passes.analysis import expr
+from opt_fuse.passes.analysis.expr import TRUE, Const, Expr, Op, Within
+from opt_fuse.passes.analysis.index import Index
+from opt_fuse.passes.analysis.raising.reasons import DATA_DEPENDENT
+from opt_fuse.passes.analysis.ranges import Conditions, decide, divide, lies_in
+from opt_fuse.passes.analysis.tables import Array, tabulate
+
+_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
+_READS_UNSIGNED = ("divui", "remui", "shrui", "minui", "maxui", "extui")
+
+
+def observed(index: Index, bits: int, facts: Conditions, signed: bool = True) -> Index:
+    """The number that the kernel sees, after wrap-around."""
+    low = -(1 << bits - 1) if signed else 0
+    if lies_in(index, low, low + (1 << bits) - 1, facts):
+        return index
+    return (index - low) % (1 << bits) + low
+
+
+def integer_op(
+    name: str, operands: Sequence[Index], formats: Sequence[Format], to: Format, facts: Conditions
+) -> Index:
+    """Apply an elementwise op: by a formula where there is one, else by the scalar op table."""
+    kind = name.removeprefix("arith.")
+    first, last = operands[0], operands[-1]
+    if kind in ("addi", "subi"):
+        return first + last if kind == "addi" else first - last
+    if kind == "trunci":
+        return first
+    if kind == "muli" and (first.value is not None or last.value is not None):
+        return last * first.value if first.value is not None else first * last.constant
+    seen = [
+        observed(index, format.bits, facts, signed=kind not in _READS_UNSIGNED)
+        for index, format in zip(operands, formats, strict=True)
+    ]
+    if formula := _formula(kind, seen[0], seen[-1], to.bits, facts):
+        return formula
+
+    def apply(*arrays: Array) -> Array:
+        typed = [array.astype(format.numpy) for array, format in zip(arrays, formats, strict=True)]
+        return scalar_ops.evaluate(name, {}, typed, formats, to)
+
+    return tabulate(apply, *seen)
+
+
+def _formula(kind: str, first: Index, last: Index, bits: int, facts: Conditions) -> Index | None:
+    if kind in ("extsi", "extui"):
+        return first
+    if kind[:3] in ("min", "max"):
+        for larger, smaller in ((first, last), (last, first)):
+            if decide(larger - smaller, facts):
+                return smaller if kind[:3] == "min" else larger
+    if kind == "andi" and first.value is not None:
+        first, last = last, first
+    if (number := last.value) is None:
+        return None
+    if kind in ("divsi", "divui", "remsi", "remui") and number > 0:
+        for sign in (1, -1):  # Triton divides towards zero.
+            if decide(first * sign, facts):
+                return divide(first * sign, number, facts)[kind.startswith("rem")] * sign
+    if kind in ("shli", "shrsi", "shrui") and 0 <= number < bits:
+        return first * (1 << number) if kind == "shli" else divide(first, 1 << number, facts)[0]
+    if kind == "andi" and number >= 0 and number & number + 1 == 0:
+        return first % (number + 1)
+    if kind == "andi" and number < 0 and -number & ~number == 0:
+        return first // -number * -number
+    return None
+
+
+def comparison(predicate: int, left: Index, right: Index, bits: int, facts: Conditions) -> Expr:
+    """An `arith.cmpi` of two indices. The facts serve only to rule out wrap-around."""
+    kind = _PREDICATES[predicate]
+    left, right = (observed(side, bits, facts, kind[0] != "u") for side in (left, right))
+    excess = left - right
+    match kind.lstrip("su"):
+        case "lt":
+            return expr.within([-1 - excess])
+        case "le":
+            return expr.within([-excess])
+        case "gt":
+            return expr.within([excess - 1])
+        case "ge":
+            return expr.within([excess])
+    equal = expr.within([excess, -excess])
+    return equal if kind == "eq" else negation(equal)
+
+
+def negation(mask: Expr) -> Expr:
+    return expr.op("arith.xori", [mask, TRUE])
+
+
+def assuming(mask: Expr, facts: Conditions) -> Expr:
+    """A mask without the conditions that the facts settle."""
+    return expr.within(mask.conditions, facts) if isinstance(mask, Within) else mask
+
+
+def implied(mask: Expr) -> tuple[Conditions, list[Expr]]:
+    """Split a conjunction into its conditions on indices and its other parts."""
+    if isinstance(mask, Within):
+        return mask.conditions, []
+    if isinstance(mask, Const):
+        return (Index.of(mask.bits - 1),), []
+    if isinstance(mask, Op) and mask.name == "arith.andi":
+        (first, first_rest), (second, second_rest) = map(implied, mask.operands)
+        return first + second, first_rest + second_rest
+    return (), [mask]
+
+
+def conditions_of(mask: Expr) -> Conditions:
+    """A mask that does not depend on data, as a conjunction."""
+    conditions, others = implied(mask)
+    return conditions + tuple(truth(other) - 1 for other in others)
+
+
+def truth(mask: Expr) -> Index:
+    """A mask that does not depend on data, as 1 and 0."""
+    function: Callable[..., Array]
+    if isinstance(mask, Const):
+        return Index.of(mask.bits)
+    if isinstance(mask, Within):
+        return tabulate(lambda *rows: np.min(np.broadcast_arrays(*rows), 0) >= 0, *mask.conditions)
+    if not isinstance(mask, Op) or any(operand.format is not I1 for operand in mask.operands):
+        raise DATA_DEPENDENT("an address or a mask depends on loaded or floating-point data")
+    predicate = {name: int(text.split()[0]) for name, text in mask.attributes}
+    function = scalar_ops.bind(mask.name, predicate, I1)
+    return tabulate(lambda *rows: function(*(r != 0 for r in rows)), *map(truth, mask.operands))
+
+
+def choose_index(mask: Expr, chosen: Index, otherwise: Index) -> Index:
+    gap = chosen - otherwise
+    if gap.value is not None:
+        return otherwise + truth(mask) * gap.value if gap.value else chosen
+    return otherwise + tabulate(np.multiply, truth(mask), gap)

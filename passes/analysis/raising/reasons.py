@@ -1,0 +1,34 @@
+"""Why a launch is not raised. It then runs as it was."""
+
+from opt_fuse.passes.remarks import Reason
+
+UNSUPPORTED_OP = Reason(
+    "unsupported-op",
+    "The kernel holds an op with no whole-tensor form, such as a print, a sort or a `while` loop.",
+    "Move that op to a kernel of its own",
+)
+DATA_DEPENDENT = Reason(
+    "data-dependent",
+    "An address, a loop bound or the mask of a store depends on a value that the kernel loads.",
+    "Compute it from program ids and scalar arguments, or gather in a kernel of its own",
+)
+SCAN = Reason(
+    "scan",
+    "A value carried through a loop, or along an axis, is not a plain sum, maximum or minimum.",
+    "Write it as `acc = op(acc, x)`, and use `acc` only after the loop",
+)
+OUT_OF_BOUNDS = Reason(
+    "out-of-bounds",
+    "A lane whose value reaches memory may lie outside its buffer. An i32 offset may have wrapped.",
+    "Mask that lane, or compute the offset in int64",
+)
+IRREGULAR_ACCESS = Reason(
+    "irregular-access",
+    "The elements that a load or a store touches are not a strided view of one buffer.",
+    "Build the offsets from sums, and from products, `//` and `%` by constants",
+)
+RACE = Reason(
+    "race",
+    "Programs of one launch may write the same element, or read what another writes.",
+    "Give each element to one program, or write the result to another buffer",
+)

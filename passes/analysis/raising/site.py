@@ -1,0 +1,47 @@
+"""Where in a launch a value is looked at: which program, which iterations, under which facts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.passes.analysis.expr import Expr
+from opt_fuse.passes.analysis.index import Index
+from opt_fuse.passes.analysis.ranges import Conditions, undecided
+
+Lanes = tuple[Index, ...]
+"""A position in a tensor value."""
+
+Found = Index | Expr
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One iteration of an `scf.for`, counted from 0."""
+
+    loop: ir.Operation
+    counter: Index
+    assumed: tuple[tuple[int, Lanes, Found | None], ...] = ()
+    """Placeholders for carried values, by number, while their update is being worked out.
+
+    None marks one that an enclosing query is working out, so that a cycle is noticed.
+    """
+    unrolled: bool = False
+
+
+@dataclass(frozen=True)
+class Site:
+    program: tuple[Index, ...]
+    frames: tuple[Frame, ...] = ()
+    facts: Conditions = ()
+
+    def enter(self, frame: Frame) -> Site:
+        return replace(self, frames=(*self.frames, frame))
+
+    def outer(self, depth: int) -> Site:
+        return self if len(self.frames) == depth else replace(self, frames=self.frames[:depth])
+
+    def given(self, conditions: Iterable[Index]) -> Site:
+        added = undecided(conditions, self.facts)
+        return replace(self, facts=undecided(self.facts + added) or self.facts) if added else self

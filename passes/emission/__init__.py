@@ -1,0 +1,1 @@
+"""Emission: from a scheduled group and a tile to one Triton kernel."""

@@ -1,0 +1,58 @@
+"""Loads through tensor descriptors, for the tiles that ask for them."""
+
+from __future__ import annotations
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import build, constant, create, shaped
+from opt_fuse.dialects_ext.formats import I32, I64
+from opt_fuse.dialects_ext.shim import from_triton
+from opt_fuse.passes.analysis.expr import Load
+from opt_fuse.passes.analysis.index import Index
+from opt_fuse.passes.emission.indices import IndexEmitter
+from opt_fuse.passes.emission.scopes import Dimensions, Scopes, tensor_type
+
+_ALIGNMENT = 16
+_LARGEST_BLOCK = 256
+
+
+def descriptor_load(
+    load: Load, dimensions: Dimensions, alignment: int, scopes: Scopes, indices: IndexEmitter
+) -> ir.Value | None:
+    """Load a tile of an aligned matrix inside a loop, or return None for any other load."""
+    offset, size = load.offset, load.format.bytes
+    lanes = [axis for axis, _ in dimensions]
+    if len(lanes) != 2 or not offset.is_affine or not scopes.scope_of(load.grains).depth:
+        return None
+    if any(lane not in offset.terms or not 8 <= lane.size <= _LARGEST_BLOCK for lane in lanes):
+        return None
+    major, minor = sorted(lanes, key=lambda lane: -offset.terms[lane])
+    stride = offset.terms[major]
+    whole, rest = Index(offset.terms).split(stride)
+    aligned = (alignment, stride * size, offset.constant * size, minor.size * size)
+    aligned += tuple(c * size for atom, c in rest.terms.items() if atom != minor)
+    if offset.terms[minor] != 1 or stride <= 1 or any(number % _ALIGNMENT for number in aligned):
+        return None
+    # The hardware bounds each coordinate, so every guard must be such a bound.
+    limits = {position: position.bounds[1] + 1 for position in (whole, rest)}
+    for guard in load.guards:
+        if (position := -Index(guard.terms)) not in limits:
+            return None
+        limits[position] = guard.constant + 1
+    if min(whole.bounds[0], rest.bounds[0]) < 0 or max(limits.values()) >= 1 << 31:
+        return None
+    block = shaped([major.size, minor.size], load.format.type)
+
+    def describe() -> ir.Value:
+        base = indices.pointer(load.buffer, load.format, Index.of(offset.constant)).value
+        shape = [constant(limit, I32.type) for limit in limits.values()]
+        strides = [constant(step, I64.type) for step in (stride, 1)]
+        type_ = ir.Type.parse(from_triton(f"!tt.tensordesc<{block}>"))
+        return build("tt.make_tensor_descriptor", [base, *shape, *strides], type_)
+
+    key = ("descriptor", load.buffer, offset.constant, block, stride, *limits.values())
+    starts = [indices.index(p, I32).value for p in (whole - major.index, rest - minor.index)]
+    loaded = create("tt.descriptor_load", [scopes.once(key, (), describe), *starts], [block]).result
+    if lanes == [major, minor]:
+        return loaded
+    order = ir.DenseI32ArrayAttr.get([1, 0])
+    return build("tt.trans", [loaded], tensor_type(dimensions, load.format.type), order=order)

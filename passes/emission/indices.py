@@ -1,0 +1,182 @@
+"""Builds indices, masks and pointers, in the forms that Triton's vectorizer understands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from opt_fuse.dialects_ext.bindings import ir, tt
+from opt_fuse.dialects_ext.builder import build, constant, i64_attribute
+from opt_fuse.dialects_ext.formats import I1, I32, I64, Format, element_type, format_of
+from opt_fuse.passes.analysis.index import Atom, Axis, Index, Quotient, Remainder, ceil_div
+from opt_fuse.passes.emission.scopes import Scopes, Tensor, spread, tensor_type, union
+
+_LESS, _AT_LEAST = 2, 5
+"""`slt` and `sge`, as predicates of `arith.cmpi`."""
+
+
+def apply(name: str, operands: Sequence[Tensor], element: ir.Type, **attributes: object) -> Tensor:
+    """An elementwise op on tensors that may have different dimensions."""
+    dimensions = union(*(operand.dimensions for operand in operands))
+    values = [spread(operand, dimensions) for operand in operands]
+    return Tensor(build(name, values, tensor_type(dimensions, element), **attributes), dimensions)
+
+
+def with_number(name: str, tensor: Tensor, number: int) -> Tensor:
+    operand = Tensor(constant(number, tensor.value.type), tensor.dimensions)
+    return apply(name, [tensor, operand], element_type(tensor.value.type))
+
+
+def _format_for(index: Index) -> Format:
+    """i32, unless the index, a partial sum of it, or something inside it may not fit."""
+    parts = [index, *(operand for atom in index.atoms() for operand in atom.operands)]
+    reach = max(
+        abs(part.constant)
+        + sum(abs(c) * max(*map(abs, a.bounds), 1) for a, c in part.terms.items())
+        for part in parts
+    )
+    return I32 if reach < 1 << 31 else I64
+
+
+class IndexEmitter:
+    def __init__(
+        self,
+        scopes: Scopes,
+        pointers: Sequence[ir.Value],
+        limit_of: Callable[[Index, int], ir.Value | None],
+    ) -> None:
+        """`limit_of` may give a run-time value for the number that an index is compared with."""
+        self._scopes, self._pointers, self._limit_of = scopes, pointers, limit_of
+
+    def index(self, index: Index, format: Format | None = None) -> Tensor:
+        """An index in a format, which is wide enough unless one is given."""
+        wide = _format_for(index)
+        value = self._sum(index, wide)
+        if format is None or format is wide:
+            return value
+        name = "arith.trunci" if format.bits < wide.bits else "arith.extsi"
+        return apply(name, [value], format.type)
+
+    def _sum(self, index: Index, format: Format) -> Tensor:
+        def make() -> Tensor:
+            if not index.terms:
+                return Tensor(constant(index.constant, format.type))
+            early, late = self._peel(index)
+            if early is not None:
+                parts = [self._sum(early, format), self._sum(late, format)]
+                return apply("arith.addi", parts, format.type)
+            ((atom, weight),) = index.terms.items()
+            term = self._atom(atom, format)
+            return term if weight == 1 else with_number("arith.muli", term, weight)
+
+        tensor: Tensor = self._scopes.once((index, format), index.grains, make)
+        return tensor
+
+    def _peel(self, index: Index) -> tuple[Index | None, Index]:
+        """Split off what is computed last: the innermost loop's terms, or the last lanes'."""
+
+        def rank(atom: Atom) -> tuple[int, tuple[tuple[Axis, int], ...]]:
+            return self._scopes.scope_of(atom.grains).depth, self._scopes.dimensions_of(atom.grains)
+
+        ranks = {atom: rank(atom) for atom in index.terms}
+        last = max(ranks.values())
+        depths = {depth for depth, _ in ranks.values()}
+        same = [
+            a for a in ranks if (ranks[a][0] == last[0] if len(depths) > 1 else ranks[a] == last)
+        ]
+        if len(same) == len(ranks):
+            if index.constant and last != (0, ()):
+                return Index.of(index.constant), index - index.constant
+            same = same[-1:]
+        late = Index({atom: index.terms[atom] for atom in same})
+        return (
+            None
+            if late == index
+            else Index({a: c for a, c in index.terms.items() if a not in same}, index.constant)
+        ), late
+
+    def _atom(self, atom: Atom, format: Format) -> Tensor:
+        dimensions = self._scopes.dimensions_of(atom.grains)
+        if isinstance(atom, Axis) and not dimensions:
+            narrow = Tensor(self._scopes.scalars[atom][0])
+        elif isinstance(atom, Axis) or (
+            isinstance(atom, Quotient)
+            and isinstance(atom.inner.atom, Axis)
+            and dimensions
+            and atom.divisor % 2 == 0
+        ):
+            # One lane stands for each run of lanes that share a quotient.
+            type_ = tensor_type(dimensions, I32.type)
+            lanes = build("tt.make_range", [], type_, start=0, end=dimensions[0][1])
+            narrow = Tensor(lanes, dimensions)
+            if (
+                isinstance(atom, Quotient)
+                and (odd := atom.divisor // (atom.divisor & -atom.divisor)) > 1
+            ):
+                narrow = with_number("arith.divui", narrow, odd)
+        else:
+            assert isinstance(atom, Quotient | Remainder)
+            by = atom.divisor if isinstance(atom, Quotient) else atom.modulus
+            lift = max(0, ceil_div(-atom.inner.bounds[0], by))
+            inner = self._sum(atom.inner + lift * by, format)
+            if isinstance(atom, Remainder):
+                return with_number("arith.remui", inner, by)
+            quotient = with_number("arith.divui", inner, by)
+            return with_number("arith.subi", quotient, lift) if lift else quotient
+        return narrow if format is I32 else apply("arith.extsi", [narrow], I64.type)
+
+    def mask(self, conditions: Sequence[Index]) -> Tensor:
+        def depth(condition: Index) -> int:
+            return self._scopes.scope_of(condition.grains).depth
+
+        parts = [self._condition(condition) for condition in sorted(conditions, key=depth)]
+        return reduce(lambda first, second: apply("arith.andi", [first, second], I1.type), parts)
+
+    def _condition(self, condition: Index) -> Tensor:
+        def make() -> Tensor:
+            side, limit, predicate = Index(condition.terms), -condition.constant, _AT_LEAST
+            if max(condition.terms.values(), key=abs) < 0:
+                side, limit, predicate = -side, condition.constant + 1, _LESS
+            format = _format_for(condition)
+            given = self._limit_of(side, limit) if format is I32 else None
+            bound = Tensor(constant(limit, format.type) if given is None else given)
+            operands = [self._sum(side, format), bound]
+            return apply("arith.cmpi", operands, I1.type, predicate=i64_attribute(predicate))
+
+        tensor: Tensor = self._scopes.once(("holds", condition), condition.grains, make)
+        return tensor
+
+    def pointer(self, buffer: int, format: Format, offset: Index) -> Tensor:
+        """Each step is added to the pointer apart, so that only a step that needs it is 64-bit."""
+
+        def make() -> Tensor:
+            if offset.value == 0:
+                base = self._pointers[buffer]
+                if format_of(base.type) is format:
+                    return Tensor(base)
+                return Tensor(build("tt.bitcast", [base], pointer_type(format)))
+            early, late = self._steps(offset)
+            operands = [self.pointer(buffer, format, early), self.index(late)]
+            return apply("tt.addptr", operands, pointer_type(format))
+
+        tensor: Tensor = self._scopes.once((buffer, format, offset), offset.grains, make)
+        return tensor
+
+    def _steps(self, offset: Index) -> tuple[Index, Index]:
+        """Scalars that no loop changes come first, then lanes, then each loop's terms."""
+
+        def stage(atom: Atom) -> tuple[int, bool]:
+            depth = self._scopes.scope_of(atom.grains).depth
+            return depth, depth == 0 and bool(self._scopes.dimensions_of(atom.grains))
+
+        last = max(map(stage, offset.terms), default=(0, False))
+        if last == (0, False):
+            return Index.of(0), offset
+        late = Index({atom: c for atom, c in offset.terms.items() if stage(atom) == last})
+        return Index(
+            {a: c for a, c in offset.terms.items() if stage(a) != last}, offset.constant
+        ), late
+
+
+def pointer_type(format: Format) -> ir.Type:
+    return tt.PointerType.get(format.type, 1)

@@ -1,0 +1,225 @@
+"""Builds one Triton kernel for a group: its signature, its grid and its stores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import attribute, build, constant, create
+from opt_fuse.dialects_ext.formats import F32, I32, I64, format_named
+from opt_fuse.dialects_ext.host import ALIGNMENT
+from opt_fuse.dialects_ext.shim import BARRIER
+from opt_fuse.passes.analysis import expr
+from opt_fuse.passes.analysis.expr import Const, Load, Param
+from opt_fuse.passes.analysis.group import Computation
+from opt_fuse.passes.analysis.index import Axis, Index, ceil_div
+from opt_fuse.passes.analysis.ranges import Conditions, undecided
+from opt_fuse.passes.analysis.schedule import Store, schedule
+from opt_fuse.passes.emission.blocks import Blocks, Lane, Role
+from opt_fuse.passes.emission.indices import IndexEmitter, pointer_type
+from opt_fuse.passes.emission.scopes import Scopes, spread, union
+from opt_fuse.passes.emission.values import ValueEmitter
+from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.tiles import Tile
+
+
+@dataclass(frozen=True)
+class EmittedKernel:
+    op: ir.Operation
+    programs: int
+    scalars: tuple[Const, ...]
+    """The arguments after the buffers."""
+
+
+def emit_kernel(name: str, computation: Computation, tile: Tile, gpu: Gpu) -> EmittedKernel:
+    """Build a `tt.func` at the current insertion point."""
+    return _KernelEmitter(name, computation, tile, gpu).emit()
+
+
+class _KernelEmitter:
+    def __init__(self, name: str, computation: Computation, tile: Tile, gpu: Gpu) -> None:
+        self._schedule = schedule(computation.writes)
+        self._blocks, self._tile = Blocks(self._schedule, tile), tile
+        self._op = create(
+            "tt.func", attributes={"sym_name": name, "sym_visibility": "public"}, regions=1
+        )
+        types = [pointer_type(buffer.format) for buffer in computation.buffers]
+        self._body = self._op.regions[0].blocks.append(*types)
+        self._hints: list[dict[str, int]] = [
+            ({"tt.divisibility": ALIGNMENT} if buffer.alignment >= ALIGNMENT else {})
+            | ({"tt.pointer_range": 32} if gpu.arch.buffer_loads and buffer.bytes < 1 << 31 else {})
+            for buffer in computation.buffers
+        ]
+        self._scalars: list[Const] = []
+        self._leading: Index | None = None
+        self._leading_is_contiguous = False
+        self._scopes = Scopes(self._body)
+        self._indices = IndexEmitter(self._scopes, list(self._body.arguments), self._limit_of)
+        alignments = [buffer.alignment for buffer in computation.buffers]
+        self._values = ValueEmitter(
+            self._scopes, self._indices, self._blocks, gpu, self._parameter, alignments
+        )
+
+    def emit(self) -> EmittedKernel:
+        plan = self._schedule
+        with self._scopes.at(self._scopes.root):
+            mapping, tiles = self._assign_programs()
+            stores = [self._in_program(store, mapping, tiles) for store in plan.stores]
+            self._values.expect(store.write.value for store in stores)
+            overwriting = {s.loops for s in plan.stores if s in plan.overwritten}
+            nests = {store.loops: [s for s in stores if s.loops == store.loops] for store in stores}
+            outside = self._computed(nests.pop((), []))
+            for loops in sorted(nests, key=overwriting.__contains__):
+                self._emit_nest(nests[loops], loops in overwriting)
+            self._store(outside, () in overwriting)
+            create("tt.return")
+        signature = ir.FunctionType.get([value.type for value in self._body.arguments], [])
+        self._op.attributes["function_type"] = ir.TypeAttr.get(signature)
+        self._op.attributes["arg_attrs"] = attribute(self._hints)
+        programs = math.prod(tile.size for tile in tiles.values())
+        return EmittedKernel(self._op, programs, tuple(self._scalars))
+
+    def _argument(self, scalar: Const, **hints: int) -> ir.Value:
+        self._scalars.append(scalar)
+        self._hints.append({f"tt.{name}": value for name, value in hints.items()})
+        return self._body.add_argument(scalar.format.type, ir.Location.unknown())
+
+    def _parameter(self, node: Param) -> ir.Value:
+        """Triton's launcher passes only some types, so the others go as their bits."""
+        if node.format in (F32, I32, I64):
+            return self._argument(node)
+        value = self._argument(Const(I64 if node.format.bits > 32 else I32, node.bits))
+        if node.format.bits < 32:
+            value = build("arith.trunci", [value], format_named(f"i{node.format.bits}").type)
+        return build("tt.bitcast", [value], node.format.type) if node.format.is_float else value
+
+    def _limit_of(self, index: Index, limit: int) -> ir.Value | None:
+        """The length of the leading axis is an argument, so that one binary serves many."""
+        if index != self._leading:
+            return None
+        aligned = self._leading_is_contiguous and limit % ALIGNMENT == 0
+        return self._argument(
+            expr.const(limit, I32), **{"divisibility": ALIGNMENT} if aligned else {}
+        )
+
+    def _assign_programs(self) -> tuple[dict[Axis, Index], dict[Axis, Axis]]:
+        """Each grid axis as `tile * lanes + lane`, and the variable for its tile."""
+        blocks = self._blocks.grid
+        rank = {Role.DEPTH: 0, Role.ROW: 1, Role.COLUMN: 2}
+        axes = sorted(self._schedule.grid, key=lambda axis: rank[blocks[axis].role])
+        tiles = {a: self._scopes.new_scalar(ceil_div(a.size, blocks[a].lanes)) for a in axes}
+        mapping = {}
+        for number, axis in enumerate(axes):
+            block = blocks[axis]
+            # The leading tile variable stays even if there is one tile, as it does for more.
+            tile = Index({tiles[axis]: 1}) if number == 0 else tiles[axis].index
+            mapping[axis] = tile * block.lanes + Lane(block, number).index
+        if not axes:
+            return mapping, tiles
+        self._leading = mapping[axes[0]]
+        accesses = [n.offset for n in self._schedule.nodes if isinstance(n, Load)]
+        accesses += [store.write.offset for store in self._schedule.stores]
+        self._leading_is_contiguous = any(
+            offset.terms.get(axes[0]) == 1
+            and (len(offset.terms) > 1 or not self._schedule.stores[0].loops and len(axes) == 1)
+            for offset in accesses
+        )
+        grouped = [blocks[axis].role for axis in axes[-2:]] == [Role.ROW, Role.COLUMN]
+        counts = [tile.size for tile in tiles.values()]
+        numbers = self._tile_numbers(
+            counts, self._tile.group_m if grouped and counts[-1] > 1 else 1
+        )
+        for tile, number_value in zip(tiles.values(), numbers, strict=True):
+            self._scopes.scalars[tile] = (number_value, self._scopes.root)
+        return mapping, tiles
+
+    def _tile_numbers(self, counts: Sequence[int], group: int) -> list[ir.Value]:
+        """Take the program id apart. In groups, a few rows of tiles go through the columns together."""
+
+        def op(name: str, left: ir.Value, right: ir.Value | int) -> ir.Value:
+            right = constant(right, I32.type) if isinstance(right, int) else right
+            return build(f"arith.{name}", [left, right], I32.type)
+
+        rest, numbers = build("tt.get_program_id", [], I32.type, axis=0), []
+        if group > 1:
+            *counts, rows, columns = counts
+            within = op("remsi", rest, rows * columns) if counts else rest
+            row_count = (
+                constant(rows, I32.type) if counts else self._argument(expr.const(rows, I32))
+            )
+            first = op("muli", op("divsi", within, group * columns), group)
+            height = op("minsi", op("subi", row_count, first), group)
+            place = op("remsi", within, group * columns)
+            numbers = [op("addi", first, op("remui", place, height)), op("divui", place, height)]
+            rest = op("divsi", rest, rows * columns) if counts else rest
+        for count in reversed(counts[1:]):
+            numbers.insert(0, op("remsi", rest, count))
+            rest = op("divsi", rest, count)
+        return [rest, *numbers] if counts else numbers
+
+    def _in_program(
+        self, store: Store, mapping: Mapping[Axis, Index], tiles: Mapping[Axis, Axis]
+    ) -> Store:
+        first_only = [-tiles[axis].index for axis in tiles if axis not in store.write.axes]
+        store = replace(store, conditions=(*store.conditions, *first_only))
+        return _substituted(store, mapping)
+
+    def _emit_nest(self, stores: Sequence[Store], overwrites: bool) -> None:
+        axes, scope, mapping = stores[0].loops, self._scopes.root, {}
+        blocks, lanes = self._blocks.of_loops(axes), list[Axis]()
+        for axis in reversed(axes):
+            lanes.insert(0, Lane.free(blocks[axis], lanes))
+        shared = [c for c in stores[0].conditions if not self._scopes.dimensions_of(c.grains)]
+        shared = [c for c in shared if all(c in store.conditions for store in stores)]
+        with ExitStack() as nest:
+            for axis, lane in zip(axes, lanes, strict=True):
+                counter = self._scopes.new_scalar(ceil_div(axis.size, lane.size))
+                mapping[axis] = counter.index * lane.size + lane.index
+                if counter.size > 1:
+                    trips = self._trips(counter.size, undecided(shared) or ())
+                    scope = nest.enter_context(self._scopes.loop(scope, counter, (), trips)).scope
+            placed = [_substituted(store, mapping) for store in stores]
+            self._values.expect(store.write.value for store in placed)
+            self._store(self._computed(placed), overwrites)
+
+    def _trips(self, count: int, conditions: Conditions) -> ir.Value | None:
+        """A program that stores nothing skips the loop."""
+        if not conditions:
+            return None
+        options = [constant(number, I32.type) for number in (count, 0)]
+        return build("arith.select", [self._indices.mask(conditions).value, *options], I32.type)
+
+    def _computed(self, stores: Sequence[Store]) -> list[list[ir.Value]]:
+        """The operands of each `tt.store`."""
+        operands = []
+        for store in stores:
+            write, value = store.write, store.write.value
+            held = self._scopes.dimensions_of(value.grains)
+            if (conditions := undecided(store.conditions)) is None:
+                continue
+            pointer = self._indices.pointer(write.buffer, value.format, write.offset)
+            dimensions = union(held, pointer.dimensions)
+            operands.append([spread(pointer, dimensions), self._values.value(value, dimensions)])
+            if conditions:
+                operands[-1].append(spread(self._indices.mask(conditions), dimensions))
+        return operands
+
+    def _store(self, operands: Sequence[Sequence[ir.Value]], overwrites: bool) -> None:
+        if overwrites:  # Another warp of this program may not have read these elements yet.
+            create(BARRIER)
+        for values in operands:
+            create("tt.store", values)
+
+
+def _substituted(store: Store, mapping: Mapping[Axis, Index]) -> Store:
+    write = store.write
+    own = {axis: mapping[axis] for axis in write.axes if axis in mapping}
+    conditions = [condition.substitute(own) for condition in store.conditions]
+    conditions += [axis.size - 1 - position for axis, position in own.items()]
+    write = replace(
+        write, offset=write.offset.substitute(own), value=expr.substitute(write.value, own)
+    )
+    return replace(store, write=write, conditions=tuple(conditions))

@@ -1,0 +1,268 @@
+"""Builds the tensors of a kernel from expressions over its block and lane variables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import build, create
+from opt_fuse.dialects_ext.formats import F32, F64
+from opt_fuse.passes.analysis import expr
+from opt_fuse.passes.analysis.combiners import identity
+from opt_fuse.passes.analysis.expr import (
+    Const,
+    Dot,
+    Expr,
+    Iota,
+    Load,
+    Op,
+    Param,
+    Reduce,
+    Within,
+)
+from opt_fuse.passes.analysis.index import Axis, Index, ceil_div
+from opt_fuse.passes.analysis.scalar_ir import (
+    IMPRECISE_TERMS,
+    build_op,
+    const_attribute,
+    parse_attributes,
+)
+from opt_fuse.passes.emission.blocks import Block, Blocks, Lane, Role
+from opt_fuse.passes.emission.descriptors import descriptor_load
+from opt_fuse.passes.emission.indices import IndexEmitter
+from opt_fuse.passes.emission.scopes import (
+    Dimensions,
+    Scope,
+    Scopes,
+    Tensor,
+    spread,
+    tensor_type,
+    union,
+)
+from opt_fuse.targets.gpus import Gpu
+
+_NO_LIMIT = 1 << 30
+
+
+def filled(node: Const, dimensions: Dimensions) -> ir.Value:
+    type_, scalar = tensor_type(dimensions, node.format.type), const_attribute(node)
+    value = ir.DenseElementsAttr.get_splat(type_, scalar) if dimensions else scalar
+    return build("arith.constant", [], type_, value=value)
+
+
+class ValueEmitter:
+    def __init__(
+        self,
+        scopes: Scopes,
+        indices: IndexEmitter,
+        blocks: Blocks,
+        gpu: Gpu,
+        parameter: Callable[[Param], ir.Value],
+        alignments: Sequence[int],
+    ) -> None:
+        self._scopes, self._indices, self._blocks, self._gpu = scopes, indices, blocks, gpu
+        self._parameter, self._alignments = parameter, alignments
+        self._reductions: dict[Reduce | Dot, None] = {}
+
+    def expect(self, roots: Iterable[Expr]) -> None:
+        """Announce values, so that their reductions can share loops."""
+        self._reductions |= {n: None for n in expr.nodes(roots) if isinstance(n, Reduce | Dot)}
+
+    def tensor(self, node: Expr) -> Tensor:
+        found: Tensor = self._scopes.once(node, node.grains, lambda: self._build(node))
+        return found
+
+    def value(self, node: Expr, dimensions: Dimensions) -> ir.Value:
+        def make() -> ir.Value:
+            if isinstance(node, Const) and not isinstance(node, Param):
+                return filled(node, dimensions)
+            return spread(self.tensor(node), dimensions)
+
+        return self._scopes.once((node, dimensions), node.grains, make)
+
+    def _build(self, node: Expr) -> Tensor:
+        dimensions = self._scopes.dimensions_of(node.grains)
+        match node:
+            case Param():
+                return Tensor(self._parameter(node))
+            case Const():
+                return Tensor(filled(node, ()))
+            case Iota():
+                return self._indices.index(node.index, node.format)
+            case Within():
+                return self._indices.mask(node.conditions)
+            case Load():
+                return Tensor(self._load(node, dimensions), dimensions)
+            case Reduce() | Dot():
+                return self._reduce(node)
+        assert isinstance(node, Op)
+        if zero_filled := _as_masked_load(node):
+            return self.tensor(zero_filled)
+        operands = [self.value(operand, dimensions) for operand in node.operands]
+        type_ = tensor_type(dimensions, node.format.type)
+        return Tensor(build_op(node, operands, type_), dimensions)
+
+    def _load(self, node: Load, dimensions: Dimensions) -> ir.Value:
+        if self._blocks.tile.descriptor_loads and self._gpu.arch.descriptors:
+            alignment = self._alignments[node.buffer]
+            loaded = descriptor_load(node, dimensions, alignment, self._scopes, self._indices)
+            if loaded is not None:
+                return loaded
+        pointer = self._indices.pointer(node.buffer, node.format, node.offset)
+        operands = [spread(pointer, dimensions)]
+        if node.guards:
+            operands.append(spread(self._indices.mask(node.guards), dimensions))
+            operands.append(self.value(expr.const(0, node.format), dimensions))
+        segments = ir.DenseI32ArrayAttr.get([1, *[int(bool(node.guards))] * 2])
+        type_ = tensor_type(dimensions, node.format.type)
+        return build("tt.load", operands, type_, operandSegmentSizes=segments)
+
+    def _block_of(self, node: Reduce | Dot) -> Block:
+        around = math.prod(count for _, count in self._scopes.dimensions_of(node.grains))
+        return self._blocks.of_reduction(node, around)
+
+    def _siblings(self, node: Reduce | Dot, scope: Scope) -> list[Reduce | Dot]:
+        """The reductions that can run in one loop with this one. Of one height, none needs another."""
+        return [
+            other
+            for other in {node: None, **self._reductions}
+            if (other.axis, other.height) == (node.axis, node.height)
+            and other not in scope.known
+            and all(axis in self._scopes.scalars or isinstance(axis, Lane) for axis in other.grains)
+            and self._scopes.scope_of(other.grains) is scope
+            and self._block_of(other) == self._block_of(node)
+        ]
+
+    def _reduce(self, node: Reduce | Dot) -> Tensor:
+        scope, block, size = (
+            self._scopes.scope_of(node.grains),
+            self._block_of(node),
+            node.axis.size,
+        )
+        siblings = self._siblings(node, scope)
+        lane = Lane.free(block, (axis for sibling in siblings for axis in sibling.grains))
+        counter = self._scopes.new_scalar(ceil_div(size, block.lanes))
+        position = counter.index * block.lanes + lane.index
+        sums = [
+            _Sum(self, sibling, position, lane, self._held(sibling, lane)) for sibling in siblings
+        ]
+        with self._steps(scope, counter, sums) as totals:
+            self.expect(term for total in sums for term in total.terms)
+            for number, total in enumerate(sums):
+                totals[number] = total.step(totals[number])
+        for total, value in zip(sums, totals, strict=True):
+            scope.known[total.node] = total.finish(value)
+        result: Tensor = scope.known[node]
+        return result
+
+    def _held(self, node: Reduce | Dot, lane: Lane) -> Dimensions:
+        """The dimensions of a running total. A dot with one row or column repeats it to fill a tile."""
+        result = self._scopes.dimensions_of(node.grains)
+        if isinstance(node, Reduce):
+            return union(result, ((lane, lane.size),) if lane.size > 1 else ())
+        tile, roles = self._blocks.tile, {a.role for a, _ in result if isinstance(a, Lane)}
+        sides = Block(tile.block_m, Role.ROW), Block(tile.block_n, Role.COLUMN)
+        return union(result, tuple((Lane(b, 49), b.lanes) for b in sides if b.role not in roles))
+
+    @contextmanager
+    def _steps(self, scope: Scope, counter: Axis, sums: Sequence[_Sum]) -> Iterator[list[ir.Value]]:
+        """The running totals, which hold the results after the block. One step needs no loop."""
+        if counter.size == 1:
+            yield [None] * len(sums)
+            return
+        tile, attributes = self._blocks.tile, {}
+        if any(isinstance(total.node, Dot) or total.node.height > 1 for total in sums):
+            if tile.warp_specialize and self._gpu.arch.descriptors:
+                attributes["tt.warp_specialize"] = ir.UnitAttr.get()
+        elif tile.num_stages > 1 and self._gpu.arch.async_copy:
+            attributes["tt.num_stages"] = tile.num_stages  # Only a dot's loop is pipelined unasked.
+        with self._scopes.loop(
+            scope, counter, [total.start() for total in sums], **attributes
+        ) as loop:
+            totals = loop.carried
+            yield totals
+            loop.yielded = list(totals)
+        totals[:] = loop.op.results
+
+
+class _Sum:
+    """One reduction in a loop. A total stays spread over the loop's lanes until the end."""
+
+    def __init__(
+        self,
+        values: ValueEmitter,
+        node: Reduce | Dot,
+        position: Index,
+        lane: Lane,
+        held: Dimensions,
+    ) -> None:
+        self.node, self._values, self._lane = node, values, lane
+        live = expr.within([node.axis.size - 1 - position])
+        # The mask comes after the arithmetic, since a padded zero need not stay zero through it.
+        self.terms = [
+            expr.select(live, term, identity(node.combiner, term.format))
+            if live is not expr.TRUE
+            else term
+            for term in expr.substitute_all(node.children, {node.axis: position})
+        ]
+        self._total = held
+
+    def start(self) -> ir.Value:
+        return filled(identity(self.node.combiner, self.node.format), self._total)
+
+    def step(self, total: ir.Value | None) -> ir.Value:
+        node, (term, *_) = self.node, self.terms
+        if isinstance(node, Dot):
+            return self._dot(node, self.start() if total is None else total)
+        if total is None:
+            return self._values.value(term, self._total)
+        name, terms = node.combiner, [term]
+        if (
+            name == "arith.addf"
+            and node.format in (F32, F64)
+            and isinstance(term, Op)
+            and term.name == "arith.mulf"
+        ):
+            name, terms = "math.fma", list(term.operands)
+        operands = [self._values.value(part, self._total) for part in terms]
+        return build(name, [*operands, total], total.type)
+
+    def _dot(self, node: Dot, total: ir.Value) -> ir.Value:
+        """Operands have their lanes in the order rows, depth, columns, which is `tt.dot`'s."""
+        (rows, columns), depth = self._total, (self._lane, self._lane.size)
+        lhs = self._values.value(self.terms[0], (rows, depth))
+        rhs = self._values.value(self.terms[1], (depth, columns))
+        attributes = parse_attributes(node.attributes)
+        if IMPRECISE_TERMS in attributes and (terms := attributes[IMPRECISE_TERMS].value):
+            whole = terms >= node.axis.size
+            attributes[IMPRECISE_TERMS] = _NO_LIMIT if whole else min(terms, self._lane.size)
+        return create("tt.dot", [lhs, rhs, total], [total.type], attributes).result
+
+    def finish(self, total: ir.Value) -> Tensor:
+        node, element, left = self.node, self.node.format.type, self._total
+        combiner = node.combiner
+        if isinstance(node, Dot):  # Its spare lanes all hold the same value.
+            combiner = "arith.maxnumf" if node.format.is_float else "arith.maxsi"
+        for spare in (entry for entry in self._total if entry[0] not in node.grains):
+            along, left = left.index(spare), tuple(entry for entry in left if entry != spare)
+            op = create("tt.reduce", [total], [tensor_type(left, element)], {"axis": along}, 1)
+            block = op.regions[0].blocks.append(element, element)
+            with ir.InsertionPoint(block):
+                create("tt.reduce.return", [build(combiner, list(block.arguments), element)])
+            total = op.result
+        return Tensor(total, left)
+
+
+def _as_masked_load(node: Op) -> Load | None:
+    """The load behind a select that only fills its masked lanes with zero, as it does itself."""
+    if node.name != "arith.select":
+        return None
+    mask, chosen, otherwise = node.operands
+    if isinstance(chosen, Op):
+        chosen = _as_masked_load(chosen) or chosen
+    if isinstance(mask, Within) and isinstance(chosen, Load) and isinstance(otherwise, Const):
+        if otherwise.bits == 0 and set(mask.conditions) <= set(chosen.guards):
+            return chosen
+    return None

@@ -1,0 +1,144 @@
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from opt_fuse.dialects_ext.bindings import erase, ir, source_line, walk
+from opt_fuse.dialects_ext.builder import attribute, build, create
+from opt_fuse.dialects_ext.errors import InvalidProgram, OptFuseError
+from opt_fuse.dialects_ext.group_ops import GroupOp
+from opt_fuse.dialects_ext.host import VIEW_OPS, HostFunction, Launch, kernels_of, symbol_name
+from opt_fuse.passes.analysis import bounds
+from opt_fuse.passes.analysis.exactness import bounds_of
+from opt_fuse.passes.analysis.group import Computation, Group
+from opt_fuse.passes.analysis.scalar_ir import const_attribute
+from opt_fuse.passes.emission.kernel import EmittedKernel, emit_kernel
+from opt_fuse.passes.framework import HostPass, Policy, target_name
+from opt_fuse.passes.remarks import Refusal, Report
+from opt_fuse.targets.gpus import gpu_named
+from opt_fuse.targets.tiles import Tile
+
+
+class GroupEmitter:
+    """Replaces the groups of one host function by launches. Equal kernels are built once."""
+
+    def __init__(self, host: HostFunction) -> None:
+        self._host, self._gpu = host, gpu_named(target_name(host.op))
+        self._names = {*kernels_of(host.module), symbol_name(host.op)}
+        self._emitted: dict[tuple[Computation, Tile], EmittedKernel] = {}
+        self._by_text: dict[str, ir.Operation] = {}
+
+    def __call__(self, group: Group, tile: Tile, fusion: Policy) -> Launch:
+        """Raises a `Refusal` if the group has no safe schedule."""
+        if (key := (group.computation, tile)) not in self._emitted:
+            self._emitted[key] = self._emit(group, tile)
+        kernel = self._emitted[key]
+        attributes: dict[str, Any] = {
+            **tile.compile_options(self._gpu),
+            "enable_fp_fusion": False,
+            "fuse.tile": tile.as_dict(),
+            "fuse.fusion": str(fusion),
+        }
+        own = bounds_of(group.computation.writes)
+        moved = {
+            write.buffer: own.get(write.buffer, bounds.Bound()) | group.inherited_bound
+            for write in group.computation.writes
+        }
+        if entries := bounds.to_attribute(moved):
+            attributes[bounds.ATTRIBUTE] = entries
+        with ir.InsertionPoint(group.op), group.op.location:
+            operands = [storage.root for storage in group.storages]
+            with ir.Location.unknown():
+                for scalar in kernel.scalars:
+                    value = const_attribute(scalar)
+                    operands.append(build("arith.constant", [], scalar.format.type, value=value))
+            launch = Launch.create(
+                symbol_name(kernel.op), [kernel.programs], operands, **attributes
+            )
+        erase(group.op)
+        return launch
+
+    def _emit(self, group: Group, tile: Tile) -> EmittedKernel:
+        with ir.InsertionPoint(self._host.op), ir.Location.unknown():
+            kernel = emit_kernel("kernel", group.computation, tile, self._gpu)
+        text = kernel.op.get_asm(use_local_scope=True)
+        if (twin := self._by_text.setdefault(text, kernel.op)) != kernel.op:
+            erase(kernel.op)
+            return EmittedKernel(twin, kernel.programs, kernel.scalars)
+        kernel.op.attributes["sym_name"] = attribute(self._new_name(group))
+        kernel.op.location = group.op.location
+        return kernel
+
+    def _new_name(self, group: Group) -> str:
+        """A name that is free, and that an assembler accepts whatever the kernels were called."""
+        words = [re.sub(r"^fused_|_kernel$", "", name) for name in group.names]
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", "_".join(["fused", *words]))[:80].rstrip("_")
+        name, count = stem, 0
+        while name in self._names:
+            name = f"{stem}_{(count := count + 1)}"
+        self._names.add(name)
+        return name
+
+
+def restore_launch(op: ir.Operation) -> None:
+    """Put back the author's launch that a group was raised from."""
+    attributes = {entry.name: entry.attr for entry in op.attributes["origin"]}
+    with ir.InsertionPoint(op), op.location:
+        create("fuse.launch", list(op.operands)[len(GroupOp(op).buffers) :], (), attributes)
+    erase(op)
+
+
+def drop_unused(host: HostFunction, kernel_names: set[str]) -> None:
+    """Erase the buffers, views and scalars that nothing reads, and those of the kernels unused."""
+    for op in reversed(host.ops):
+        if op.name in (*VIEW_OPS, "memref.alloc", "arith.constant"):
+            users = [use.owner.operation for use in op.result.uses]
+            idle = ("fuse.fill", "memref.dealloc") if op.name == "memref.alloc" else ()
+            if all(user.name in idle for user in users):
+                for dead in (*users, op):
+                    erase(dead)
+    kernels = kernels_of(host.module)
+    used = {
+        str(op.attributes[name].value)
+        for op in walk(host.module.operation)
+        for name in ("kernel", "callee")
+        if op.name in ("fuse.launch", "tt.call") and name in op.attributes
+    }
+    for name in kernel_names.intersection(kernels) - used:
+        erase(kernels[name])
+
+
+@dataclass(frozen=True)
+class EmitKernels(HostPass):
+    """Turn each group that has a tile into a Triton kernel and its launch.
+
+    A group with no tile goes back to its author's launch. Buffers and kernels that fusion made
+    unused are dropped. `fusion` is recorded on each new launch.
+    """
+
+    name = "emit-kernels"
+    fusion: Policy = Policy.AUTO
+
+    def run(self, host: HostFunction, report: Report) -> None:
+        emit, replaced = GroupEmitter(host), set[str]()
+        for op in (op for op in host.ops if op.name == "fuse.group"):
+            if "tile" not in op.attributes and "origin" in op.attributes:
+                restore_launch(op)
+                continue
+            group, where = Group.read(host, op), source_line(op.location)
+            if group.tile is None:
+                raise InvalidProgram(f"{group.label} has no tile; run select-tiles first", where)
+            replaced.update(group.names)
+            try:
+                emit(group, Tile.from_dict(group.tile), self.fusion)
+                report.count("emitted")
+            except Refusal as refusal:
+                if not group.has_origin:
+                    raise OptFuseError(
+                        f"{group.label} cannot be one kernel: {refusal}", where
+                    ) from None
+                report.missed(op, refusal, f"{group.label} runs as it was")
+                restore_launch(op)
+        if replaced:
+            drop_unused(host, replaced)

@@ -1,0 +1,89 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from opt_fuse.dialects_ext.bindings import erase, ir
+from opt_fuse.dialects_ext.builder import defining_op, get_attribute
+from opt_fuse.dialects_ext.formats import format_of
+from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
+from opt_fuse.passes.analysis import bounds, expr
+from opt_fuse.passes.analysis.expr import Param, Write
+from opt_fuse.passes.analysis.group import Buffer
+from opt_fuse.passes.analysis.raising.launch import (
+    Address,
+    HostDescriptor,
+    LaunchShape,
+    raise_launch,
+)
+from opt_fuse.passes.framework import HostPass, Policy
+from opt_fuse.passes.group_builder import create_group
+from opt_fuse.passes.remarks import Refusal, Report
+
+
+class LaunchRaiser:
+    """Raises the launches of one host function, and equal launches once."""
+
+    def __init__(self, host: HostFunction) -> None:
+        self._host, self._kernels = host, kernels_of(host.module)
+        self._known: dict[tuple[str, LaunchShape], tuple[Write, ...] | Refusal] = {}
+
+    def __call__(self, launch: Launch) -> tuple[list[Storage], tuple[Write, ...]]:
+        """The storages that a launch is given, and what it writes to them. Raises a `Refusal`."""
+        storages: list[Storage] = []
+        arguments = tuple(self._argument(value, storages) for value in launch.operands)
+        may_contract = launch.options.get("enable_fp_fusion", True)
+        shape = LaunchShape(launch.grid, tuple(map(Buffer.of, storages)), arguments, may_contract)
+        if (key := (launch.kernel_name, shape)) not in self._known:
+            try:
+                self._known[key] = raise_launch(self._kernels[launch.kernel_name], shape)
+            except Refusal as refusal:
+                self._known[key] = refusal
+        if isinstance(found := self._known[key], Refusal):
+            raise found.with_traceback(None)
+        return storages, found
+
+    def _argument(
+        self, value: ir.Value, storages: list[Storage]
+    ) -> Address | HostDescriptor | Param:
+        if (view := self._host.view(value)) is None:
+            scalar = expr.const(self._host.scalar(value), format_of(value.type))
+            return Param(scalar.format, scalar.bits)
+        if view.storage not in storages:
+            storages.append(view.storage)
+        address = Address(storages.index(view.storage), view.offset)
+        source = defining_op(value)
+        if source is not None and source.name == "fuse.descriptor":
+            pads_with_nan = get_attribute(source, "padding") == "nan"
+            return HostDescriptor(address, view.shape, view.strides, pads_with_nan)
+        return address
+
+
+@dataclass(frozen=True)
+class RaiseKernels(HostPass):
+    """Turn each launch into a group of whole-tensor ops, which forgets the author's tiling.
+
+    A launch that cannot be raised stays as it is, with a remark. So does one that opt-fuse emitted,
+    unless `fusion` is `always` and it was emitted under another policy.
+    """
+
+    name = "raise-kernels"
+    fusion: Policy = Policy.AUTO
+
+    def run(self, host: HostFunction, report: Report) -> None:
+        raiser = LaunchRaiser(host)
+        for launch in host.launches:
+            emitted_under = get_attribute(launch.op, "fuse.fusion")
+            if emitted_under and (self.fusion is not Policy.ALWAYS or emitted_under == "always"):
+                continue
+            try:
+                storages, writes = raiser(launch)
+            except Refusal as refusal:
+                report.missed(launch.op, refusal, f"@{launch.kernel_name} runs as it was")
+                continue
+            if writes:
+                with ir.InsertionPoint(launch.op), launch.op.location:
+                    group = create_group(storages, writes, [launch.kernel_name], launch)
+                if bounds.ATTRIBUTE in launch.op.attributes:
+                    group.op.attributes[bounds.ATTRIBUTE] = launch.op.attributes[bounds.ATTRIBUTE]
+                erase(launch.op)
+                report.count("raised")
