@@ -24,7 +24,14 @@ from opt_fuse.dialects_ext.locations import (
     without_locations,
 )
 from opt_fuse.dialects_ext.shim import from_triton
-from opt_fuse.dialects_ext.source_text import BYTECODE_MAGIC, MAX_BYTES, clean, decode, position
+from opt_fuse.dialects_ext.source_text import (
+    BYTECODE_MAGIC,
+    MAX_BYTES,
+    check_size,
+    clean,
+    decode,
+    position,
+)
 from opt_fuse.dialects_ext.stablehlo import text_of_artifact
 from opt_fuse.dialects_ext.verifier import first_diagnostic, verify
 
@@ -42,7 +49,7 @@ def parse_module(text: str, filename: str = "<string>", trusted: bool = False) -
     if not isinstance(text, str):
         raise TypeError(f"expected the text of a program, not {type(text).__name__}")
     filename = os.fsencode(filename).decode(errors="replace")
-    text = from_triton(clean(text, filename))
+    check_size(len(text), filename)
     if not trusted:
         _screen(text, filename)
     return _parse(text, filename)
@@ -78,7 +85,7 @@ def clone_module(module: ir.Module) -> ir.Module:
 
 def _parse(text: str, filename: str) -> ir.Module:
     try:
-        module = ir.Module.parse(text, new_context())
+        module = ir.Module.parse(from_triton(clean(text, filename)), new_context())
     except ir.MLIRError as error:
         message, where = first_diagnostic(error)
         if where is None or where.file == PARSER_FILE:
@@ -118,7 +125,10 @@ def _screen(text: str, filename: str) -> None:
     start = SourceLine(filename, 1, 1)
     if isinstance(fault, Crash):
         if fault.out_of_time:
-            raise InvalidProgram(f"MLIR did not finish reading this in {cpu_seconds} s", start)
+            raise InvalidProgram(
+                f"reading this takes over {cpu_seconds} s, which is the limit", start
+            )
+        text = clean(text, filename)
         offset = _crashing_op(text, lambda text: isinstance(attempt(text), Crash))
         raise InvalidProgram(
             f"malformed IR: MLIR crashes on it ({fault.cause}); check this op's attributes",
@@ -127,7 +137,7 @@ def _screen(text: str, filename: str) -> None:
     message, where = fault
     if where is None or where.file != filename:
         # The op points at the Python that it came from, but the fault is in this file.
-        again = attempt(without_locations(text))
+        again = attempt(without_locations(clean(text, filename)))
         if isinstance(again, tuple) and again[1] is not None:
             message, where = f"{message} (from {where})" if where else message, again[1]
     raise InvalidProgram(message, where or start)

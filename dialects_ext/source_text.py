@@ -55,7 +55,7 @@ _OTHER_LANGUAGES = (
 
 def decode(data: bytes, filename: str) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
-    _check_size(len(data), filename)
+    check_size(len(data), filename)
     for magic, what in _BINARY_FORMATS:
         if data.startswith(magic):
             raise InvalidProgram(f"this is {what}", SourceLine(filename, 1, 1))
@@ -76,7 +76,6 @@ def decode(data: bytes, filename: str) -> str:
 
 def clean(text: str, filename: str) -> str:
     """Text without comments or odd spaces, checked against the limits and the format's version."""
-    _check_size(len(text), filename)
     text = _with_plain_newlines(text)
 
     def refuse(offset: int, message: str) -> InvalidProgram:
@@ -128,10 +127,10 @@ def position(text: str, offset: int, filename: str) -> SourceLine:
 
 
 def _with_plain_newlines(text: str) -> str:
-    return re.sub(r"\r+\n|\r", "\n", text.removeprefix("\ufeff"))
+    return re.sub(r"\r?\r\n|\r", "\n", text.removeprefix("\ufeff"))
 
 
-def _check_size(size: int, filename: str) -> None:
+def check_size(size: int, filename: str) -> None:
     if size > MAX_BYTES:
         raise InvalidProgram(
             f"the input is larger than {MAX_BYTES >> 20} MiB, which is the limit",
@@ -145,7 +144,7 @@ def _single_dump(text: str, filename: str) -> str:
     dumps = [
         banner
         for banner, end in zip(banners, ends, strict=False)
-        if re.search(r'^\s*"?(?:builtin\.)?module\b', text[banner.end() : end], re.MULTILINE)
+        if re.search(r'^[ \t]*"?(?:builtin\.)?module\b', text[banner.end() : end], re.MULTILINE)
     ]
     if len(dumps) > 1:
         raise InvalidProgram(

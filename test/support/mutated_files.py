@@ -36,14 +36,16 @@ SCRAPS = [b"\0", b"\xff", b"\r", b'"', b"\\", b"(" * 300, b"{", b"}", b"?x", b"\
 
 
 def seed_files():
-    """The examples and each piece of each lit test, without comments, smallest first."""
+    """The examples and each valid piece of each lit test, without comments, smallest first."""
     paths = [
         *ROOT.glob("examples/*.mlir"),
         *ROOT.glob("test/lit/**/*.mlir"),
         *ROOT.glob("test/lit/**/*.ttir"),
     ]
     pieces = (piece for path in paths for piece in path.read_bytes().split(b"\n// -----\n"))
-    bare = {re.sub(rb"(?m)^\s*//.*\n", b"", piece) for piece in pieces}
+    bare = {
+        re.sub(rb"(?m)^\s*//.*\n", b"", piece) for piece in pieces if b"expected-error" not in piece
+    }
     return sorted((piece for piece in bare if b"func" in piece), key=lambda text: (len(text), text))
 
 

@@ -13,6 +13,7 @@ from opt_fuse.passes.remarks import Remark
 JSON_VERSION = 1
 
 _EXCERPT_COLUMNS = 160
+_MESSAGE_CHARACTERS = 4000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _EXPECTATION = re.compile(
     r"expected-(error|warning|remark|note)(-re)? *(?:@([+-]\d+|above|below|unknown))? *\{\{(.*)\}\}"
@@ -27,7 +28,8 @@ def printable(text: str) -> str:
 def render_error(error: OptFuseError, text: str, filename: str) -> str:
     """The error, with its line and a caret where it lies in `text`."""
     where = error.where or SourceLine(filename, 1, 1)
-    rendered = f"{where}: error: {error.message}"
+    cut = "..." if len(error.message) > _MESSAGE_CHARACTERS else ""
+    rendered = f"{where}: error: {error.message[:_MESSAGE_CHARACTERS]}{cut}"
     lines = text.split("\n", where.line)
     if error.where and where.file == filename and 0 < where.line <= len(lines):
         start = max(0, where.column - _EXCERPT_COLUMNS // 2)

@@ -210,7 +210,7 @@ def _pieces(text: str, marker: str) -> Iterator[str]:
     line = 0
     pieces = re.split(boundary, text, flags=re.MULTILINE)
     for piece in pieces:
-        if len(pieces) == 1 or re.search(r"^\s*(?!//)\S|expected-", piece, re.MULTILINE):
+        if len(pieces) == 1 or re.search(r"^[ \t]*(?!//)\S|expected-", piece, re.MULTILINE):
             yield "\n" * line + piece
         line += piece.count("\n")
 
