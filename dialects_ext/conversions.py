@@ -85,10 +85,12 @@ def round_float(
     if rounding == "rn":
         return nearest
     result, negative = widen(nearest), np.signbit(exact)
-    away = {"rz": np.False_, "ru": ~negative, "rd": negative}[rounding]
+    away = np.where(negative, rounding == "rd", rounding == "ru")
     too_large = (np.abs(result) > np.abs(exact)) & ~away
     too_small = (np.abs(result) < np.abs(exact)) & away
     stepped: Array = unsigned(nearest) - too_large + too_small
+    if "FNUZ" in to.name:  # The bits of -0 mean NaN there.
+        stepped = np.where(too_large & (stepped == 0x80), 0, stepped)
     return stepped.view(to.numpy)
 
 

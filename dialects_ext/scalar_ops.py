@@ -86,12 +86,13 @@ def _divide_up(dividend: Array, divisor: Array) -> Array:
     return quotient
 
 
-_ORDERS: list[Function] = [np.less, np.less_equal, np.greater, np.greater_equal]
+_RELATIONS: list[Function] = [np.equal, np.not_equal]
+_RELATIONS += [np.less, np.less_equal, np.greater, np.greater_equal] * 2  # Signed, then unsigned.
 
 
 def _compare_integers(attributes: Attributes, _: Format) -> Function:
     predicate = attributes["predicate"]
-    compare = [np.equal, np.not_equal, *_ORDERS, *_ORDERS][predicate]
+    compare = _RELATIONS[predicate]
     read = unsigned if predicate >= 6 else signed
     return lambda left, right: compare(read(left), read(right))
 

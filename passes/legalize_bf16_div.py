@@ -16,7 +16,7 @@ from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import build, constant, defining_op
 from opt_fuse.dialects_ext.conversions import round_float
 from opt_fuse.dialects_ext.formats import BF16, F32, format_of, shape_of
-from opt_fuse.passes.analysis.lanes import origin, rounds_to_bf16, uniform_number, users
+from opt_fuse.passes.analysis.lanes import consumers, origin, rounds_to_bf16, uniform_number
 from opt_fuse.passes.framework import KernelPass
 from opt_fuse.passes.inline_assembly import assemble, settle_assembly
 from opt_fuse.passes.lanewise import (
@@ -75,7 +75,8 @@ class LegalizeBf16Div(KernelPass):
                 quotient = reciprocals.divide(op) if is_shared else _divide(op, is_exact)
                 rounded = resize(quotient, BF16)
             for rounding in roundings:
-                replace(rounding, rounded)
+                moves = [] if rounding is op else origin(rounding.operands[0])[1]
+                replace(rounding, _moved(rounded, moves))
 
 
 def _is_shared(divisor: ir.Value) -> bool:
@@ -97,7 +98,7 @@ def _bf16_roundings(division: ir.Operation) -> list[ir.Operation]:
             raise NOT_BF16_DIVISION(f"its {role} is {source}")
         if number is not None and float(round_float(np.array([number]), BF16)[0]) != number:
             raise NOT_BF16_DIVISION(f"its {role}, {number:.9g}, is not a bf16 number")
-    roundings = users(division.result)
+    roundings = consumers(division.result)
     if not (roundings and all(map(rounds_to_bf16, roundings))):
         raise NOT_BF16_DIVISION("its quotient is used without being rounded to bf16")
     return roundings
@@ -128,10 +129,7 @@ class _Reciprocals:
         if source not in self._known:
             with after_definition(source):
                 self._known[source] = self._guarded_reciprocal(source)
-        factor, reciprocal = self._known[source]
-        for move in moves:
-            with before(move):
-                factor, reciprocal = _moved(move, factor), _moved(move, reciprocal)
+        factor, reciprocal = (_moved(value, moves) for value in self._known[source])
         product = apply("arith.mulf", _in_format_of(factor, dividend), factor)
         widen = self._arithmetic.widen_bf16
         product = assemble(widen, product) if widen else resize(product, F32)
@@ -163,13 +161,14 @@ def _divide_by_number(dividend: ir.Value, divisor: float) -> ir.Value:
     return apply("arith.mulf", dividend, reciprocal)
 
 
-def _moved(move: ir.Operation, value: ir.Value) -> ir.Value:
-    # A reshape that may reorder its lanes could move the factor and the reciprocal differently.
-    attributes = {
-        name: move.attributes[name] for name in move.attributes if name != "allow_reorder"
-    }
-    type_ = like_with(move.result.type, format_of(value.type))
-    return build(move.name, [value], type_, **attributes)
+def _moved(value: ir.Value, moves: list[ir.Operation]) -> ir.Value:
+    for move in moves:
+        # A reshape that may reorder lanes could move the factor and the reciprocal differently.
+        kept = {name: move.attributes[name] for name in move.attributes if name != "allow_reorder"}
+        with before(move):
+            type_ = like_with(move.result.type, format_of(value.type))
+            value = build(move.name, [value], type_, **kept)
+    return value
 
 
 def _in_format_of(factor: ir.Value, dividend: ir.Value) -> ir.Value:

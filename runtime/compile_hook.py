@@ -57,6 +57,7 @@ class Legalization:
     def wrap_stages(self, stages: dict[str, Callable[..., Any]], target: str) -> None:
         make_ttir, make_ttgir = stages["ttir"], stages["ttgir"]
 
+        @functools.wraps(make_ttir)  # Capture unwraps it, to record what the author wrote.
         def first(module: Any, metadata: Any) -> Any:
             done.append(True)
             return self._legalized(make_ttir(module, metadata), target)

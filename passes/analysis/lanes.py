@@ -32,6 +32,15 @@ def users(value: ir.Value) -> list[ir.Operation]:
     return list(dict.fromkeys(use.owner.operation for use in value.uses))
 
 
+def consumers(value: ir.Value) -> list[ir.Operation]:
+    """The ops that use a value's lanes, wherever those were moved first."""
+    return [
+        op
+        for user in users(value)
+        for op in (consumers(user.result) if user.name in LANE_MOVES else [user])
+    ]
+
+
 def rounds_to_bf16(op: ir.Operation) -> bool:
     """Whether an op rounds f32 to the nearest bf16."""
     if op.name not in ("arith.truncf", "tt.fp_to_fp"):

@@ -68,10 +68,13 @@ class Cells:
         self.offsets = offsets
         self.size = size
         self.width = low_bits & -low_bits
-        self._index = self.index(self.width)
+        self._index = self._cell_numbers(self.width)
 
     def index(self, width: int) -> Array:
         """With a last axis over the cells of that many bytes in each element."""
+        return self._index if width == self.width else self._cell_numbers(width)
+
+    def _cell_numbers(self, width: int) -> Array:
         first = (self.offsets >> (width.bit_length() - 1) if width > 1 else self.offsets)[..., None]
         return first if width == self.size else first + np.arange(self.size // width)
 

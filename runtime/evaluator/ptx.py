@@ -127,7 +127,8 @@ def _pack(sign: str, width: str) -> Instruction:
     lowest = -(1 << size - 1) if sign == "s" else 0
 
     def field(x: Array) -> Array:
-        return _bits(np.clip(_read(x, "s32"), lowest, lowest + 2**size - 1)) & (2**size - 1)
+        clipped = np.clip(_read(x, "s32"), lowest, lowest + 2**size - 1)
+        return _bits(clipped & (2**size - 1))
 
     return lambda a, b, c: (c << 2 * size | field(a) << size | field(b)) & 0xFFFFFFFF
 
@@ -193,7 +194,7 @@ def _compare(relation: str, type_: str) -> Instruction:
 
 @_defines(r"selp\.[bsuf](?:16|32|64)")
 def _select() -> Instruction:
-    return lambda a, b, predicate: np.where(predicate != 0, a, b)
+    return lambda a, b, predicate: np.asarray(np.where(predicate != 0, a, b))
 
 
 _FLOAT_OPS = {

@@ -16,21 +16,58 @@ SEVERAL = -1
 """An owner is one of these, or a program's number plus 1."""
 
 
+class _Owners:
+    """Who touched each cell in one way. Most buffers see one way only, so the table is lazy."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._width = 0
+        self._table = np.zeros(0, np.int32)
+
+    def others(self, cells: Cells, owners: Array, several_count: bool = True) -> Array:
+        """Which elements another program has touched."""
+        if not self._width:
+            return np.zeros(cells.offsets.shape, np.bool_)
+        index = self._index(cells)
+        recorded = self._table[index]
+        other = (recorded > NOBODY) & (recorded != owners[..., None])
+        return np.asarray((other | (recorded == SEVERAL) if several_count else other).any(axis=-1))
+
+    def record(self, cells: Cells, owners: Array) -> None:
+        earlier = self.others(cells, owners)
+        index = self._index(cells)
+        self._table[index] = owners[..., None]
+        shared = (self._table[index] != owners[..., None]) | earlier[..., None]
+        if shared.any():
+            self._table[index[shared]] = SEVERAL
+
+    def _index(self, cells: Cells) -> Array:
+        """Cells are as wide as the narrowest access so far."""
+        if not self._width:
+            self._table, self._width = (
+                np.zeros(self._size // cells.width + 1, np.int32),
+                cells.width,
+            )
+        elif cells.width < self._width:
+            self._table, self._width = self._table.repeat(self._width // cells.width), cells.width
+        return cells.index(self._width)
+
+
 class History:
-    """The owners of the cells of one buffer, and its contents before the launch."""
+    """Who read, stored to and atomically updated one buffer, and what it held before."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self._before = memory.data.copy()
         self._defined_before = None if memory.defined is None else memory.defined.copy()
-        self._width = 0
-        self._readers = self._writers = self._updaters = np.zeros(0, np.int32)
+        self._readers, self._writers, self._updaters = (_Owners(len(memory.data)) for _ in range(3))
         self.overwrote_a_read = False
         """Whether a program changed what another had read, which may or may not have mattered."""
 
     @staticmethod
     def bytes_needed(memory: Memory, width: int) -> int:
-        return len(memory.data) * 2 + len(memory.data) // width * 12
+        """The copies, and the owners of loads and of stores."""
+        return len(memory.data) * 2 + len(memory.data) // width * 8
 
     def undo(self) -> None:
         """Put back the contents, and keep the owners."""
@@ -41,57 +78,20 @@ class History:
 
     def read(self, cells: Cells, owners: Array) -> Array:
         """Record loads, and say which elements another program writes."""
-        index, owners = self._index(cells), owners[..., None]
-        writers, updaters = self._writers[index], self._updaters[index]
-        _record(self._readers, index, owners)
-        if not self.overwrote_a_read:  # Programs may each store one value, and read it back.
-            writers = np.maximum(writers, NOBODY)
-        foreign = _by_another(writers, owners) | _by_another(updaters, owners)
-        return np.asarray(foreign.any(axis=-1))
+        self._readers.record(cells, owners)
+        # Programs may each store the same value and read it back, unless one read it first.
+        stored = self._writers.others(cells, owners, several_count=self.overwrote_a_read)
+        return np.asarray(stored | self._updaters.others(cells, owners))
 
     def write(self, cells: Cells, owners: Array, changed: Array) -> Array:
         """Record stores, and say which conflict with an earlier write of another program."""
-        index, owners, changed = self._index(cells), owners[..., None], changed[..., None]
-        self._note_readers(index, owners, changed)
-        conflict = changed & _by_another(self._writers[index], owners)
-        conflict |= _by_another(self._updaters[index], owners)
-        _record(self._writers, index, owners)
-        return np.asarray(conflict.any(axis=-1))
+        self.overwrote_a_read |= bool((changed & self._readers.others(cells, owners)).any())
+        conflict = changed & self._writers.others(cells, owners)
+        self._writers.record(cells, owners)
+        return np.asarray(conflict | self._updaters.others(cells, owners))
 
     def update(self, cells: Cells, owners: Array) -> Array:
         """Record atomics, and say which conflict with a plain store of another program."""
-        index, owners = self._index(cells), owners[..., None]
-        self._note_readers(index, owners, np.ones(1, np.bool_))
-        _record(self._updaters, index, owners)
-        return np.asarray(_by_another(self._writers[index], owners).any(axis=-1))
-
-    def _note_readers(self, index: Array, owners: Array, changed: Array) -> None:
-        if (changed & _by_another(self._readers[index], owners)).any():
-            self.overwrote_a_read = True
-
-    def _index(self, cells: Cells) -> Array:
-        """Cells are as wide as the narrowest access so far."""
-        if not self._width:
-            count = len(self.memory.data) // cells.width + 1
-            self._readers, self._writers, self._updaters = np.zeros((3, count), np.int32)
-            self._width = cells.width
-        elif cells.width < self._width:
-            self._readers, self._writers, self._updaters = (
-                np.repeat(owners, self._width // cells.width)
-                for owners in (self._readers, self._writers, self._updaters)
-            )
-            self._width = cells.width
-        return cells.index(self._width)
-
-
-def _by_another(recorded: Array, owners: Array) -> Array:
-    other: Array = (recorded != NOBODY) & ((recorded != owners) | (recorded == SEVERAL))
-    return other
-
-
-def _record(table: Array, index: Array, owners: Array) -> None:
-    earlier = table[index]
-    table[index] = owners
-    shared = (table[index] != owners) | ((earlier != NOBODY) & (earlier != owners))
-    if shared.any():
-        table[index[shared]] = SEVERAL
+        self.overwrote_a_read |= bool(self._readers.others(cells, owners).any())
+        self._updaters.record(cells, owners)
+        return self._writers.others(cells, owners)

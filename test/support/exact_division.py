@@ -134,8 +134,8 @@ def main():
     wrong = [0] * len(FORMS)
     pairs = 0
     with multiprocessing.get_context("spawn").Pool(parser.parse_args().jobs) as pool:
-        batches = EVERY_BF16.reshape(-1, 2)
-        for divisors, found in zip(batches, pool.imap(_check, batches, 64), strict=True):
+        batches = EVERY_BF16.reshape(-1, 16)
+        for divisors, found in zip(batches, pool.imap(_check, batches, 8), strict=True):
             pairs += len(divisors) * COUNT
             for position, mistakes in enumerate(found):
                 if len(mistakes) and not wrong[position]:
