@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -44,7 +43,6 @@ def default_pipeline(fusion: Policy | str = Policy.AUTO, **options: object) -> l
     return [
         build_pass(name, defaults={"fusion": Policy(fusion), **options})
         for name in DEFAULT_PIPELINE
-        if importlib.util.find_spec(f"opt_fuse.passes.{name.replace('-', '_')}")
     ]
 
 
