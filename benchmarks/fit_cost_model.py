@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matmul_timings import Measured, best_times, is_held_out, read_measured, stack
 from scipy.optimize import least_squares, minimize
 
+from matmul_timings import Measured, best_times, is_held_out, read_measured, stack
 from opt_fuse.targets import correction
 from opt_fuse.targets.constants import FITTED_FILE, FITTED_VERSION, Constants
 from opt_fuse.targets.cost_model import estimate

@@ -14,8 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from matmul_timings import best_times, is_held_out, read_measured, read_rows, w8a8_problem
 
+from matmul_timings import best_times, is_held_out, read_measured, read_rows, w8a8_problem
 from opt_fuse.targets.cost_model import estimate
 from opt_fuse.targets.footprint import Tiles
 from opt_fuse.targets.gpus import gpu_named

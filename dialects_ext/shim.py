@@ -8,8 +8,8 @@ line on its line, and leaves strings and comments alone.
 from __future__ import annotations
 
 import functools
-import re
 import inspect
+import re
 from collections.abc import Callable
 
 from opt_fuse.dialects_ext.bindings import tt

@@ -5,25 +5,47 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opt_fuse.passes.analysis.group import Computation, Group
-from opt_fuse.passes.analysis.schedule import reductions_of_dots, sides_of
+from opt_fuse.passes.analysis.workload import describe, tuning_key
 from opt_fuse.passes.remarks import Reason
 from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.problems import Matmul
+from opt_fuse.targets.ranking import best_tile
+from opt_fuse.targets.store import verdict_for
 
 NOT_PROFITABLE = Reason(
     "not-profitable",
-    "One kernel is predicted to be slower than two.",
-    'Use `fusion="always"` to merge them anyway',
+    "One kernel is predicted, or was timed, to be slower than two.",
+    'Use `fusion="always"` to merge them anyway, or `fuse-run --tune` to let timing decide',
 )
+
+
+def predicted_microseconds(computation: Computation, gpu: Gpu) -> float:
+    return best_tile(describe(computation, gpu), gpu)[1]
 
 
 def judge(merged: Computation, parts: Sequence[Group], gpu: Gpu) -> str:
     """Why a merge pays, for its remark. Raises a `Refusal` if it does not."""
-    before = {dot for part in parts for dot in part.computation.dots}
-    sizes = {dot.lhs.height for dot in before}
-    for dot in merged.dots:
-        rows = sides_of(dot)[0]
-        if dot.lhs.height > max(sizes, default=0) and rows and rows.size > 4:
-            raise NOT_PROFITABLE(f"each column of tiles would quantize {rows.size} rows again")
-    if reductions_of_dots(write.value for write in merged.writes):
-        raise NOT_PROFITABLE("one program would compute whole rows of the dot")
-    return "it saves a launch"
+    together = predicted_microseconds(merged, gpu)
+    apart = sum(predicted_microseconds(part.computation, gpu) for part in parts)
+    estimates = f"predicted {together:.1f} us merged and {apart:.1f} us apart on {gpu.name}"
+    if verdict := verdict_for(tuning_key(merged, gpu), gpu):
+        if verdict.emit:
+            return f"tuning chose this ({estimates})"
+        raise NOT_PROFITABLE(f"tuning found that faster ({estimates})")
+    if together > apart:
+        raise NOT_PROFITABLE(estimates + _cause(merged, gpu))
+    return estimates
+
+
+def _cause(merged: Computation, gpu: Gpu) -> str:
+    problem = describe(merged, gpu)
+    if not isinstance(problem, Matmul):
+        return ""
+    tile = best_tile(problem, gpu)[0]
+    if problem.column_sweeps:
+        return ", since one program would compute whole rows of the product"
+    if problem.lhs.instructions and (columns := -(-problem.n // tile.block_n)) > 1:
+        return f", since each of {columns} columns of tiles would repeat the prologue"
+    if problem.rhs.instructions and (rows := -(-problem.m // tile.block_m)) > 1:
+        return f", since each of {rows} rows of tiles would repeat the prologue"
+    return ""

@@ -1,50 +1,148 @@
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from opt_fuse.dialects_ext.builder import attribute
-from opt_fuse.dialects_ext.host import HostFunction
-from opt_fuse.passes.analysis.expr import Reduction
-from opt_fuse.passes.analysis.group import Computation, groups_of
-from opt_fuse.passes.analysis.schedule import schedule, sides_of
-from opt_fuse.passes.emission.blocks import power_of_two_above
+from opt_fuse.dialects_ext.bindings import source_line
+from opt_fuse.dialects_ext.builder import attribute, get_attribute
+from opt_fuse.dialects_ext.formats import Format
+from opt_fuse.dialects_ext.host import HostFunction, kernels_of
+from opt_fuse.passes.analysis.group import Group, groups_of
+from opt_fuse.passes.analysis.launch_cost import authors_tile
+from opt_fuse.passes.analysis.workload import describe, tuning_key
 from opt_fuse.passes.framework import HostPass, Policy, target_name
-from opt_fuse.passes.remarks import Report
+from opt_fuse.passes.remarks import Reason, Refusal, Report
+from opt_fuse.passes.split_k import split_k
 from opt_fuse.targets.gpus import Gpu, gpu_named
-from opt_fuse.targets.tiles import Tile
+from opt_fuse.targets.problems import Matmul, Problem
+from opt_fuse.targets.ranking import best_tile, microseconds
+from opt_fuse.targets.search_space import check_tile
+from opt_fuse.targets.store import verdict_for
+from opt_fuse.targets.tiles import ImpossibleTile, Tile
 
+GAIN_TO_REPLACE = 1.3
+"""How much faster a new kernel must be predicted than an author's. The model errs by a fifth."""
 
-def pick_tile(computation: Computation, gpu: Gpu) -> Tile:
-    plan = schedule(computation.writes)
-    if plan.dots:
-        m, n = (axis.size if axis else 1 for axis in sides_of(plan.dots[0]))
-        block_m = max(gpu.arch.min_block_m, min(64, power_of_two_above(m)))
-        return Tile(
-            block_m,
-            32 if m <= 16 else 64,
-            256 if m <= 16 else 128,
-            4,
-            3 if gpu.arch.async_copy else 2,
-        )
-    loops = math.prod(power_of_two_above(axis.size) for axis in plan.stores[0].loops)
-    reduced = [power_of_two_above(n.axis.size) for n in plan.nodes if isinstance(n, Reduction)]
-    block_k = min(max([loops, *reduced]), 4096)
-    last = power_of_two_above(plan.grid[-1].size) if plan.grid and loops == 1 else 1
-    block_n = min(last, max(1, 1024 // block_k))
-    return Tile(max(1, 1024 // (block_k * block_n)), block_n, block_k, 4, 1)
+CROSSWISE_OPERAND = Reason(
+    "crosswise-operand",
+    "An 8-bit operand of a dot is not contiguous along K, so it is transposed byte by byte.",
+    "Store it with unit stride along K: weights as [N, K]",
+)
+EMULATED_FP8 = Reason(
+    "emulated-fp8",
+    "A dot uses a kind of fp8 that the GPU does not have, so each element is converted in software.",
+    "Quantize to the GPU's own kind",
+)
 
 
 @dataclass(frozen=True)
 class SelectTiles(HostPass):
-    """Choose a tile for each group that was merged or imported."""
+    """Choose a tile for each group that will be emitted: the tuned one, or else the model's.
+
+    A group that is still one author's launch gets a tile only under `auto`, and only if that is
+    predicted to be much faster. Only `auto` splits K, since that costs a launch.
+    """
 
     name = "select-tiles"
     fusion: Policy = Policy.AUTO
     retile: bool = False
+    """Give every group a tile, so that no author's kernel is kept."""
+    tile: str = ""
+    """Use this tile for every dot, as in `64x64x128:num_warps=8:num_stages=4:split_k=2`."""
 
     def run(self, host: HostFunction, report: Report) -> None:
         gpu = gpu_named(target_name(host.op))
+        forced = Tile.parse(self.tile) if self.tile else None
         for group in groups_of(host):
-            if group.tile is None and (self.retile or not group.has_origin):
-                group.op.attributes["tile"] = attribute(pick_tile(group.computation, gpu).as_dict())
+            try:
+                problem = describe(group.computation, gpu)
+            except Refusal:
+                if group.has_origin:
+                    continue
+                raise
+            given = Tile.from_dict(group.tile) if group.tile else None
+            if isinstance(problem, Matmul):
+                _point_out_slow_operands(group, problem, gpu, report)
+                if given := given or forced:
+                    _check(given, group, problem, gpu)
+            if tile := given or self._choose(host, group, problem, gpu, report):
+                _apply(group, problem, tile, gpu, report)
+
+    def _choose(
+        self, host: HostFunction, group: Group, problem: Problem, gpu: Gpu, report: Report
+    ) -> Tile | None:
+        is_auto = self.fusion is Policy.AUTO
+        may_keep = group.has_origin and not self.retile
+        if may_keep and not (is_auto and isinstance(problem, Matmul)):
+            return None
+        tile, predicted = best_tile(problem, gpu, may_split=is_auto)
+        verdict = verdict_for(tuning_key(group.computation, gpu), gpu)
+        is_tuned = False
+        if verdict and verdict.tile and _suits(verdict.tile, problem, gpu):
+            is_tuned = is_auto or verdict.tile.split_k == 1
+            tile = verdict.tile if is_tuned else tile
+            predicted = microseconds(problem, tile, gpu)
+        estimates = f"predicted {predicted:.1f} us"
+        if may_keep:
+            written = _microseconds_as_written(host, group, problem, gpu) or predicted
+            estimates += f" emitted and {written:.1f} us as written"
+            if not (verdict.emit if verdict else written > GAIN_TO_REPLACE * predicted):
+                report.note(group.op, "kept", f"{group.label} keeps its own kernel: {estimates}")
+                return None
+        source = "the tuned tile" if is_tuned else "the tile"
+        report.note(group.op, "tile", f"{group.label} gets {source} {tile}: {estimates}")
+        return tile
+
+
+def _microseconds_as_written(
+    host: HostFunction, group: Group, problem: Problem, gpu: Gpu
+) -> float | None:
+    assert isinstance(problem, Matmul)
+    origin = get_attribute(group.op, "origin")
+    tile = authors_tile(kernels_of(host.module)[origin["kernel"].value], origin, problem, gpu)
+    return microseconds(problem, tile, gpu) if tile else None
+
+
+def _check(tile: Tile, group: Group, problem: Matmul, gpu: Gpu) -> None:
+    try:
+        check_tile(tile, problem, gpu)
+    except ImpossibleTile as error:
+        raise ImpossibleTile(error.message, source_line(group.op.location)) from None
+
+
+def _suits(tile: Tile, problem: Problem, gpu: Gpu) -> bool:
+    try:
+        if isinstance(problem, Matmul):
+            check_tile(tile, problem, gpu)
+    except ImpossibleTile:
+        return False
+    return True
+
+
+def _apply(group: Group, problem: Problem, tile: Tile, gpu: Gpu, report: Report) -> None:
+    if tile.split_k > 1 and isinstance(problem, Matmul):
+        try:
+            group, total = split_k(group, tile.split_k)
+        except Refusal as refusal:
+            report.missed(group.op, refusal, f"the K of {group.label} is not split")
+            tile = best_tile(problem, gpu, may_split=False)[0]
+        else:
+            report.count("split")
+            set_tile(total, best_tile(describe(total.computation, gpu), gpu)[0])
+    set_tile(group, replace(tile, split_k=1))
+
+
+def set_tile(group: Group, tile: Tile) -> None:
+    group.op.attributes["tile"] = attribute(tile.as_dict())
+
+
+def _point_out_slow_operands(group: Group, problem: Matmul, gpu: Gpu, report: Report) -> None:
+    for side, operand in (("left", problem.lhs), ("right", problem.rhs)):
+        if problem.dot_bits == 8 and operand.bits < 16 and not operand.along_k:
+            detail = f"the {side} operand of {group.label} is not contiguous along K"
+            report.missed(group.op, CROSSWISE_OPERAND(detail), "loads are slow")
+    formats: set[Format] = {side.format for dot in group.computation.dots for side in dot.children}
+    for name in sorted(format.torch_name for format in formats):
+        if name.startswith("float8") and name not in gpu.arch.fp8_formats:
+            own = " and ".join(gpu.arch.fp8_formats) or "no fp8"
+            detail = f"{group.label} multiplies {name}, and {gpu.name} has {own}"
+            report.missed(group.op, EMULATED_FP8(detail), "the dot is emulated")

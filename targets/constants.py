@@ -62,6 +62,8 @@ class Constants:
     """Instructions for each element of an operand that the matrix unit cannot read crosswise."""
     scalar_dot_reads: float = 4.0
     """How much more of shared memory a dot reads without matrix instructions."""
+    prologue_scale: float = 1.0
+    """Compiled instructions for each that the table of scalar ops counts."""
     spill_exponent: float = 1.0
     unit_overlap: float = 3.0
     """The sharpness of `smooth_max` among a core's units, within a trip, and against DRAM."""

@@ -20,6 +20,7 @@ from opt_fuse.targets.footprint import (
     Tiles,
     footprint,
     has_matrix_instruction,
+    held_rows,
 )
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.problems import Matmul, Operand
@@ -68,7 +69,8 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
     fit = fit or constants_for(gpu)
     use = footprint(problem, tiles, gpu)
     tiles_m, tiles_n = np.ceil(problem.m / tiles.block_m), np.ceil(problem.n / tiles.block_n)
-    programs = tiles_m * tiles_n * problem.batch * tiles.split_k
+    visits = problem.column_sweeps * tiles_n if problem.column_sweeps else 1
+    programs = tiles_m * (1 if problem.column_sweeps else tiles_n) * problem.batch * tiles.split_k
     trips = np.ceil(problem.k / tiles.split_k / tiles.block_k)
 
     trip = _dot_trip(problem, tiles, use, gpu, fit)
@@ -77,10 +79,9 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
     ends = _start_and_end(problem, tiles, gpu, fit)
 
     def wave(resident: Array) -> Array:
-        loop = _clocks(trip, resident, tiles.num_warps, fit)
-        if sweep:
-            loop = loop + _clocks(sweep, resident, tiles.num_warps, fit)
-        return trips * loop + _clocks(ends, resident, tiles.num_warps, fit)
+        loop = trips * _clocks(trip, resident, tiles.num_warps, fit)
+        before = trips * _clocks(sweep, resident, tiles.num_warps, fit) if sweep else 0
+        return before + visits * (loop + _clocks(ends, resident, tiles.num_warps, fit))
 
     on_busiest_core = np.ceil(programs / gpu.cores)
     full_waves, left = np.divmod(on_busiest_core, use.resident)
@@ -138,6 +139,7 @@ def _dot_trip(problem: Matmul, tiles: Tiles, use: Footprint, gpu: Gpu, fit: Cons
         (problem.lhs, tiles.block_m, problem.m, use.warps_n),
         (problem.rhs, tiles.block_n, problem.n, rhs_readers),
     ):
+        block = held_rows(block, size)
         elements, loaded = block * block_k, operand.bits / 8
         instructions = instructions + _load_instructions(operand, elements, fit)
         l2 = l2 + _l2_clocks(operand, block, size, block_k, fit)
@@ -175,6 +177,7 @@ def _sweep_trip(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> _Wor
         (problem.lhs, tiles.block_m, problem.m),
         (problem.rhs, tiles.block_n, problem.n),
     ):
+        block = held_rows(block, size)
         elements = block * tiles.block_k
         instructions += _map_instructions(operand.sweep_instructions, elements, tiles, gpu)
         instructions += operand.sweeps * _load_instructions(operand, elements, fit)

@@ -85,7 +85,8 @@ def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
 
     buffers = np.maximum(1, np.where(grouped, tiles.num_stages, tiles.num_stages - 1))
     shared_bytes = 0
-    for operand, rows in ((lhs, block_m), (rhs, block_n)):
+    sides = (lhs, held_rows(block_m, problem.m)), (rhs, held_rows(block_n, problem.n))
+    for operand, rows in sides:
         loaded = buffers * operand.bits / 8
         # What a prologue computes is written back to shared memory, in the dot's type.
         if operand.instructions:
@@ -99,12 +100,17 @@ def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
     fragments = (block_m / warps_m + block_n / warps_n) * dot_bytes / 4 / arch.warp_size
     held_k = np.minimum(block_k, 64 / dot_bytes) if arch.async_copy else block_k
     registers = registers + np.where(grouped, 0, fragments * held_k)
-    for operand, rows in ((lhs, block_m), (rhs, block_n)):
+    for operand, rows in sides:
         elements = rows * block_k / threads
         registers = registers + elements * _registers_per_element(operand, problem, gpu)
     limit = np.minimum(arch.thread_registers, arch.core_registers / threads)
     resident = resident_programs(gpu, np.minimum(registers, limit), shared_bytes, warps)
     return Footprint(grouped, warps_m, warps_n, buffers, shared_bytes, registers, limit, resident)
+
+
+def held_rows(block: Array, size: Array) -> Array:
+    """The rows of an operand that a program loads. A lone row is not padded until the dot."""
+    return np.where(size == 1, 1, block)
 
 
 def has_matrix_instruction(problem: Matmul, gpu: Gpu) -> bool:

@@ -29,7 +29,7 @@ class Operand:
     """The widest load that its strides and offset allow. A slice may allow only one element."""
     instructions: float = 0
     """For each element, inside the K loop."""
-    sweeps: int = 0
+    sweeps: float = 0
     """How many loops over K come before the dot's, to reduce this operand's rows."""
     sweep_instructions: float = 0
     """For each element, in those loops together."""
@@ -49,14 +49,14 @@ class Matmul:
     batch: int = 1
     dots: int = 1
     k_group: int = 0
-    """The length of the groups along K that a K tile must not span, or 0."""
-    whole_groups: bool = False
-    """Whether a K tile must hold a whole group, because a prologue reduces over it."""
+    """The length of the groups along K that have a scale or a reduction of their own, or 0."""
     group_instructions: float = 0
     """For each element of the product, to scale one group's sum and add it to the rest."""
     epilogue_instructions: float = 1
     output_bytes: float = 2
     """Read and written by the epilogue, for each element of the product."""
+    column_sweeps: int = 0
+    """How often each program goes through all of N, as it must to reduce rows of the product."""
     splittable: bool = True
     """Whether K may be divided among programs."""
 
@@ -77,18 +77,42 @@ class Matmul:
 
 @dataclass(frozen=True)
 class Rowwise:
-    """A kernel with no dot: maps, and reductions along the columns of each row."""
+    """A kernel with no dot. Programs divide rows and columns, and each loops over the depth.
+
+    A tile's `block_m`, `block_n` and `block_k` are its lanes along these three.
+    """
 
     rows: int
     columns: int
-    bytes: float
+    depth: int
+    contiguous_bytes: tuple[float, float, float]
+    """What it reads and writes, by which of the three axes memory is contiguous along."""
+    element_bytes: float
+    """Of the narrowest large buffer, which sets how many elements fill a vector."""
     instructions: float
-    """For each element."""
+    """For each row and column."""
+    depth_instructions: float = 0
+    """For each element that the loops over the depth visit, in all of them together."""
     sweeps: int = 0
-    """How many reductions must finish, one after another. With none, columns divide freely."""
-    element_bits: float = 16
-    """Of the narrowest buffer, which sets how many elements fill a vector."""
+    """How many loops over the depth run, one after another."""
+    depth_in_columns: bool = True
+    """Whether each column has a depth of its own. If not, a row's tiles repeat the loops."""
+    inputs: int = 1
+    """How many large tensors it holds at once."""
 
+    @property
+    def bytes(self) -> float:
+        return sum(self.contiguous_bytes)
+
+    @property
+    def operations(self) -> int:
+        visited = self.depth * (self.columns if self.depth_in_columns else 1)
+        return round(
+            self.rows * (self.columns * self.instructions + visited * self.depth_instructions)
+        )
+
+
+Problem = Matmul | Rowwise
 
 _KIND_BITS = {"float64": 64, "float32": 32, "tf32": 32, "float16": 16, "int8": 8, "float8": 8}
 _TYPES: dict[str, tuple[int, str]] = {

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
 
+from opt_fuse.targets import rowwise
 from opt_fuse.targets.correction import corrected
-from opt_fuse.targets.cost_model import estimate
+from opt_fuse.targets.cost_model import Estimate, estimate
 from opt_fuse.targets.footprint import Array, Tiles
 from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named
-from opt_fuse.targets.problems import Matmul, plain_matmul
+from opt_fuse.targets.problems import Matmul, Problem, Rowwise, plain_matmul
 from opt_fuse.targets.search_space import search_space, variations
 from opt_fuse.targets.tiles import ImpossibleTile, Tile
 
@@ -48,7 +50,30 @@ def rank_tiles(
     return [given[position] for position in order(problem, Tiles.of(given), gpu)]
 
 
-def ranked_space(problem: Matmul, gpu: Gpu) -> Tiles:
+@functools.lru_cache(maxsize=256)
+def best_tile(problem: Problem, gpu: Gpu, may_split: bool = True) -> tuple[Tile, float]:
+    """The first pick, and its predicted microseconds."""
+    ranked = ranked_space(problem, gpu)
+    tile = next(tile for tile in ranked if may_split or tile.split_k == 1)
+    return tile, microseconds(problem, tile, gpu)
+
+
+def microseconds(problem: Problem, tile: Tile, gpu: Gpu) -> float:
+    """The predicted time of a problem with one tile, launch included."""
+    return float(predict(problem, Tiles.of([tile]), gpu).microseconds[0])
+
+
+def predict(problem: Problem, tiles: Tiles, gpu: Gpu) -> Estimate:
+    if isinstance(problem, Rowwise):
+        return rowwise.estimate(problem, tiles, gpu)
+    return estimate(problem, tiles, gpu)
+
+
+def ranked_space(problem: Problem, gpu: Gpu) -> Tiles:
+    if isinstance(problem, Rowwise):
+        space = rowwise.search_space(problem, gpu)
+        times = rowwise.estimate(problem, space, gpu).microseconds
+        return space.where(np.argsort(np.round(times, 6), kind="stable"))
     space = search_space(problem, gpu)
     return space.where(order(problem, space, gpu))
 

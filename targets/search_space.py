@@ -39,12 +39,10 @@ def min_block_k(problem: Matmul, gpu: Gpu) -> int:
 
 def block_k_choices(problem: Matmul, gpu: Gpu) -> list[int]:
     smallest = min_block_k(problem, gpu)
-    if group := problem.k_group:
-        # A tile that spanned two groups would give both one scale.
-        if problem.whole_groups:
-            return [max(covering(group), smallest)]
-        return powers(smallest, min(covering(group), MAX_K_TILE_BYTES * 8 // problem.dot_bits))
     largest = min(covering(problem.k), MAX_K_TILE_BYTES * 8 / problem.dot_bits)
+    if problem.k_group:
+        # A longer tile would span two scales, and a shorter one breaks the pipeline at each group.
+        return powers(max(smallest, min(covering(problem.k_group), largest)), 0)
     return powers(max(smallest, min(largest / 8, 256 / problem.dot_bits)), largest)
 
 
@@ -52,7 +50,7 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     """Every combination of block sizes, warps, stages and split that may win. Never empty."""
     arch = gpu.arch
     # A prologue's work grows with the tile's rows, so there it pays not to pad them.
-    fewest_rows = arch.min_block_m if problem.lhs.instructions else 16
+    fewest_rows = arch.min_block_m if problem.lhs.instructions and problem.m > 1 else 16
     all_rows = max(fewest_rows, min(covering(problem.m), MAX_BLOCK))
     all_columns = max(16, min(covering(problem.n), MAX_BLOCK))
     axes = (
@@ -98,7 +96,7 @@ def pressure(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
 
 def _largest_split(problem: Matmul, gpu: Gpu) -> int:
     # Each part would repeat a whole sweep, and a large product has tiles enough.
-    repeats = problem.lhs.sweeps or problem.rhs.sweeps
+    repeats = problem.lhs.sweeps or problem.rhs.sweeps or problem.column_sweeps
     is_large = problem.batch * problem.m * problem.n >= gpu.cores * 128 * 128
     return 1 if repeats or is_large or not problem.splittable else MAX_SPLIT
 
@@ -136,11 +134,10 @@ def check_tile(tile: Tile, problem: Matmul, gpu: Gpu) -> None:
 
     arch = gpu.arch
     choices = block_k_choices(problem, gpu)
-    if tile.block_k < min_block_k(problem, gpu) or (
-        problem.k_group and tile.block_k not in choices
-    ):
+    spans_groups = problem.k_group and tile.block_k > choices[-1]
+    if spans_groups or tile.block_k < min(min_block_k(problem, gpu), 256 // problem.dot_bits):
         fault = (
-            f"the scale groups are {problem.k_group} long" if problem.k_group else "K is too short"
+            f"the scale groups are {problem.k_group} long" if spans_groups else "its K is too short"
         )
         raise refuse(fault, f"block_k may be {_listed(choices)}")
     if tile.num_warps * arch.warp_size > arch.program_threads:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import re
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
@@ -43,8 +43,7 @@ class Tile:
                 raise ImpossibleTile(
                     f"{name} = {value!r} is impossible; it must be {_spell(valid)}"
                 )
-            if type(value) not in (int, bool):
-                object.__setattr__(self, name, operator.index(value))
+            object.__setattr__(self, name, type(valid[0])(value))
 
     def compile_options(self, gpu: Gpu) -> dict[str, int]:
         """Triton's options for this tile: warps, stages, and those of the rest that are set."""
@@ -67,6 +66,19 @@ class Tile:
                 f"this one has {', '.join(values) or 'nothing'}"
             )
         return Tile(**values)
+
+    @staticmethod
+    def parse(text: str) -> Tile:
+        """A tile from text such as `64x64x128:num_warps=8:split_k=2`: 4 warps and 3 stages unless said."""
+        blocks, *settings = text.split(":")
+        sizes = re.fullmatch(r"(\d+)x(\d+)x(\d+)", blocks)
+        if not sizes or not all(re.fullmatch(r"\w+=\d+", each) for each in settings):
+            raise ImpossibleTile(
+                f"cannot read the tile {text!r}; write it as 64x64x128:num_warps=8"
+            )
+        values = dict(zip(_VALID, map(int, [*sizes.groups(), 4, 3]), strict=False))
+        pairs = (each.split("=") for each in settings)
+        return Tile.from_dict(values | {name: int(value) for name, value in pairs})
 
     def __str__(self) -> str:
         rest = "".join(f", {name}={value}" for name, value in list(self.as_dict().items())[5:])

@@ -93,9 +93,8 @@ def test_split_k_wins_only_where_cores_would_idle():
 @pytest.mark.parametrize("group", [32, 64, 128])
 def test_a_k_tile_never_spans_scale_groups(group):
     problem = replace(plain_matmul(64, 4096, 4096, "int8", "int8", "NT"), k_group=group)
-    assert search_space(problem, H100).block_k.max() == group
-    assert set(search_space(replace(problem, whole_groups=True), H100).block_k) == {group}
-    with pytest.raises(ImpossibleTile, match=f"groups are {group} long; block_k may be 32"):
+    assert set(search_space(problem, H100).block_k) == {group}
+    with pytest.raises(ImpossibleTile, match=f"groups are {group} long; block_k may be {group}"):
         check_tile(Tile(64, 64, 2 * group, 4, 3), problem, H100)
 
 
