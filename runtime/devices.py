@@ -28,39 +28,46 @@ class LaunchSite:
     driver: Any
     index: int
     device: torch.device
+    clears: bool = False
+    """Whether new buffers are zeroed, so that what a program never writes compares equal."""
 
     @functools.cached_property
     def gpu(self) -> Gpu:
         with on_device(self.device):
             target = self.driver.get_current_target()
             arch = f"sm_{target.arch}" if isinstance(target.arch, int) else target.arch
-            present = present_gpu()
+            present = present_gpu() if self.device.type == "cuda" else None
         return present if present is not None and present.arch.name == arch else gpu_named(arch)
 
     def load(self, binary: Any) -> Any:
         """A `CompiledKernel` that is loaded here. Triton's own holds the handle of one device."""
-        loaded = _loaded.get((self, binary.hash))
+        loaded = _loaded.get(key := (self.driver, self.index, binary.hash))
         if loaded is None:
             loaded = copy.copy(binary)
             loaded.module = loaded.function = loaded._run = None
             with on_device(self.device):
                 loaded._init_handles()
-            _loaded[self, binary.hash] = loaded
+            _loaded[key] = loaded
         return loaded
 
     @property
     def allocate(self) -> Callable[[Any, Any, torch.dtype], torch.Tensor]:
         """`torch.empty_strided` by the short cut that Inductor takes, for the current device."""
-        direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{self.device.type}", None)
-        return direct or (
-            lambda shape, strides, dtype: torch.empty_strided(
-                shape, strides, dtype=dtype, device=self.device
-            )
-        )
+
+        def general(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+
+        def cleared(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+            tensor = general(shape, strides, dtype)
+            tensor.untyped_storage().fill_(0)
+            return tensor
+
+        direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{self.device.type}", general)
+        return cleared if self.clears else direct
 
     def is_capturing(self) -> bool:
         """Whether the current stream records a graph, so that nothing may wait for it."""
-        if self.device.type != "cuda" and not self._interface_of_its_own():
+        if not self.has_clock:
             return False
         with on_device(self.device):
             return bool(self.driver.get_device_interface().is_current_stream_capturing())
@@ -68,14 +75,11 @@ class LaunchSite:
     @property
     def has_clock(self) -> bool:
         """Whether launches here can be timed with events."""
-        return self.device.type == "cuda" or self._interface_of_its_own()
-
-    def _interface_of_its_own(self) -> bool:
         interface = getattr(self.driver, "get_device_interface", lambda: torch.cuda)()
-        return interface is not torch.cuda
+        return self.device.type == "cuda" or interface is not torch.cuda
 
 
-_loaded: weakref.WeakValueDictionary[tuple[LaunchSite, str], Any] = weakref.WeakValueDictionary()
+_loaded: weakref.WeakValueDictionary[tuple[Any, int, str], Any] = weakref.WeakValueDictionary()
 
 
 def launch_site(device: torch.device | None = None) -> LaunchSite:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,11 +15,19 @@ from opt_fuse.dialects_ext.host import VIEW_OPS, HostFunction, Launch, Storage, 
 from opt_fuse.dialects_ext.host_ops import data_of
 from opt_fuse.dialects_ext.timeline import timed
 from opt_fuse.runtime.arguments import Parameters, is_tensor, memory_view
-from opt_fuse.runtime.evaluator import Argument, Descriptor, Memory, Pointer, PreparedKernel
+from opt_fuse.runtime.evaluator import (
+    MEMORY_LIMIT,
+    Argument,
+    Descriptor,
+    Memory,
+    MemoryLimit,
+    Pointer,
+    PreparedKernel,
+)
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
-PASSIVE_OPS = (*VIEW_OPS, "arith.constant", "memref.alloc", "func.return")
+PASSIVE_OPS = (*VIEW_OPS, "arith.constant", "memref.alloc", "memref.dealloc", "func.return")
 """The host ops that only name memory or numbers."""
 
 
@@ -29,6 +37,24 @@ def bytes_at(address: int, count: int, owner: object = None) -> Array:
         return np.empty(0, np.uint8)
     interface = {"version": 3, "typestr": "|u1", "shape": (count,), "data": (address, False)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def array_in(data: Array, view: View) -> Array:
+    """A view's elements, given the bytes of its storage."""
+    element = view.format
+    if view.end == view.offset:
+        return np.empty(view.shape, element.numpy)
+    strides = [stride * element.bytes for stride in view.strides]
+    return np.ndarray(view.shape, element.numpy, data, view.offset, strides)
+
+
+def check_size(storages: Iterable[Storage]) -> None:
+    """Refuse at once to make more buffers than the evaluator may, rather than swap or be killed."""
+    if (total := sum(each.bytes for each in storages)) > MEMORY_LIMIT:
+        raise MemoryLimit(
+            f"the program's buffers take {total / 2**30:.1f} GiB, and the evaluator allocates"
+            f" at most {MEMORY_LIMIT >> 30}"
+        )
 
 
 def cannot_run(op: ir.Operation) -> InvalidProgram:
@@ -43,6 +69,8 @@ class HostEvaluator:
         self.host = host
         self.parameters = parameters
         kernels = kernels_of(host.module)
+        allocations = [op.result for op in host.ops if op.name == "memref.alloc"]
+        check_size(memory_view(host, value).storage for value in allocations)
         with host.module.context:
             self.kernels = {
                 name: PreparedKernel(kernels[name])
@@ -70,8 +98,8 @@ class HostEvaluator:
             element = views[0].format.numpy
             buffers.array(views[0])[...] = np.asarray(get_attribute(op, "value")).astype(element)
         elif op.name == "fuse.data":
-            buffers.memory(views[0].storage).data[views[0].offset : views[0].end] = list(
-                data_of(op)
+            buffers.memory(views[0].storage).data[views[0].offset : views[0].end] = np.frombuffer(
+                data_of(op), np.uint8
             )
         elif op.name == "fuse.torch":
             import torch
@@ -123,12 +151,7 @@ class _Buffers:
         )
 
     def array(self, view: View) -> Array:
-        element = view.format
-        if view.end == view.offset:
-            return np.empty(view.shape, element.numpy)
-        strides = [stride * element.bytes for stride in view.strides]
-        data = self.memory(view.storage).data
-        return np.ndarray(view.shape, element.numpy, data, view.offset, strides)
+        return array_in(self.memory(view.storage).data, view)
 
     def tensor(self, view: View) -> Any:
         import torch

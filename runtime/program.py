@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import os
@@ -23,11 +24,13 @@ from opt_fuse.runtime.arguments import ArgumentError, Parameters, is_tensor
 from opt_fuse.targets.gpus import DEFAULT_TARGET, gpu_named, present_gpu
 
 if TYPE_CHECKING:
-    from opt_fuse.runtime.compare import Guarantee
+    from opt_fuse.runtime.compare import Guarantee, Mismatch
     from opt_fuse.runtime.host_evaluator import HostEvaluator
     from opt_fuse.targets.compile import CompiledLaunch
 
 EXECUTORS = ("auto", "triton", "evaluator")
+Outputs = dict[tuple[str, int], Any]
+"""NumPy arrays, by "result" or "argument" and position."""
 
 
 def check_choice(what: str, given: object, choices: Sequence[str]) -> None:
@@ -87,13 +90,30 @@ class Program:
         with self.lock:
             return Parameters(self.host)
 
-    def optimize(self, fusion: str = "auto", target: str | None = None) -> Program:
+    def mismatches(self, expected: Outputs, actual: Outputs) -> list[Mismatch]:
+        """How this program's outputs break their guarantees, given those of its original."""
+        from opt_fuse.runtime.compare import compare
+
+        promises = {(each.kind, each.position): each for each in self.guarantees}
+        found = (compare(expected[key], actual[key], each) for key, each in promises.items())
+        return [mismatch for mismatch in found if mismatch is not None]
+
+    def with_captured(self, tensors: Sequence[Any]) -> Program:
+        """The same program, reading these tensors in place of its `captured`."""
+        twin = object.__new__(Program)
+        vars(twin).update(vars(self), captured=tuple(tensors))
+        return twin
+
+    def optimize(
+        self, fusion: str = "auto", target: str | None = None, inline_asm: bool = True
+    ) -> Program:
         """A new program from the default pipeline. `fusion` is "auto", "always" or "never"."""
         check_choice("fusion", fusion, list(Policy))
         gpu_named(target or self.target)
         with self.lock:
             module = clone_module(self.module)
-        report = run_pipeline(module, default_pipeline(fusion), target or self.target)
+        passes = default_pipeline(fusion, inline_asm=inline_asm)
+        report = run_pipeline(module, passes, target or self.target)
         return Program(module, report.remarks, self.captured)
 
     def compile(self, target: str | None = None) -> list[CompiledLaunch]:
@@ -153,12 +173,15 @@ class Program:
 
         return HostEvaluator(self.host, self.parameters)
 
-    def launcher(self, device: Any) -> Callable[..., list[Any]]:
-        """`run_flat` through Triton on one torch device, compiled and loaded, with no checks."""
+    def launcher(self, device: Any, clears: bool = False) -> Callable[..., list[Any]]:
+        """`run_flat` through Triton on one torch device, compiled and loaded, with no checks.
+
+        With `clears` it zeroes each buffer first, as the evaluator does.
+        """
         from opt_fuse.runtime.devices import launch_site
         from opt_fuse.runtime.launcher import build_launcher
 
-        site = launch_site(device)
+        site = dataclasses.replace(launch_site(device), clears=clears)
         with self.lock:
             if site not in self._launchers:
                 self._launchers[site] = build_launcher(self.host, self.parameters, site)

@@ -7,9 +7,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
+try:
+    import torch
+except ImportError as error:
+    raise ImportError("capturing needs PyTorch: install opt-fuse with its [torch] extra") from error
 
 from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.versions import require_supported
 from opt_fuse.frontends.capture.launches import INTERCEPTION
 from opt_fuse.frontends.capture.lowering import lower
 from opt_fuse.frontends.capture.pretend import pretend_gpu
@@ -28,10 +32,11 @@ def capture_module(
     target: str | None,
 ) -> tuple[ir.Module, list[torch.Tensor]]:
     """The module for one call, and the tensors that the function used without being given them."""
+    require_supported("triton")
     device = device_of(leaves((args, kwargs), torch.Tensor))
     gpu = choose_gpu(target, device)
-    recorder = Recorder(gpu, device)
     with torch.no_grad(), device_for(gpu, device):
+        recorder = Recorder(gpu, device)
         recorder.record(function, args, kwargs)
     trace = recorder.trace
     if not trace.saw_launch:
@@ -43,7 +48,7 @@ def capture_module(
             " because a capture runs nothing. Call the function once before capturing it.",
             stacklevel=3,
         )
-    return module, [buffer.whole.tensor() for buffer in trace.inputs[trace.argument_count :]]
+    return module, recorder.input_tensors[trace.argument_count :]
 
 
 def capture_target() -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -16,9 +17,10 @@ from triton import knobs
 from triton._C import libtriton
 from triton.compiler.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction, TensorWrapper, create_function_from_signature
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from opt_fuse.dialects_ext.shim import from_triton
+from opt_fuse.frontends.capture.addresses import pointed_tensor
 from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
 from opt_fuse.frontends.capture.trace import DescriptorArgument
 from opt_fuse.targets.gpus import Gpu
@@ -128,7 +130,8 @@ def _make_ttir(source: Any, options: Any, gpu: Gpu) -> str:
     module = source.make_ir(backend.target, options, codegen, backend.get_module_map(), context)
     stages: dict[str, Callable[..., Any]] = {}
     backend.add_stages(stages, options, source.language)
-    return str(stages["ttir"](module, {}))
+    # `legalize_triton` wraps the stage, and a capture holds the kernel as its author wrote it.
+    return str(inspect.unwrap(stages["ttir"])(module, {}))
 
 
 def _flatten(types: Any, values: Any, gpu: Gpu) -> Iterator[Any]:
@@ -138,7 +141,7 @@ def _flatten(types: Any, values: Any, gpu: Gpu) -> Iterator[Any]:
         elif type_.startswith("tensordesc"):
             yield from _descriptor_arguments(value, gpu)
         elif type_ != "constexpr":
-            yield value.base if isinstance(value, TensorWrapper) else value
+            yield pointed_tensor(value)
 
 
 def _descriptor_arguments(descriptor: Any, gpu: Gpu) -> Iterator[Any]:

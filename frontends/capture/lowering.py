@@ -74,7 +74,7 @@ class _HostBuilder:
                     self.where = step.where
                     self.add(step)
             self.where = None
-            returned = list(dict.fromkeys(nesting.leaves(self.trace.result, Ref)))
+            returned = self.trace.returned
             results = [self.value(ref) for ref in returned]
             create("func.return", results)
         signature = ir.FunctionType.get(types, [value.type for value in results])
@@ -195,11 +195,7 @@ class _HostBuilder:
 
 
 def _input_attributes(trace: Trace) -> list[dict[str, Any]]:
-    # A meta storage has no address, so each gets a far-off one of its own.
-    starts = [
-        (buffer.storage.data_ptr() or buffer.storage._cdata << 48) + buffer.whole.offset
-        for buffer in trace.inputs
-    ]
+    starts = [buffer.whole.address for buffer in trace.inputs]
     sizes = [buffer.whole.bytes for buffer in trace.inputs]
     attributes: list[dict[str, Any]] = [{} for _ in trace.inputs]
     for number, group in enumerate(overlapping(starts, sizes)):

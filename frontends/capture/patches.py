@@ -20,7 +20,8 @@ class ThreadPatches(Generic[State]):
         self._targets = targets
         self._local = threading.local()
         self._lock = threading.Lock()
-        self._users = 0
+        self.users = 0
+        """How many contexts, in all threads, have the replacements applied."""
         self._originals: dict[tuple[Any, str], Any] = {}
 
     @property
@@ -34,14 +35,14 @@ class ThreadPatches(Generic[State]):
                 if (owner, name) not in self._originals:
                     self._originals[owner, name] = original = vars(owner)[name]
                     setattr(owner, name, self._wrap(original, replacement))
-            self._users += 1
+            self.users += 1
         try:
             with self.using(state):
                 yield
         finally:
             with self._lock:
-                self._users -= 1
-                while self._originals and not self._users:
+                self.users -= 1
+                while self._originals and not self.users:
                     (owner, name), original = self._originals.popitem()
                     setattr(owner, name, original)
 

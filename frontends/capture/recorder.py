@@ -11,13 +11,21 @@ import gc
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from triton.runtime.jit import TensorWrapper
 
 from opt_fuse.dialects_ext.formats import FORMATS
 from opt_fuse.frontends.capture import operators
+from opt_fuse.frontends.capture.addresses import (
+    Address,
+    is_only_tested,
+    is_pointer_wrapper,
+    pointed_tensor,
+)
 from opt_fuse.frontends.capture.launches import describe_launch, intercept_launches, untraced
 from opt_fuse.frontends.capture.pretend import PRETENCE, pretend_again
 from opt_fuse.frontends.capture.trace import (
@@ -30,6 +38,7 @@ from opt_fuse.frontends.capture.trace import (
     Step,
     TorchStep,
     Trace,
+    identity,
     is_machinery,
     user_line,
 )
@@ -38,7 +47,6 @@ from opt_fuse.targets.gpus import Gpu
 
 _DTYPES = {getattr(torch, row.torch_name, None) for row in FORMATS.values()}
 _READS_VALUES = frozenset(("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"))
-_TAKES_ADDRESS = frozenset(("data_ptr", "untyped_storage", "storage", "storage_offset"))
 _LITERALS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
 
 
@@ -50,14 +58,23 @@ class Launcher:
     """Takes the kernel, its arguments and keywords, and the grid."""
     tunes: bool
     """Whether it is a device on which autotuners can time their configs."""
+    is_strict: bool = False
+    """Whether to raise at an obstacle all the same."""
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """Whether a value is a tensor with memory of its own, as opposed to a wrapper of others."""
+    """Whether a value is a strided tensor with memory of its own, not a wrapper of others."""
     return (
         isinstance(value, torch.Tensor)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and torch._C._has_storage(value)
+        and not (value.is_nested or value.is_neg())
     )
+
+
+def tensor_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors in a call's arguments, lists and dicts included, in the order of a program's."""
+    return [each for each in leaves((args, kwargs), torch.Tensor) if is_plain_tensor(each)]
 
 
 class Recorder:
@@ -71,10 +88,11 @@ class Recorder:
         """Why the call cannot be replayed. Recording stops there."""
         self.is_live = False
         """Whether the steps so far have run, and further ones run as they are recorded."""
-        self.inspected: set[int] = set()
-        """The `id` of each tensor that the function used or asked about."""
         self.live_result: Any = None
-        """What the function returned, if the steps have run."""
+        """What the function returned, if there was an obstacle."""
+        self._tracks_gradients = torch.is_grad_enabled()
+        self.input_tensors: list[torch.Tensor] = []
+        """The tensor behind each of the trace's inputs."""
         self._launcher = launcher
         self._postponed: list[Callable[[], object]] = []
         self._allocations: dict[int, Buffer] = {}
@@ -85,20 +103,22 @@ class Recorder:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         """Call `function`, and leave what it returned in `trace.result`."""
-        for tensor in filter(is_plain_tensor, leaves((args, kwargs), torch.Tensor)):
+        arguments = tensor_arguments(args, kwargs)
+        for tensor in arguments:
             self._arguments.setdefault(id(tensor), self._add_input(tensor))
         self.trace.argument_count = len(self.trace.inputs)
+        self.refs(arguments)
         try:
             with intercept_launches(self), _Operators(self), _Methods(self):
                 result = function(*args, **kwargs)
-        except Exception:
-            if self._launcher is not None:
+        except BaseException:
+            if self._launcher is not None and self.obstacle is None:
                 self.go_live()  # The caller may rely on what was done before the error.
             raise
-        if self._launcher is None and self.obstacle is not None:
-            raise self.obstacle
+        if self.obstacle is not None:
+            self.unsupported("")  # Raises again if the function swallowed the error.
         self.trace.result = self.refs(result) if self.obstacle is None else None
-        self.live_result = result if self.is_live else None
+        self.live_result = None if self.obstacle is None else result
 
     def escaped(self) -> Buffer | None:
         """A buffer that the function allocated and kept, as a cache of packed weights would."""
@@ -122,7 +142,7 @@ class Recorder:
     def unsupported(self, what: str) -> None:
         """Give up on replaying: raise, or from here on just run the function."""
         self.obstacle = self.obstacle or CaptureError(what, user_line())
-        if self._launcher is None:
+        if self._launcher is None or self._launcher.is_strict:
             raise self.obstacle
         self.go_live()
 
@@ -139,7 +159,7 @@ class Recorder:
             try:
                 grid = self._record_launch(kernel, args, kwargs, grid)
             except Exception as error:
-                if launcher is None:
+                if launcher is None or self.obstacle is not None:
                     raise
                 self.unsupported(f"{kernel.__name__} could not be captured: {error}")
         if launcher is not None and self.is_live:
@@ -243,14 +263,15 @@ class Recorder:
             self.unsupported(f"{operator.name()} changes the layout of a tensor in place")
         result = operator(*args, **kwargs)
         for view in leaves(result, torch.Tensor) if is_input else ():
-            self._input_views[_identity(view)] = source.buffer
+            self._input_views[identity(view)] = source.buffer
         return result
 
     def _add_input(self, tensor: torch.Tensor) -> Buffer:
         buffer = Buffer(tensor.untyped_storage(), user_line())
         buffer.whole = Ref.of(buffer, tensor)
         self.trace.inputs.append(buffer)
-        self._input_views.setdefault(_identity(tensor), buffer)
+        self.input_tensors.append(tensor)
+        self._input_views.setdefault(identity(tensor), buffer)
         return buffer
 
     def _is_here(self, device: torch.device) -> bool:
@@ -264,12 +285,16 @@ class Recorder:
             return map_leaves(self._ref, value)
 
     def _ref(self, tensor: Any) -> Any:
+        if (pointed := pointed_tensor(tensor)) is not tensor:
+            return _Reinterpreted(self._ref(pointed), tensor.dtype)
         if not isinstance(tensor, torch.Tensor):
             return tensor
-        self.inspected.add(id(tensor))
-        if not is_plain_tensor(tensor) or tensor.layout != torch.strided or tensor.is_neg():
+        self.trace.inspected.add(id(tensor))
+        if not is_plain_tensor(tensor):
             self.unsupported("it uses a tensor that is not a plain strided one")
             return tensor
+        if tensor.requires_grad and self._tracks_gradients:
+            self.unsupported("an input needs gradients; call it under torch.no_grad()")
         if tensor.dtype not in _DTYPES:
             self.unsupported(f"it uses a tensor of {tensor.dtype}")
         if not self._is_here(tensor.device):
@@ -277,20 +302,29 @@ class Recorder:
         buffer = (
             self._allocations.get(tensor.untyped_storage()._cdata)
             or self._arguments.get(id(tensor))
-            or self._input_views.get(_identity(tensor))
+            or self._input_views.get(identity(tensor))
             or self._add_input(tensor)
         )
         return Ref.of(buffer, tensor)
 
 
+@dataclass(frozen=True)
+class _Reinterpreted:
+    """What `triton.reinterpret` gives, without the tensor."""
+
+    base: Ref
+    dtype: Any
+
+
 def tensors(value: Any) -> Any:
     """The inverse of `Recorder.refs`."""
-    return map_leaves(lambda each: each.tensor() if isinstance(each, Ref) else each, value, Ref)
 
+    def tensor(each: Any) -> Any:
+        if isinstance(each, _Reinterpreted):
+            return TensorWrapper(each.base.tensor(), each.dtype)
+        return each.tensor() if isinstance(each, Ref) else each
 
-def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    storage = tensor.untyped_storage()._cdata
-    return storage, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
+    return map_leaves(tensor, value, (Ref, _Reinterpreted))
 
 
 def _simplified(step: TorchStep) -> Step:
@@ -343,12 +377,28 @@ class _Methods(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        self.recorder.inspected.update(map(id, args))
+        self.recorder.trace.inspected.update(map(id, args))
+        is_users = not is_machinery(sys._getframe(1).f_code.co_filename)
         if name in _READS_VALUES:
             self.recorder.unsupported(f"it reads a tensor's values, with {name}()")
-        elif name in _TAKES_ADDRESS and not is_machinery(sys._getframe(1).f_code.co_filename):
-            self.recorder.unsupported(f"it takes a tensor's address, with {name}()")
+        elif name == "storage_offset" or (name == "as_strided" and len(args) + len(kwargs) > 3):
+            self.recorder.trace.depends_on_offsets = True
+        elif name == "storage" or (name in ("data_ptr", "untyped_storage") and is_users):
+            return self._address(func, args[0], sys._getframe(1))
         elif func in _LITERALS and self.recorder.device.type == "meta":
             # A literal made on the meta device has already lost its values when it is dispatched.
             return func(*args, **kwargs | {"device": "cpu"}).to("meta")
         return func(*args, **kwargs)
+
+    def _address(self, method: Any, tensor: torch.Tensor, caller: FrameType) -> Any:
+        def misused() -> None:
+            self.recorder.unsupported(f"it takes a tensor's address, with {method.__name__}()")
+
+        if is_pointer_wrapper(caller.f_locals.get("self")):
+            return method(tensor)
+        if method.__name__ != "data_ptr" or not is_only_tested(caller):
+            misused()
+            return method(tensor)
+        address = Address(Ref.of(Buffer(tensor.untyped_storage()), tensor).address)
+        address.misused = misused
+        return address

@@ -62,10 +62,25 @@ class Ref:
     def bytes(self) -> int:
         return span(self.shape, self.strides) * self.dtype.itemsize
 
-    def tensor(self, storage: torch.UntypedStorage | None = None) -> torch.Tensor:
-        storage = self.buffer.storage if storage is None else storage
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return self.buffer.storage._cdata, self.offset, self.dtype, self.shape, self.strides
+
+    @property
+    def address(self) -> int:
+        """A meta storage has none, so each gets a far-off one of its own."""
+        storage = self.buffer.storage
+        return int(storage.data_ptr() or storage._cdata << 48) + self.offset
+
+    def tensor(self) -> torch.Tensor:
+        storage = self.buffer.storage
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
         return empty.set_(storage, self.offset // self.dtype.itemsize, self.shape, self.strides)
+
+
+def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that are the same elements of one storage."""
+    return Ref.of(Buffer(tensor.untyped_storage()), tensor).identity
 
 
 @dataclass(frozen=True)
@@ -126,6 +141,15 @@ class Trace:
     result: Any = None
     """What the function returned, with a `Ref` for each tensor."""
     saw_launch: bool = False
+    inspected: set[int] = field(default_factory=set)
+    """The `id` of each tensor that the function used or asked about."""
+    depends_on_offsets: bool = False
+    """Whether it matters where in their storages the inputs start."""
+
+    @property
+    def returned(self) -> list[Ref]:
+        """The different tensors in the result."""
+        return list(dict.fromkeys(leaves(self.result, Ref)))
 
     def fills_later(self, buffer: Buffer) -> bool:
         """Whether some step, which has not run, may be what gives a buffer its contents."""

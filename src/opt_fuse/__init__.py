@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from opt_fuse.frontends.capture import CaptureError as CaptureError
     from opt_fuse.runtime.arguments import ArgumentError as ArgumentError
     from opt_fuse.runtime.compile_hook import legalize_triton as legalize_triton
+    from opt_fuse.runtime.decorator import FallbackWarning as FallbackWarning
+    from opt_fuse.runtime.decorator import fuse as fuse
     from opt_fuse.runtime.eager import evaluate_launches as evaluate_launches
     from opt_fuse.runtime.program import Program as Program
     from opt_fuse.runtime.program import capture as capture
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 _MODULE_OF = {
     "ArgumentError": "runtime.arguments",
     "CaptureError": "frontends.capture",
+    "FallbackWarning": "runtime.decorator",
     "InvalidProgram": "dialects_ext.errors",
     "OptFuseError": "dialects_ext.errors",
     "Program": "runtime.program",
@@ -29,6 +32,7 @@ _MODULE_OF = {
     "capture": "runtime.program",
     "evaluate_launches": "runtime.eager",
     "legalize_triton": "runtime.compile_hook",
+    "fuse": "runtime.decorator",
     "load": "runtime.program",
     "parse": "runtime.program",
     "rank_tiles": "targets.ranking",

@@ -46,7 +46,8 @@ class _Current(threading.local):
 class StandIn:
     """A context in which Triton's active driver is a stand-in for `target`.
 
-    With `evaluate=False` launches are only counted, at the speed of C. `extent_of` maps an address
+    With `evaluate=False` launches are only counted, at the speed of C, and with
+    `evaluate="record"` they are checked and listed but not run. `extent_of` maps an address
     to the start and size of its buffer, for memory that is not a torch tensor's. `cost` maps a
     `Launched` to the milliseconds that it adds to the clock that events read.
     """
@@ -109,16 +110,19 @@ class StandIn:
             current.device, current.stream = outer
             self.library.stand_in_set_device(current.device)
 
+    # What Triton and opt-fuse otherwise ask of `torch.cuda`.
+
+    def CUDAGraph(self):  # noqa: N802
+        return _Graph()
+
     @contextlib.contextmanager
-    def capturing(self):
-        """Record launches as a graph does, without running them. Call each item to replay it."""
-        self._current.graph = graph = []
+    def graph(self, graph):
+        """Record launches in `graph` without running them."""
+        self._current.graph = graph
         try:
             yield graph
         finally:
             self._current.graph = None
-
-    # What Triton and opt-fuse otherwise ask of `torch.cuda`.
 
     def is_current_stream_capturing(self):
         return self._current.graph is not None
@@ -181,13 +185,23 @@ class StandIn:
         kernel.check(launch, current.device)
         launched = Launched(kernel.metadata.name, tuple(launch.grid), launch.stream, current.device)
         self.launches.append(launched)
-        self.clock += self.cost(launched)
-        evaluate = kernel.read(launch, self.extent_of)
-        if current.graph is None:
+        evaluate = kernel.read(launch, self.extent_of) if self.evaluate is True else lambda: None
+
+        def run():
+            self.clock += self.cost(launched)
             evaluate()
+
+        if current.graph is None:
+            run()
         else:
-            current.graph.append(evaluate)
+            current.graph.append(run)
         return 0
+
+
+class _Graph(list):
+    def replay(self):
+        for run in self:
+            run()
 
 
 class _Event:

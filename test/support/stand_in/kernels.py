@@ -38,12 +38,12 @@ def compiled_kernel_at(image):
 
 
 def torch_extent(address):
-    """The start and size of the live torch storage that holds an address."""
+    """The start, size and owner of the live torch storage that holds an address."""
     for tensor in live_objects(torch.Tensor):
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor):
             storage = tensor.untyped_storage()
             if tensor.is_cpu and 0 <= address - storage.data_ptr() < storage.nbytes():
-                return storage.data_ptr(), storage.nbytes()
+                return storage.data_ptr(), storage.nbytes(), storage
     raise LookupError(f"{address:#x} is in no tensor that is still alive")
 
 
@@ -75,8 +75,8 @@ class LoadedKernel:
         def pointer(address):
             if not address:
                 return Pointer(Memory(np.empty(0, np.uint8)))
-            start, size = extent_of(address)
-            memory = memories.setdefault(start, Memory(bytes_at(start, size)))
+            start, *extent = extent_of(address)  # A graph keeps the owner, as its pool would.
+            memory = memories.setdefault(start, Memory(bytes_at(start, *extent)))
             return Pointer(memory, address - start)
 
         slots = launch.parameters

@@ -1,0 +1,260 @@
+"""A fused function inside `torch.compile`: one opaque operator that calls it.
+
+Dynamo imports this module when it first meets a fused function, and traces `call_in_graph`. The
+operator is told every tensor that the call reads or writes, those of closures and modules too, so
+that the graph orders its own work around it.
+"""
+
+# mypy: disable-error-code="untyped-decorator"
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental import symbolic_shapes
+from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from opt_fuse.frontends.capture.trace import CaptureError, Ref
+from opt_fuse.frontends.nesting import leaves
+from opt_fuse.runtime.decorator.shapes import shapes_only
+from opt_fuse.runtime.decorator.surroundings import Mentions, Path
+from opt_fuse.runtime.decorator.tracing import Call, FirstCall
+
+if TYPE_CHECKING:
+    from opt_fuse.runtime.decorator import Fused
+
+_CONSTANT, _TENSOR, _NUMBER, _STATE, _FRESH = range(5)
+
+
+@dataclass
+class _Site:
+    """One call of a fused function in one graph."""
+
+    fused: Fused
+    constants: list[Any] = field(default_factory=list)
+    kinds: tuple[int, ...] = ()
+    """For each leaf of the arguments: a constant, a tensor or a number."""
+    structure: Any = None
+    plan: _Plan | None = None
+    """None where Dynamo must trace the original function instead."""
+    is_examined: bool = False
+
+    def arguments(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
+        sources = {_CONSTANT: iter(self.constants), _TENSOR: iter(tensors), _NUMBER: iter(numbers)}
+        return _pytree.tree_unflatten([next(sources[kind]) for kind in self.kinds], self.structure)
+
+
+@dataclass
+class _Plan:
+    name: str
+    """Tells programs apart in the keys of torch's caches, which outlive the process."""
+    state: list[Path]
+    """Where the tensors lie that the function finds by itself. They follow the arguments'."""
+    written: list[int]
+    results: list[tuple[int, Any]]
+    """For each leaf of the result: a constant, an input's position, or a fresh tensor's."""
+    structure: Any
+    layouts: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
+
+
+class _Sites:
+    """Has an attribute for each site. Dynamo would read a dict only once, before it is filled."""
+
+
+_sites = _Sites()
+_numbers = itertools.count()
+
+
+def call_in_graph(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    flat, structure = _pytree.tree_flatten((args, kwargs))
+    key = _open_site(fused)
+    tensors, numbers, kinds = [], [], []
+    for leaf in flat:
+        if isinstance(leaf, torch.Tensor):
+            tensors.append(leaf)
+            kinds.append(_TENSOR)
+        elif isinstance(leaf, int) and not isinstance(leaf, bool):
+            numbers.append(leaf)
+            kinds.append(_NUMBER)
+        else:
+            _add_constant(key, leaf)
+            kinds.append(_CONSTANT)
+    _set_structure(key, tuple(kinds), _pytree.tree_unflatten([0] * len(flat), structure))
+    _examine(key, tensors, numbers)
+    plan = getattr(_sites, key).plan
+    if plan is None:
+        return fused.__wrapped__(*args, **kwargs)
+    inputs = tensors + [_follow(path, fused, args, kwargs) for path in plan.state]
+    read = [each for position, each in enumerate(inputs) if position not in plan.written]
+    written = [inputs[position] for position in plan.written]
+    if written:
+        fresh = torch.ops.opt_fuse.call_in_place(read, written, numbers, key, plan.name)
+    else:
+        fresh = torch.ops.opt_fuse.call(read, numbers, key, plan.name)
+    results = [
+        fresh[value] if kind == _FRESH else inputs[value] if kind == _TENSOR else value
+        for kind, value in plan.results
+    ]
+    return _pytree.tree_unflatten(results, plan.structure)
+
+
+def _follow(path: Path, fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    value: Any = None
+    in_table = False
+    for how, key in path:
+        if how == "root":
+            value = args if key == "args" else kwargs if key == "kwargs" else fused.__wrapped__
+        elif how == "object":
+            value = key.value
+        elif how == "item":
+            value = getattr(value, key) if in_table else value[key]
+        elif key != "__dict__":
+            value = getattr(value, key)
+        in_table = how == "attribute" and key == "__dict__"
+    return value
+
+
+@torch.compiler.assume_constant_result
+def _open_site(fused: Fused) -> str:
+    key = f"site{next(_numbers)}"
+    setattr(_sites, key, _Site(fused))
+    return key
+
+
+@torch.compiler.assume_constant_result
+def _add_constant(key: str, value: Any) -> None:
+    getattr(_sites, key).constants.append(value)
+
+
+@torch.compiler.assume_constant_result
+def _set_structure(key: str, kinds: tuple[int, ...], example: Any) -> None:
+    site = getattr(_sites, key)
+    site.kinds, site.structure = kinds, _pytree.tree_structure(example)
+
+
+@torch.compiler.allow_in_graph
+def _examine(key: str, tensors: list[Any], numbers: list[Any]) -> None:
+    """Dynamo runs this on its fake tensors as it traces. It adds nothing to the final graph."""
+    site = getattr(_sites, key)
+    if site.is_examined:
+        return
+    site.is_examined = True
+    with unset_fake_temporarily(), _disable_current_modes(), torch._C.DisableTorchFunction():
+        twins = [_zeros_like(each) for each in tensors]
+    with unset_fake_temporarily(), _disable_current_modes():
+        args, kwargs = site.arguments(twins, [_hint(each) for each in numbers])
+        try:
+            site.plan = _plan(site.fused, args, kwargs)
+        except Exception as error:
+            site.fused.fall_back(error)
+
+
+def _hint(size: Any) -> int:
+    return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
+
+
+def _zeros_like(fake: Any) -> torch.Tensor:
+    shape, strides = ([_hint(each) for each in sizes] for sizes in (fake.shape, fake.stride()))
+    twin = torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
+    twin.untyped_storage().fill_(0)
+    return twin.requires_grad_(fake.requires_grad)
+
+
+def _plan(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> _Plan:
+    first = FirstCall(Call(fused.__wrapped__, args, kwargs, fused.options), Mentions())
+    trace, paths, program = first.rehearse()
+    inputs = [buffer.whole for buffer in trace.inputs]
+    flat, structure = _pytree.tree_flatten(trace.result)
+    fresh = [ref for ref in trace.returned if ref not in inputs]
+    buffers = [*trace.inputs, *(ref.buffer for ref in fresh)]
+    if len(set(buffers)) < len(buffers) or any(ref.offset for ref in fresh):
+        raise CaptureError("under torch.compile, its results may not be views")
+    if any(leaves(leaf, Ref) for leaf in flat if not isinstance(leaf, Ref)):
+        raise CaptureError("under torch.compile, its results may not be dataclasses")
+
+    def source(leaf: Any) -> tuple[int, Any]:
+        if not isinstance(leaf, Ref):
+            return _CONSTANT, leaf
+        return (_FRESH, fresh.index(leaf)) if leaf in fresh else (_TENSOR, inputs.index(leaf))
+
+    return _Plan(
+        hashlib.sha256(str(program).encode()).hexdigest()[:16],
+        [
+            tuple((how, int(key) if isinstance(key, int) else key) for how, key in path)
+            for path in paths[trace.argument_count :]
+        ],
+        program.parameters.written,
+        [source(leaf) for leaf in flat],
+        structure,
+        [(ref.shape, ref.strides, ref.dtype) for ref in fresh],
+    )
+
+
+def _unpack(key: str, read: Any, written: Any, numbers: Any) -> Any:
+    site = getattr(_sites, key)
+    plan = site.plan
+    assert plan is not None
+    inputs = list(read)
+    for position, tensor in zip(plan.written, written, strict=True):
+        inputs.insert(position, tensor)
+    return site, plan, inputs, *site.arguments(inputs, numbers)
+
+
+def _fresh_in(result: Any, plan: _Plan) -> list[torch.Tensor]:
+    pairs = zip(plan.results, _pytree.tree_leaves(result), strict=True)
+    return list({value: leaf for (kind, value), leaf in pairs if kind == _FRESH}.values())
+
+
+def _run(read: Any, written: Any, numbers: Any, key: str, name: str) -> list[torch.Tensor]:
+    site, plan, inputs, args, kwargs = _unpack(key, read, written, numbers)
+    # The function finds its state by itself, but the graph may be working on a newer copy.
+    start = len(inputs) - len(plan.state)
+    state = {
+        start + i: _follow(path, site.fused, args, kwargs) for i, path in enumerate(plan.state)
+    }
+    stale = {i: own for i, own in state.items() if own.data_ptr() != inputs[i].data_ptr()}
+    saved = {position: own.clone() for position, own in stale.items()}
+    for position, own in stale.items():
+        own.data.copy_(inputs[position])
+    try:
+        return _fresh_in(site.fused(*args, **kwargs), plan)
+    finally:
+        for position, own in stale.items():
+            if position in plan.written:
+                inputs[position].copy_(own)
+            own.data.copy_(saved[position])
+
+
+def _fake(read: Any, written: Any, numbers: Any, key: str, name: str) -> list[torch.Tensor]:
+    site, plan, inputs, args, kwargs = _unpack(key, read, written, numbers)
+    if symbolic_shapes.has_free_symbols([*inputs, *numbers]):
+        with mock.patch.object(inputs[0].fake_mode, "allow_non_fake_inputs", True):
+            result = shapes_only(site.fused.__wrapped__, args, kwargs, site.fused.options.target)
+        return _fresh_in(result, plan)
+    return [
+        inputs[0].new_empty_strided(shape, strides, dtype=dtype)
+        for shape, strides, dtype in plan.layouts
+    ]
+
+
+def _without_writes(body: Any) -> Any:
+    return lambda read, *rest: body(read, [], *rest)
+
+
+_LIBRARY = torch.library.Library("opt_fuse", "FRAGMENT")
+_REST = "SymInt[] numbers, str site, str name) -> Tensor[]"
+for _name, _schema, _adapt in (
+    ("call", f"(Tensor[] read, {_REST}", _without_writes),
+    ("call_in_place", f"(Tensor[] read, Tensor(a!)[] written, {_REST}", lambda body: body),
+):
+    _LIBRARY.define(_name + _schema, tags=(torch.Tag.needs_exact_strides,))
+    _LIBRARY.impl(_name, _adapt(_run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"opt_fuse::{_name}", _adapt(_fake), lib=_LIBRARY)
