@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.formats import BF16, F32, I8, format_of
+from opt_fuse.dialects_ext.formats import BF16, F32, I8, format_of, shape_of
 from opt_fuse.passes.framework import target_name
 from opt_fuse.passes.lanewise import apply, before, replace, replace_nan, resize
 from opt_fuse.targets.arithmetic import (
@@ -16,6 +18,11 @@ from opt_fuse.targets.arithmetic import (
     arithmetic_of,
 )
 from opt_fuse.targets.gpus import gpu_named
+
+
+def fills_packs(value: ir.Value, assembly: Assembly) -> bool:
+    """Triton pads a thread's lanes to whole packs, but rejects a tensor smaller than one."""
+    return math.prod(shape_of(value.type)) % assembly.lanes == 0
 
 
 def assemble(assembly: Assembly, value: ir.Value) -> ir.Value:

@@ -8,10 +8,10 @@ import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.formats import BF16, F32, F64, I8, I32, I64, Format, format_of, shape_of
+from opt_fuse.dialects_ext.formats import BF16, F32, F64, I32, I64, Format, format_of
 from opt_fuse.passes.analysis.rounding import Quantization, quantization_around, rounds_to_even
 from opt_fuse.passes.framework import KernelPass
-from opt_fuse.passes.inline_assembly import assemble, settle_assembly
+from opt_fuse.passes.inline_assembly import assemble, fills_packs, settle_assembly
 from opt_fuse.passes.lanewise import apply, before, replace, replace_nan, resize
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.targets.arithmetic import (
@@ -53,7 +53,7 @@ def _lower(op: ir.Operation, arithmetic: Arithmetic, report: Report) -> None:
     """A narrow float that is rounded in f32 fits its own format again, with nothing lost."""
     working = _working_format(op.result)
     symbol = arithmetic.rint[working.bits]
-    if get_attribute(op, "symbol") == symbol:
+    if get_attribute(op, "symbol") == symbol or not format_of(op.result.type).is_float:
         return
     report.count("lowered")
     with before(op):
@@ -66,11 +66,14 @@ def _lower(op: ir.Operation, arithmetic: Arithmetic, report: Report) -> None:
 def _quantize(quantization: Quantization, arithmetic: Arithmetic) -> ir.Value:
     result, source = format_of(quantization.last.result.type), quantization.source
     value = resize(source, _working_format(source))
-    saturation = None
-    if result is I8 and format_of(value.type) is F32 and shape_of(value.type):
-        low, high = quantization.low, quantization.high
-        fitting = (ends for ends in arithmetic.round_to_bytes if ends[0] <= low and high <= ends[1])
-        saturation = next(fitting, None)
+    saturations = [
+        (lowest, highest)
+        for (lowest, highest), assembly in arithmetic.round_to_bytes.items()
+        if lowest <= quantization.low <= quantization.high <= highest
+        and (format_of(value.type), result) == (F32, assembly.result)
+        and fills_packs(value, assembly)
+    ]
+    saturation = next(iter(saturations), None)
     value = _clamp(value, quantization, saturation)
     if quantization.through_bf16:
         value = _round_to_bf16(value, arithmetic)

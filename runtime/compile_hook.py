@@ -82,6 +82,8 @@ class Legalization:
             warnings.warn(f"opt-fuse leaves a kernel as it is: {error}", stacklevel=1)
             return triton_module
         self.remarks += report.remarks
+        if not report.counters:
+            return triton_module
         del module.operation.attributes["fuse.target"]
         with tempfile.NamedTemporaryFile("w", suffix=".ttir", encoding="utf-8") as file:
             file.write(shim.to_triton(module.operation.get_asm(enable_debug_info=True)))

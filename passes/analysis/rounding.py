@@ -51,14 +51,15 @@ class Quantization:
 
 def rounds_to_even(op: ir.Operation) -> bool:
     if op.name == "tt.extern_elementwise":
-        return function_name(get_attribute(op, "symbol")) in ("rint", "nearbyint")
+        return function_name(get_attribute(op, "symbol")) in ("rint", "nearbyint", "llrint")
     return bool(op.name == "math.roundeven")
 
 
 def quantization_around(rounding: ir.Operation) -> Quantization | None:
     """None where the rounded value is not just converted to an integer. May raise a refusal."""
     later = _steps_after(rounding)
-    if not any(op.name in _CONVERSIONS for op in later):
+    last = [rounding, *later][-1]
+    if format_of(last.result.type).is_float:
         return None
     if uniform_number(rounding.operands[0]) is not None:
         return None
@@ -77,15 +78,15 @@ def quantization_around(rounding: ir.Operation) -> Quantization | None:
         is_unsigned = op.name == "arith.fptoui"
         low, high, nan = (unsigned(probes) if is_unsigned else probes).astype(np.float64).tolist()
     if max(-low, high) > exact_up_to:
-        raise UNCLAMPED_CONVERSION(f"nothing keeps the value within ±{exact_up_to}", later[-1])
+        raise UNCLAMPED_CONVERSION(f"nothing keeps the value within ±{exact_up_to}", last)
     if not low <= nan <= high:
-        raise UNCLAMPED_CONVERSION("NaN passes the clamp, and becomes a 0 outside it", later[-1])
+        raise UNCLAMPED_CONVERSION("NaN passes the clamp, and becomes a 0 outside it", last)
     if symmetric_limit is not None and not -low == high == symmetric_limit:
-        raise UNCLAMPED_CONVERSION("a symmetric clamp, which may see NaN, is narrowed", later[-1])
+        raise UNCLAMPED_CONVERSION("a symmetric clamp, which may see NaN, is narrowed", last)
     producer = defining_op(source)
     through_bf16 = producer is not None and rounds_to_bf16(producer) and max(-low, high) <= 256
     return Quantization(
-        later[-1],
+        last,
         producer.operands[0] if producer and through_bf16 else source,
         through_bf16,
         int(low),
@@ -97,6 +98,8 @@ def quantization_around(rounding: ir.Operation) -> Quantization | None:
 def _steps_after(rounding: ir.Operation) -> list[ir.Operation]:
     steps: list[ir.Operation] = []
     value, allowed = rounding.result, {*_FLOAT_LIMITS, *_CONVERSIONS, "arith.extf", "arith.truncf"}
+    if not format_of(value.type).is_float:  # `llrint` has converted it already.
+        allowed = {"arith.trunci"}
     while len(next_ops := users(value)) == 1 and (op := next_ops[0]).name in allowed:
         is_limit = op.name in (*_FLOAT_LIMITS, *_INTEGER_LIMITS)
         if is_limit and _limited(op) is None:

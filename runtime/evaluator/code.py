@@ -178,7 +178,7 @@ def _read_type(type_: ir.Type) -> Type:
         element = _read_type(type_.element_type)
         return Type(tuple(type_.shape), element.format, element.is_pointer)
     if isinstance(type_, tt.PointerType):
-        return Type((), format_named(str(type_.pointee_type)).signless, is_pointer=True)
+        return Type((), _read_type(type_.pointee_type).held, is_pointer=True)
     text = str(type_)
     if text.startswith("!tt.tensordesc"):
         # The bindings have no class for this type. Its elements keep their signedness.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from opt_fuse.runtime.evaluator.ptx import Instruction, instruction_named
 from opt_fuse.runtime.evaluator.values import Value, broadcast_together, either_poison
 
 _OPERAND = re.compile(r"\{[^}]*\}|[^,\s]+")
+_WITHOUT_EFFECT = (".reg", "griddepcontrol.", "membar.", "fence.")
+"""Declarations, and orderings that running one step at a time already gives."""
 Registers = dict[str, Array]
 
 
@@ -59,7 +62,7 @@ def _parse(text: str) -> list[_Statement]:
     statements = []
     for line in re.sub(r"//.*|/\*(?s:.*?)\*/", "", text).split(";"):
         line = " ".join(line.lstrip("{} \t\n").split())
-        if not line or line.startswith(".reg"):
+        if not line or line.startswith(_WITHOUT_EFFECT):
             continue
         opcode, _, rest = line.partition(" ")
         instruction, operands = instruction_named(opcode), _OPERAND.findall(rest)
@@ -98,12 +101,10 @@ def _inline_assembly(step: Step) -> Handler:
     def run(batch: Batch, *values: Value) -> list[Value]:
         operands = broadcast_together(values or [Value.of(0, np.int8)], step.type.shape)
         shape, size = operands[0].data.shape, operands[0].data[0].size
-        padding = ((0, 0), (0, -size % lanes))
         registers: Registers = {}
         position = sum(counts)
         for operand, type_ in zip(operands, step.operand_types, strict=False):
-            flat = unsigned(operand.data).reshape(-1, size)
-            packs = (np.pad(flat, padding) if size % lanes else flat).reshape(len(flat), -1, lanes)
+            packs = unsigned(operand.data).reshape(shape[0], -1, lanes)
             for word in _to_registers(packs, type_.held):
                 tied = constraints[position] if position < len(constraints) else ""
                 registers[f"${tied if tied.isdigit() else position}"] = word
@@ -113,19 +114,17 @@ def _inline_assembly(step: Step) -> Handler:
             statement.run(registers)
         # Which lanes share a pack is up to the compiler, so each can depend only on itself.
         poison = either_poison([operand.poison for operand in operands], shape)
-        results, names = [], (f"${i}" for i in range(sum(counts)))
-        for format_, count in zip(formats, counts, strict=True):
-            words = [
-                _output(registers, next(names), shape[0], -(-size // lanes)) for _ in range(count)
-            ]
-            flat = _from_registers(words, format_, lanes).reshape(shape[0], -1)
-            results.append(Value(flat[:, :size].reshape(shape), operands[0].sharing, poison))
-        return results
+        names = [f"${i}" for i in range(sum(counts))]
+        if not all(name in registers for name in names):
+            what = "an output that its inline assembly never writes"
+            poison = batch.launch.poison(np.ones(shape, np.bool_), step, what)
+        outputs = (
+            np.broadcast_to(registers.get(name, 0), (shape[0], size // lanes)) for name in names
+        )
+        results = [
+            _from_registers(list(islice(outputs, count)), format_, lanes).reshape(shape)
+            for format_, count in zip(formats, counts, strict=True)
+        ]
+        return [Value(data, operands[0].sharing, poison) for data in results]
 
     return run
-
-
-def _output(registers: Registers, name: str, rows: int, packs: int) -> Array:
-    if name not in registers:
-        raise Unsupported(f"this inline assembly never writes its output {name}")
-    return np.broadcast_to(registers[name], (rows, packs))

@@ -18,7 +18,7 @@ from opt_fuse.runtime.evaluator.arithmetic import number_as
 from opt_fuse.runtime.evaluator.batch import Batch, LaunchState
 from opt_fuse.runtime.evaluator.code import Code, Type
 from opt_fuse.runtime.evaluator.control_flow import run_region
-from opt_fuse.runtime.evaluator.errors import EvaluationError, MemoryLimit
+from opt_fuse.runtime.evaluator.errors import EvaluationError
 from opt_fuse.runtime.evaluator.memory import Argument, Descriptor, Memory, Pointer
 from opt_fuse.runtime.evaluator.values import Value
 
@@ -27,9 +27,6 @@ MEMORY_LIMIT = 8 << 30
 
 LANES_PER_BATCH = 1 << 20
 """Programs run together until their largest tile has this many lanes in all."""
-
-_BYTES_PER_LANE = 128
-"""An allowance for the tiles that are alive at once."""
 
 
 class PreparedKernel:
@@ -61,8 +58,6 @@ class PreparedKernel:
             arguments = [part for argument in arguments for part in _with_layout(argument)]
         if len(arguments) != len(types):
             raise self._error(f"takes {len(types)} arguments, not {len(arguments)}")
-        if self._code.largest_tile * _BYTES_PER_LANE > max(memory_limit, MEMORY_LIMIT):
-            raise self._error(f"has a tile of {self._code.largest_tile} lanes", MemoryLimit)
         memories = {
             position: (argument.base if isinstance(argument, Descriptor) else argument).memory
             for position, argument in enumerate(arguments)
@@ -113,8 +108,10 @@ class PreparedKernel:
         wanted = self._kernel.regions[0].blocks[0].arguments[position].type
         raise self._error(f"takes {wanted} as argument {position}, not {type(argument).__name__}")
 
-    def _error(self, what: str, kind: type[EvaluationError] = EvaluationError) -> EvaluationError:
-        return kind(f"@{symbol_name(self._kernel)} {what}", source_line(self._kernel.location))
+    def _error(self, what: str) -> EvaluationError:
+        return EvaluationError(
+            f"@{symbol_name(self._kernel)} {what}", source_line(self._kernel.location)
+        )
 
 
 def _pointer(pointer: Pointer) -> Value:

@@ -111,14 +111,29 @@ def _to_pair(direction: str, saturates: str | None, to: str) -> Instruction:
     return lambda upper, lower: narrow(upper) << _FLOATS[to].bits | narrow(lower)
 
 
-@_defines(r"cvt\.rn\.satfinite\.e2m1x2\.f32")
-def _to_nibbles() -> Instruction:
+@_defines(r"cvt\.rn\.satfinite\.e2m1x2\.(f32|f16x2|bf16x2)")
+def _to_nibbles(source: str) -> Instruction:
     def narrow(x: Array) -> Array:
         # NaN becomes the largest positive value.
-        finite = np.fmin(np.maximum(_read(x, "f32") * 1, -6), 6)
+        finite = np.fmin(np.maximum(widen(_read(x, source.removesuffix("x2"))) * 1, -6), 6)
         return _bits(finite.astype(ml_dtypes.float4_e2m1fn))
 
+    if source != "f32":
+        return lambda pair: narrow(pair >> 16) << 4 | narrow(pair)
     return lambda upper, lower: narrow(upper) << 4 | narrow(lower)
+
+
+@_defines(r"cvt\.(r[zp])(\.satfinite)?\.ue8m0x2\.f32")
+def _to_exponents(direction: str, saturates: str | None) -> Instruction:
+    """The format holds the powers of two from 2^-127 to 2^127, and 255 is NaN."""
+
+    def narrow(x: Array) -> Array:
+        size = np.abs(_read(x, "f32")).astype(np.float64)
+        fraction, exponent = np.frexp(np.clip(size, 2.0**-127, 2.0 ** (127 if saturates else 128)))
+        field = exponent + 126 + ((fraction > 0.5) & (direction == "rp"))
+        return np.where(np.isnan(size), 255, field).astype(np.uint64)
+
+    return lambda upper, lower: narrow(upper) << 8 | narrow(lower)
 
 
 @_defines(r"cvt\.pack\.sat\.([su])([248])\.s32\.b32")

@@ -38,6 +38,12 @@ def chain_text(source, steps, block=1024):
         value, here = f"%v{position}", tile(type_)
         if name == "round":
             op = f"math.roundeven {value} : {here}"
+        elif name == "llrint":
+            call, type_ = (
+                '{libname = "", libpath = "", pure = true, symbol = "__nv_llrintf"}',
+                "i64",
+            )
+            op = f"tt.extern_elementwise {value} {call} : ({here}) -> {tile(type_)}"
         elif name in _LIMITS:
             op = f"arith.{name} {value}, {constant(*given)} : {here}"
         elif name == "clamp":
@@ -58,7 +64,8 @@ def chain_text(source, steps, block=1024):
 
     body = "\n  ".join(lines)
     aligned = "{tt.divisibility = 16 : i32}"
-    text = f"""tt.func public @chain(%x: !tt.ptr<{source}> {aligned}, %out: !tt.ptr<{type_}> {aligned}) {{
+    arguments = f"%x: !tt.ptr<{source}> {aligned}, %out: !tt.ptr<{type_}> {aligned}"
+    text = f"""tt.func public @chain({arguments}) {{
   %program = tt.get_program_id x : i32
   %block = arith.constant {block} : i32
   %start = arith.muli %program, %block : i32
@@ -81,6 +88,8 @@ def chain_oracle(x, steps):
     for name, *given in steps:
         if name == "round":
             x = x.round()
+        elif name == "llrint":
+            x = x.round().long()
         elif name in _LIMITS:
             x = _LIMITS[name](x, x.new_tensor(given))
         elif name == "clamp":

@@ -113,19 +113,37 @@ WORDS = words(0x80FF1234, 1, 0x7F, 0xF0)
         ("cvt.rzi.sat.s8.f32 $0, $1;", HALVES, np.array([0, 1, -2, 127], np.int32)),
         ("cvt.rmi.f32.f32 $0, $1;", HALVES, np.floor(HALVES)),
         ("tanh.approx.f32 $0, $1;", HALVES, np.tanh(HALVES.astype(float)).astype(np.float32)),
-        ("rcp.approx.ftz.f32 $0, $1;", words(1, 1 << 30, 0, 0x7F400000), words(255, 126, 255, 0) << 23),
+        (
+            "rcp.approx.ftz.f32 $0, $1;",
+            words(1, 1 << 30, 0, 0x7F400000),
+            words(255, 126, 255, 0) << 23,
+        ),
         ("fma.rn.f32 $0, $1, 2.0, 0f3F800000;", HALVES, HALVES * 2 + 1),
         # The first source takes the upper half, as in `__floats2bfloat162_rn` in cuda_bf16.hpp.
         ("cvt.rn.bf16x2.f32 $0, $1, 1.0;", HALVES, HALVES.view(np.uint32) | 0x3F80),
-        ("cvt.pack.sat.s8.s32.b32 $0, $1, -2, 0x1234;", WORDS, words(128, 1, 127, 127) << 8 | 0x123400FE),
+        (
+            "cvt.pack.sat.s8.s32.b32 $0, $1, -2, 0x1234;",
+            WORDS,
+            words(128, 1, 127, 127) << 8 | 0x123400FE,
+        ),
+        ("cvt.rp.satfinite.ue8m0x2.f32 $0, 0.0, $1;", HALVES, words(126, 128, 129, 136)),
+        ("cvt.rn.satfinite.e2m1x2.f32 $0, 1.0, $1;", HALVES, words(0x21, 0x23, 0x2C, 0x27)),
         ("cvt.pack.sat.u8.s32.b32 $0, 7, $1, 0;", WORDS, words(0, 1, 127, 240) | 0x700),
         ("prmt.b32 $0, $1, 0, 0x8B01;", WORDS, words(0x00FF3412, 0x100, 0x7F00, 0xFF00F000)),
         ("lop3.b32 $0, $1, 0x0F, 0x6400, 0xEA;", WORDS, WORDS & 15 | 0x6400),
         ("shr.s32 $0, $1, 40;", WORDS, words(0xFFFFFFFF, 0, 0, 0)),
-        ("{ .reg .b16 a, b; mov.b32 {a, b}, $1; mov.b32 $0, {b, a}; }", WORDS, WORDS << 16 | WORDS >> 16),
-        ("{ .reg .pred p; setp.lt.s32 p, $1, 2; selp.b32 $0, 5, $1, p; }", WORDS, words(5, 5, 127, 240)),
+        (
+            "{ .reg .b16 a, b; mov.b32 {a, b}, $1; mov.b32 $0, {b, a}; }",
+            WORDS,
+            WORDS << 16 | WORDS >> 16,
+        ),
+        (
+            "{ .reg .pred p; setp.lt.s32 p, $1, 2; selp.b32 $0, 5, $1, p; }",
+            WORDS,
+            words(5, 5, 127, 240),
+        ),
     ],
-)  # fmt: skip
+)
 def test_an_instruction(text, x, expected):
     out = np.zeros_like(expected)
     evaluate_kernel(assembly, [1], x, out, TEXT=text, CONSTRAINTS="=r,r", PACK=1)

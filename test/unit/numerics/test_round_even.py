@@ -63,6 +63,13 @@ def test_limits_on_the_integers_are_merged_too(target, inline_asm):
     assert check("f32", steps, target, inline_asm)[1] == {"merged"}
 
 
+@pytest.mark.parametrize(("target", "inline_asm"), SETTINGS)
+@pytest.mark.parametrize("ending", [[], [("trunci", "i8")]])
+def test_llrint_of_a_clamped_value_is_merged(ending, target, inline_asm):
+    steps = [("clamp", -128, 127, "none"), ("llrint",), *ending]
+    assert check("f32", steps, target, inline_asm)[1] == {"merged"}
+
+
 @pytest.mark.parametrize("target", ["h100", "mi300x"])
 @pytest.mark.parametrize("source", FLOATS)
 def test_rounding_alone_is_exact_and_compiles(source, target):
@@ -79,6 +86,14 @@ def test_assembly_comes_out_again_for_another_vendor(form):
     module, _ = check("f32", steps, "h100", True)
     assert "cvt.pack" in print_module(module)
     check("f32", steps, "mi300x", True, module)
+
+
+@pytest.mark.parametrize("block", [1, 2, 4])
+def test_tiles_around_the_size_of_a_pack_compile(block):
+    module = parse_module(chain_text("f32", MERGED["clamp"], block)[0], trusted=True)
+    run_pipeline(module, [LegalizeRoundEven()], "h100")
+    ptx = compile_kernel(kernels_of(module)["chain"], gpu_named("h100"), {}).asm["ptx"]
+    assert ("cvt.pack" in ptx) == (block == 4)
 
 
 def random_chain(choose):
