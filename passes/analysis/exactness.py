@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 
-from opt_fuse.dialects_ext.formats import F32, format_named
+from opt_fuse.dialects_ext.formats import F32
 from opt_fuse.passes.analysis.bounds import Bound, union
 from opt_fuse.passes.analysis.expr import Dot, Expr, Op, Reduce, Write, nodes
-
-FOLDED = "folded"
-"""On the result of a dot that `fold-qdq` replaced: its length, and the coarsest format dropped."""
 
 _IEEE_PRECISION = "2"
 """`ieee` among the input precisions of `tt.dot`. It is the default."""
@@ -38,9 +34,6 @@ def _name(node: Expr) -> str:
 
 def _introduced(node: Expr) -> Bound:
     """The freedom that the contract gives this one node."""
-    if isinstance(node, Op) and (folded := dict(node.attributes).get(FOLDED)):
-        length, dropped = json.loads(folded)
-        return Bound.of("rewrite", 2, format_named(dropped)) | Bound.of("sum", length, F32)
     if isinstance(node, Op) and node.contract:
         return Bound.of("contraction", 2, node.format)
     if isinstance(node, Reduce) and node.combiner == "arith.addf":
