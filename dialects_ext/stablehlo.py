@@ -30,7 +30,9 @@ def is_stablehlo(module: ir.Module) -> bool:
         return False
     signature = main.op.attributes["function_type"].value
     types = (*signature.inputs, *signature.results)
-    return any(isinstance(type_, ir.RankedTensorType | ir.UnrankedTensorType) for type_ in types)
+    return any(
+        isinstance(type_, ir.RankedTensorType | ir.UnrankedTensorType) for type_ in types
+    ) or (not types and any(op.name.startswith("stablehlo.") for op in main.ops))
 
 
 def text_of_artifact(data: bytes) -> str | None:

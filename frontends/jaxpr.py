@@ -160,7 +160,7 @@ class Partition:
             for source in (producer[each] for each in step.inputs if each in producer):
                 neighbours[step].append(source)
                 neighbours[source].append(step)
-        worthwhile = _REDUCTIONS | _MAPS if import_all else _REDUCTIONS
+        worthwhile = _REDUCTIONS | (_MAPS - {"convert_element_type"} if import_all else set())
         seen: set[Step] = set()
         for start in steps:
             if start.refusal or start in seen:

@@ -38,12 +38,14 @@ Instrumentation = Callable[[Pass, ir.Module], AbstractContextManager[object]]
 """Entered around each pass, to time it, print the IR, or verify it."""
 
 
-def default_pipeline(fusion: Policy | str = Policy.AUTO, **options: object) -> list[Pass]:
+def default_pipeline(
+    fusion: Policy | str = Policy.AUTO, fold_qdq: bool = False, **options: object
+) -> list[Pass]:
     """The passes that run when none is named. Each is given those of the options that it has."""
-    return [
-        build_pass(name, defaults={"fusion": Policy(fusion), **options})
-        for name in DEFAULT_PIPELINE
-    ]
+    names = list(DEFAULT_PIPELINE)
+    if fold_qdq:
+        names.insert(names.index("raise-kernels") + 1, "fold-qdq")
+    return [build_pass(name, defaults={"fusion": Policy(fusion), **options}) for name in names]
 
 
 def run_pipeline(

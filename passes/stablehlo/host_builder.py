@@ -8,15 +8,15 @@ from typing import Any
 from opt_fuse.dialects_ext.bindings import ir, source_line, walk
 from opt_fuse.dialects_ext.builder import build, create, get_attribute
 from opt_fuse.dialects_ext.errors import InvalidProgram
-from opt_fuse.dialects_ext.formats import I8
+from opt_fuse.dialects_ext.formats import I1, I8
 from opt_fuse.dialects_ext.host import HostFunction, Storage
 from opt_fuse.dialects_ext.host_ops import contiguous_strides, create_view
 from opt_fuse.dialects_ext.stablehlo import PACKED, create_xla_op
-from opt_fuse.passes.analysis.expr import Expr, Write, const, load, select, within
+from opt_fuse.passes.analysis.expr import Expr, Write, const, load, op, select, within
 from opt_fuse.passes.analysis.index import ceil_div, join_digits, split_digits
 from opt_fuse.passes.group_builder import create_group
 from opt_fuse.passes.remarks import Report
-from opt_fuse.passes.stablehlo.elements import byte_of, nibble
+from opt_fuse.passes.stablehlo.elements import byte_of, compare, nibble
 from opt_fuse.passes.stablehlo.graph import Graph, Node, Tensor
 from opt_fuse.passes.stablehlo.grouping import Cluster, Grouping
 from opt_fuse.passes.stablehlo.tensors import at, axes_of, is_odd, position_in
@@ -105,6 +105,8 @@ class HostBuilder:
             offset = join_digits(position_in(tensor.shape), tensor.shape)
             if self._is_packed(tensor):
                 return nibble(load(I8, slot(tensor), offset // 2), is_odd(offset), tensor.element)
+            if tensor.element.format is I1:
+                return compare("ne", load(I8, slot(tensor), offset), 0)
             return load(tensor.element.format, slot(tensor), offset)
 
         values = cluster.values(read)
@@ -117,6 +119,8 @@ class HostBuilder:
                 value = values[root]
                 if self._is_packed(root):
                     value = _packed(value, root, shape)
+                elif value.format is I1:
+                    value = op("arith.extui", [value], I8)
                 axes = tuple(axis for axis in axes_of(shape) if axis.size > 1)
                 writes.append(
                     Write(slot(root), axes, join_digits(position_in(shape), shape), value)
@@ -132,13 +136,13 @@ class HostBuilder:
         text = _standalone(node, read, written, self._graph.functions)
         with node.location:
             operands = [self._view(tensor) for tensor in read]
-            op = create_xla_op(text, operands, [self._allocate(tensor) for tensor in written])
+            left = create_xla_op(text, operands, [self._allocate(tensor) for tensor in written])
         name, refusal = node.name, self._grouping.refusals[node]
         if node.is_placeholder:
             step = get_attribute(node.op, "mhlo.backend_config")
-            op.attributes["step"] = node.op.attributes["mhlo.backend_config"]["step"]
+            left.attributes["step"] = node.op.attributes["mhlo.backend_config"]["step"]
             name, refusal = step["name"], refusal.reason(step["reason"])
-        self._report.missed(op, refusal, f"'{name}' stays with XLA")
+        self._report.missed(left, refusal, f"'{name}' stays with XLA")
 
 
 def _packing(tensor: Tensor) -> dict[str, Any]:
@@ -191,6 +195,6 @@ def _standalone(
 
 
 def _symbols_in(function: ir.Operation) -> set[str]:
-    attributes = [op.attributes[name] for op in walk(function) for name in op.attributes]
+    attributes = [each.attributes[name] for each in walk(function) for name in each.attributes]
     nested = [item for attr in attributes if isinstance(attr, ir.ArrayAttr) for item in attr]
     return {attr.value for attr in attributes + nested if isinstance(attr, ir.FlatSymbolRefAttr)}

@@ -16,6 +16,7 @@ from opt_fuse.dialects_ext.stablehlo import is_stablehlo
 from opt_fuse.frontends import nesting
 from opt_fuse.runtime.arguments import ArgumentError, is_tensor
 from opt_fuse.runtime.jax.host_tracer import HostTracer
+from opt_fuse.runtime.jax.plan import Options
 from opt_fuse.runtime.jax.primitives import (
     fused_p,
     plan_for,
@@ -35,13 +36,13 @@ class FusedFunction:
     floats are traced. Any other leaf of the arguments is static, and must be hashable.
     """
 
-    def __init__(self, function: Callable[..., Any], target: str | None, fusion: str) -> None:
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._target, self._fusion = function, target, fusion
+        self._function, self._options = function, options
 
         def fused(static: Any, *arrays: Any) -> Any:
             jaxpr, constants, structure = self._trace(static, arrays)
-            results = fused_p.bind(*arrays, *constants, jaxpr=jaxpr, target=target, fusion=fusion)
+            results = fused_p.bind(*arrays, *constants, jaxpr=jaxpr, options=options)
             return jax.tree.unflatten(structure, results)
 
         self._jitted = jax.jit(fused, static_argnums=0)
@@ -59,7 +60,7 @@ class FusedFunction:
         It takes the arguments' arrays in order, and then those that the function closed over.
         """
         jaxpr, _, _ = self._trace(*_split(args, kwargs))
-        return plan_for(jaxpr, target_for("cpu", self._target), self._fusion).program
+        return plan_for(jaxpr, target_for("cpu", self._options.target), self._options).program
 
     def _trace(self, static: Any, arrays: Sequence[Any]) -> tuple[Any, list[Any], Any]:
         structure, leaves = static

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,17 +15,29 @@ from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.reader import parse_module
 from opt_fuse.frontends.jaxpr import Partition, Step, Variable
 from opt_fuse.passes.framework import Policy
+from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.runtime.jax.host_tracer import HostTracer
 from opt_fuse.runtime.jax.xla_ops import trace_xla_op
 from opt_fuse.runtime.program import Program
 from opt_fuse.targets.gpus import Gpu
 
 
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `opt_fuse.jax.fuse`."""
+
+    target: str | None
+    fusion: str
+    fold_qdq: bool
+    inline_asm: bool
+
+
 class Plan:
-    def __init__(self, closed: Any, target: str, fusion: str) -> None:
-        self._partition = Partition(closed, import_all=fusion == Policy.ALWAYS)
+    def __init__(self, closed: Any, gpu: Gpu, options: Options) -> None:
+        self._partition = Partition(closed, import_all=options.fusion == Policy.ALWAYS)
         module = parse_module(self._partition.stablehlo(), "<traced function>", trusted=True)
-        self.program = Program(module).optimize(fusion, target)
+        passes = default_pipeline(options.fusion, options.fold_qdq, inline_asm=options.inline_asm)
+        self.program = Program(module, run_pipeline(module, passes, gpu.name).remarks)
 
     def trace(
         self, gpu: Gpu | None, arrays: Sequence[Any], fuse_body: Callable[[Any], Any]

@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.frontends.jaxpr import FUSED_PRIMITIVE
 from opt_fuse.runtime.jax.host_tracer import HostTracer, UnsupportedInJax
-from opt_fuse.runtime.jax.plan import Plan, plain
+from opt_fuse.runtime.jax.plan import Options, Plan, plain
 from opt_fuse.runtime.jax.registration import is_present, register
 from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named, present_gpu
 
@@ -65,14 +65,16 @@ def _primitive(name: str, lower: Callable[..., Any]) -> Any:
     return primitive
 
 
-_plans: weakref.WeakKeyDictionary[Any, dict[tuple[str, str], Plan]] = weakref.WeakKeyDictionary()
+_plans: weakref.WeakKeyDictionary[Any, dict[tuple[Gpu, Options], Plan]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def plan_for(jaxpr: Any, gpu: Gpu, fusion: str) -> Plan:
+def plan_for(jaxpr: Any, gpu: Gpu, options: Options) -> Plan:
     plans = _plans.setdefault(jaxpr, {})
-    if (gpu.name, fusion) not in plans:
-        plans[gpu.name, fusion] = Plan(jaxpr, gpu.name, fusion)
-    return plans[gpu.name, fusion]
+    if (gpu, options) not in plans:
+        plans[gpu, options] = Plan(jaxpr, gpu, options)
+    return plans[gpu, options]
 
 
 def without_constants(closed: Any) -> tuple[Any, list[Any]]:
@@ -84,19 +86,19 @@ def without_constants(closed: Any) -> tuple[Any, list[Any]]:
     return core.ClosedJaxpr(flat, ()), list(closed.consts)
 
 
-def _lower_fused(platform: str, *arrays: Any, jaxpr: Any, target: str | None, fusion: str) -> Any:
+def _lower_fused(platform: str, *arrays: Any, jaxpr: Any, options: Options) -> Any:
     def fuse_body(body: Any) -> Any:
         closed = body if isinstance(body, core.ClosedJaxpr) else core.ClosedJaxpr(body, ())
         inner, old = without_constants(closed)[0], closed.jaxpr
         results = [core.Var(aval) for aval in closed.out_avals]
-        parameters = {"jaxpr": inner, "target": target, "fusion": fusion}
+        parameters = {"jaxpr": inner, "options": options}
         call = core.new_jaxpr_eqn(inner.jaxpr.invars, results, fused_p, parameters, old.effects)
         new = old.replace(eqns=[call], outvars=results)
         return core.ClosedJaxpr(new, closed.consts) if closed is body else new
 
-    gpu = target_for(platform, target)
+    gpu = target_for(platform, options.target)
     try:
-        plan = plan_for(jaxpr, gpu, fusion)
+        plan = plan_for(jaxpr, gpu, options)
         if platform != "cpu":
             plan.program.compile()
     except OptFuseError as error:
@@ -113,10 +115,10 @@ mlir.register_lowering(
 )
 
 
-def _batch_fused(axis: Any, arrays: Any, axes: Any, *, jaxpr: Any, **options: Any) -> Any:
+def _batch_fused(axis: Any, arrays: Any, axes: Any, *, jaxpr: Any, options: Options) -> Any:
     """Batch the original and fuse that, so that a batch is still one launch."""
     if all(each is None for each in axes) and not jaxpr.effects:
-        return fused_p.bind(*arrays, jaxpr=jaxpr, **options), [None] * len(jaxpr.out_avals)
+        return fused_p.bind(*arrays, jaxpr=jaxpr, options=options), [None] * len(jaxpr.out_avals)
     batched = jax.vmap(
         core.jaxpr_as_fun(jaxpr),
         in_axes=tuple(axes),
@@ -125,10 +127,12 @@ def _batch_fused(axis: Any, arrays: Any, axes: Any, *, jaxpr: Any, **options: An
         spmd_axis_name=axis.spmd_name,
     )
     jaxpr, constants = without_constants(jax.make_jaxpr(batched)(*arrays))
-    return fused_p.bind(*arrays, *constants, jaxpr=jaxpr, **options), [0] * len(jaxpr.out_avals)
+    return fused_p.bind(*arrays, *constants, jaxpr=jaxpr, options=options), [0] * len(
+        jaxpr.out_avals
+    )
 
 
-def _differentiate_fused(primals: Any, tangents: Any, *, jaxpr: Any, **options: Any) -> Any:
+def _differentiate_fused(primals: Any, tangents: Any, *, jaxpr: Any, options: Options) -> Any:
     """The values come from the kernels, and the derivatives from the original."""
     moving = [n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
@@ -137,7 +141,7 @@ def _differentiate_fused(primals: Any, tangents: Any, *, jaxpr: Any, **options: 
         return core.jaxpr_as_fun(jaxpr)(*given.values())
 
     _, derivatives = jax.jvp(original, [primals[n] for n in moving], [tangents[n] for n in moving])
-    return fused_p.bind(*primals, jaxpr=jaxpr, **options), [
+    return fused_p.bind(*primals, jaxpr=jaxpr, options=options), [
         ad.Zero(aval.to_tangent_aval()) if derivative.dtype == jax.dtypes.float0 else derivative
         for aval, derivative in zip(jaxpr.out_avals, derivatives, strict=True)
     ]

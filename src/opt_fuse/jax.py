@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any
 
 try:
     import jax  # noqa: F401
@@ -18,6 +17,7 @@ from opt_fuse.passes.framework import Policy
 from opt_fuse.runtime.jax import registration
 from opt_fuse.runtime.jax.functions import FusedFunction, program_function
 from opt_fuse.runtime.jax.host_tracer import UnsupportedInJax
+from opt_fuse.runtime.jax.plan import Options
 from opt_fuse.runtime.jax.primitives import FusionWarning
 from opt_fuse.runtime.jax.registration import HandlerUnavailable
 from opt_fuse.runtime.program import Program, check_choice
@@ -34,29 +34,29 @@ __all__ = [
 ]
 
 
-@overload
 def fuse(
-    fn: Callable[..., Any], target: str | None = None, fusion: str = "auto"
-) -> FusedFunction: ...
-@overload
-def fuse(
-    *, target: str | None = None, fusion: str = "auto"
-) -> Callable[[Callable[..., Any]], FusedFunction]: ...
-def fuse(
-    fn: Callable[..., Any] | None = None, target: str | None = None, fusion: str = "auto"
+    fn: Callable[..., Any] | None = None,
+    target: str | None = None,
+    fusion: str = "auto",
+    *,
+    fold_qdq: bool = False,
+    inline_asm: bool = True,
 ) -> Any:
-    """`fn` with its dots, reductions and maps fused. What cannot be imported stays with XLA.
+    """`fn` as a `FusedFunction`. What cannot be imported stays with XLA, with a remark.
 
     `target` defaults to the GPU that is present. `fusion` is "auto", "always" or "never".
+    `fold_qdq` allows a rewrite that changes rounding. Without `fn`, this is a decorator.
     """
     check_choice("fusion", fusion, list(Policy))
     if target is not None:
         gpu_named(target)
-    if fn is None:
-        return functools.partial(fuse, target=target, fusion=fusion)
-    if not callable(fn):
-        raise TypeError(f"fuse takes a function, not a {type(fn).__name__}")
-    return FusedFunction(fn, target, fusion)
+
+    def decorate(function: Callable[..., Any]) -> FusedFunction:
+        if not callable(function):
+            raise TypeError(f"fuse takes a function, not a {type(function).__name__}")
+        return FusedFunction(function, Options(target, fusion, fold_qdq, inline_asm))
+
+    return decorate if fn is None else decorate(fn)
 
 
 def call(program: Program) -> Callable[..., Any]:

@@ -64,7 +64,10 @@ def assert_same_bits(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        np.testing.assert_array_equal(*(np.asarray(a).astype(np.float64) for a in (got, wanted)))
+        with np.errstate(invalid="ignore"):  # Signalling NaNs.
+            np.testing.assert_array_equal(
+                *(np.asarray(a).astype(np.float64) for a in (got, wanted))
+            )
 
 
 def assert_close(actual, expected, steps=2):

@@ -27,7 +27,7 @@ FUSED = always(LAYER)
 
 def launches(function, *arguments):
     text = jax.jit(function).lower(*arguments).as_text()
-    assert "dot_general" not in text
+    assert "stablehlo.dot_general" not in text
     return text.count("custom_call @opt_fuse_evaluate")
 
 
