@@ -25,6 +25,7 @@ _DERIVERS = (
     *("tt.addptr", "tt.splat", "tt.unsplat", "tt.broadcast", "tt.expand_dims", "tt.reshape"),
     *("tt.trans", "tt.bitcast", "tt.join", "tt.split", "tt.cat", "arith.select"),
     *("tt.make_tensor_descriptor", "tt.make_tensor_ptr", "tt.advance"),
+    *("tt.ptr_to_int", "tt.int_to_ptr"),
 )
 
 

@@ -10,6 +10,13 @@ from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.errors import SourceLine
 
 
+def line_of(op: ir.Operation) -> SourceLine | None:
+    """Where an op came from. One that opt-fuse built stands at the line of its kernel."""
+    while (line := source_line(op.location)) is None and op.parent is not None:
+        op = op.parent.operation
+    return line
+
+
 @dataclass(frozen=True)
 class Reason:
     """A kind of refusal. Define each at module level, so that the reference page finds it."""
@@ -20,7 +27,7 @@ class Reason:
     remedy: str
 
     def __call__(self, detail: str, op: ir.Operation | None = None) -> Refusal:
-        return Refusal(self, detail, source_line(op.location) if op is not None else None)
+        return Refusal(self, detail, line_of(op) if op is not None else None)
 
 
 class Refusal(Exception):
@@ -64,20 +71,16 @@ class Report:
     def passed(self, op: ir.Operation, name: str, message: str) -> None:
         """Say that a rewrite was made, and count it."""
         self.count(name)
-        self.remarks.append(
-            Remark("passed", self.pass_name, name, message, source_line(op.location))
-        )
+        self.remarks.append(Remark("passed", self.pass_name, name, message, line_of(op)))
 
     def note(self, op: ir.Operation, name: str, message: str) -> None:
-        self.remarks.append(
-            Remark("analysis", self.pass_name, name, message, source_line(op.location))
-        )
+        self.remarks.append(Remark("analysis", self.pass_name, name, message, line_of(op)))
 
     def missed(self, op: ir.Operation, refusal: Refusal, action: str = "") -> None:
         """Say why `op` was left alone. `action` opens the message, as in "@k is not raised"."""
         reason = refusal.reason
         message = f"{action}: {refusal.detail}" if action else refusal.detail
-        where = refusal.where or source_line(op.location)
+        where = refusal.where or line_of(op)
         self.count(reason.name)
         self.remarks.append(
             Remark("missed", self.pass_name, reason.name, message, where, reason.remedy)

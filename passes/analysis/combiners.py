@@ -6,12 +6,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from opt_fuse.dialects_ext import scalar_ops
-from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import python_value
 from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.formats import Format
 from opt_fuse.passes.analysis.expr import Const, Dot, Expr, Op, Reduce, const, op, rewrite
+from opt_fuse.passes.analysis.scalar_ir import evaluate_op
 
 
 @dataclass(frozen=True)
@@ -79,10 +77,7 @@ def _fold(node: Expr) -> Expr:
         return const(0, node.format)
     if len(known) < len(node.operands):
         return node
-    attributes = {name: python_value(ir.Attribute.parse(text)) for name, text in node.attributes}
-    arrays, formats = [child.array for child in known], [child.format for child in known]
     try:
-        result = scalar_ops.evaluate(node.name, attributes, arrays, formats, node.format)
+        return const(evaluate_op(node, [child.array for child in known]), node.format)
     except OptFuseError:
         return node
-    return const(result, node.format)

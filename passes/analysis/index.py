@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -51,8 +51,14 @@ class Atom(_Spelled):
     grains: Grains
     operands: tuple[Index, ...] = ()
 
+    def rebuilt(self, *operands: Index) -> Index:
+        """The same function of other operands, simplified."""
+        return Index({self: 1})
+
     def substitute(self, mapping: Mapping[Axis, Index]) -> Index:
-        raise NotImplementedError
+        if mapping.keys().isdisjoint(self.grains):
+            return Index({self: 1})
+        return self.rebuilt(*(operand.substitute(mapping) for operand in self.operands))
 
     def evaluate(self, point: Mapping[Axis, Any]) -> Any:
         raise NotImplementedError
@@ -73,7 +79,7 @@ class Axis(Atom):
         return Index({self: 1}) if self.size > 1 else ZERO
 
     def substitute(self, mapping: Mapping[Axis, Index]) -> Index:
-        return mapping[self]
+        return mapping.get(self) or Index({self: 1})
 
     def evaluate(self, point: Mapping[Axis, Any]) -> Any:
         return point[self]
@@ -86,8 +92,8 @@ class Quotient(Atom):
         self.bounds = (inner.bounds[0] // divisor, inner.bounds[1] // divisor)
         self.grains = {inner.atom: divisor} if isinstance(inner.atom, Axis) else inner.grains
 
-    def substitute(self, mapping: Mapping[Axis, Index]) -> Index:
-        return self.inner.substitute(mapping) // self.divisor
+    def rebuilt(self, *operands: Index) -> Index:
+        return operands[0] // self.divisor
 
     def evaluate(self, point: Mapping[Axis, Any]) -> Any:
         return self.inner.evaluate(point) // self.divisor
@@ -100,11 +106,29 @@ class Remainder(Atom):
         self.bounds = (0, modulus - 1)
         self.grains = inner.grains
 
-    def substitute(self, mapping: Mapping[Axis, Index]) -> Index:
-        return self.inner.substitute(mapping) % self.modulus
+    def rebuilt(self, *operands: Index) -> Index:
+        return operands[0] % self.modulus
 
     def evaluate(self, point: Mapping[Axis, Any]) -> Any:
         return self.inner.evaluate(point) % self.modulus
+
+
+class Choice(Atom):
+    """One index where a condition is at least 0, and another elsewhere. Only the raiser holds these."""
+
+    def __init__(self, condition: Index, chosen: Index, otherwise: Index) -> None:
+        self.condition, self.operands = condition, (condition, chosen, otherwise)
+        self.text = f"({chosen} if {condition} else {otherwise})"
+        lows, highs = zip(chosen.bounds, otherwise.bounds, strict=True)
+        self.bounds = (min(lows), max(highs))
+        self.grains = merge_grains(operand.grains for operand in self.operands)
+
+    def rebuilt(self, *operands: Index) -> Index:
+        return choice(*operands)
+
+    def evaluate(self, point: Mapping[Axis, Any]) -> Any:
+        condition, chosen, otherwise = (operand.evaluate(point) for operand in self.operands)
+        return np.where(condition >= 0, chosen, otherwise)
 
 
 class Table(Atom):
@@ -117,8 +141,8 @@ class Table(Atom):
         self.bounds = (int(values.min()), int(values.max()))
         self.grains = merge_grains(position.grains for position in positions)
 
-    def substitute(self, mapping: Mapping[Axis, Index]) -> Index:
-        table = Table(tuple(p.substitute(mapping) for p in self.operands), self.values)
+    def rebuilt(self, *operands: Index) -> Index:
+        table = Table(operands, self.values)
         return Index({table: 1}) if table.grains else Index.of(int(table.evaluate({})))
 
     def evaluate(self, point: Mapping[Axis, Any]) -> Any:
@@ -189,16 +213,20 @@ class Index(_Spelled):
     def substitute(self, mapping: Mapping[Axis, Index]) -> Index:
         if mapping.keys().isdisjoint(self.grains):
             return self
-        parts = (
-            (
-                Index({atom: 1})
-                if mapping.keys().isdisjoint(atom.grains)
-                else atom.substitute(mapping),
-                c,
-            )
-            for atom, c in self.terms.items()
-        )
-        return Index.sum(parts, self.constant)
+        return self.map_atoms(lambda atom: atom.substitute(mapping))
+
+    def map_atoms(self, change: Callable[[Atom], Index]) -> Index:
+        return Index.sum(((change(atom), c) for atom, c in self.terms.items()), self.constant)
+
+    def settle(self, condition: Index, holds: bool) -> Index:
+        """This index where a condition is known to hold, or to fail."""
+
+        def change(atom: Atom) -> Index:
+            if isinstance(atom, Choice) and atom.condition == condition:
+                return atom.operands[1 if holds else 2].settle(condition, holds)
+            return atom.rebuilt(*(operand.settle(condition, holds) for operand in atom.operands))
+
+        return self.map_atoms(change)
 
     def evaluate(self, point: Mapping[Axis, Any]) -> Any:
         """The value where each axis is the given integer or array."""
@@ -310,6 +338,21 @@ def _rejoin(index: Index) -> Index:
                 if len(joined.terms) == 1:
                     return Index.sum(parts)
     return index
+
+
+def choice(condition: Index, chosen: Index, otherwise: Index) -> Index:
+    if condition.bounds[0] >= 0 or chosen == otherwise:
+        return chosen
+    if condition.bounds[1] < 0:
+        return otherwise
+    shared = Index({a: c for a, c in chosen.terms.items() if otherwise.terms.get(a) == c})
+    return shared + Index({Choice(condition, chosen - shared, otherwise - shared): 1})
+
+
+def first_choice(indices: Iterable[Index]) -> Index | None:
+    """The condition of an innermost `Choice`."""
+    atoms = (atom for index in indices for atom in index.atoms())
+    return next((atom.condition for atom in atoms if isinstance(atom, Choice)), None)
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from opt_fuse.dialects_ext import scalar_ops
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import create
+from opt_fuse.dialects_ext.builder import create, python_value
 from opt_fuse.passes.analysis.expr import Attributes, Const, Op
+from opt_fuse.passes.analysis.tables import Array
 
 IMPRECISE_TERMS = "maxNumImpreciseAcc"
 """The attribute of `tt.dot` for how many fp8 products may be added in reduced precision."""
@@ -29,6 +31,14 @@ def const_attribute(node: Const) -> ir.Attribute:
     if node.format.bits == 1:
         return ir.BoolAttr.get(bool(node.bits))
     return ir.Attribute.parse(f"{node.bits:#x} : {node.format.name}")
+
+
+def evaluate_op(node: Op, operands: Sequence[Array]) -> Array:
+    attributes = {
+        name: python_value(attr) for name, attr in parse_attributes(node.attributes).items()
+    }
+    formats = [operand.format for operand in node.operands]
+    return scalar_ops.evaluate(node.name, attributes, operands, formats, node.format)
 
 
 def build_op(node: Op, operands: Sequence[ir.Value], result: ir.Type) -> ir.Value:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from opt_fuse.passes.analysis.index import (
-    Atom,
     Axis,
+    Choice,
     Grains,
     Index,
     Quotient,
@@ -131,7 +131,7 @@ def tidy(index: Index) -> Index:
     """The same values with fewer atoms, where evaluating them shows a simpler formula."""
     if index.is_affine:
         return index
-    index = Index.sum(((_tidy_inside(a), c) for a, c in index.terms.items()), index.constant)
+    index = index.map_atoms(lambda atom: atom.rebuilt(*map(tidy, atom.operands)))
     result = Index.of(index.constant)
     for part, _ in connected(index):
         limit = MAX_POINTS if has_table(part) else FEW_POINTS
@@ -141,12 +141,8 @@ def tidy(index: Index) -> Index:
     return result
 
 
-def _tidy_inside(atom: Atom) -> Index:
-    if isinstance(atom, Quotient):
-        return tidy(atom.inner) // atom.divisor
-    return tidy(atom.inner) % atom.modulus if isinstance(atom, Remainder) else Index({atom: 1})
-
-
-def _complexity(index: Index) -> tuple[int, int]:
+def _complexity(index: Index) -> tuple[int, ...]:
     atoms = list(index.atoms())
-    return sum(isinstance(a, Table) for a in atoms), sum(not isinstance(a, Axis) for a in atoms)
+    return tuple(
+        sum(isinstance(a, kind) for a in atoms) for kind in (Table, Choice, Quotient | Remainder)
+    )

@@ -1,15 +1,18 @@
-"""Rules for `scf.if`, and for the blocks that an early return leaves."""
+"""Rules for `scf.if`, for the blocks that an early return leaves, and for calls."""
 
 from __future__ import annotations
 
-from functools import reduce
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any, cast
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in
 from opt_fuse.passes.analysis import expr
 from opt_fuse.passes.analysis.expr import FALSE, TRUE, Expr
+from opt_fuse.passes.analysis.index import ZERO
 from opt_fuse.passes.analysis.raising import integers
 from opt_fuse.passes.analysis.raising.reasons import UNSUPPORTED_OP
-from opt_fuse.passes.analysis.raising.site import Found, Site
+from opt_fuse.passes.analysis.raising.site import Found, Frame, Site
 from opt_fuse.passes.analysis.raising.walk import Query, Rule, Walker
 
 
@@ -21,19 +24,25 @@ def reached(walker: Walker, block: ir.Block, site: Site) -> Expr:
         return mask if block == owner.regions[0].blocks[0] else integers.negation(mask)
     if block == block.region.blocks[0]:
         return TRUE
-    masks = (mask for mask, _ in _edges(walker, block, site))
-    return reduce(lambda first, second: expr.op("arith.ori", [first, second]), masks, FALSE)
+    if (key := (ops_in(block)[-1], site)) not in walker.reached:
+        walker.reached[key] = None
+        masks = (mask for mask, _ in _edges(walker, block, site))
+        walker.reached[key] = reduce(
+            lambda one, other: expr.op("arith.ori", [one, other]), masks, FALSE
+        )
+    if (mask := walker.reached[key]) is None:
+        raise UNSUPPORTED_OP("it branches backwards", key[0])
+    return mask
 
 
 def _edges(walker: Walker, block: ir.Block, site: Site) -> list[tuple[Expr, list[ir.Value]]]:
     """Each way into a block: when it is taken, and the arguments that it passes."""
-    edges, passed = [], False
+    edges = []
     for source in block.region.blocks:
-        passed |= source == block
         branch = ops_in(source)[-1]
         for position in (n for n, target in enumerate(branch.successors) if target == block):
-            if passed or branch.name not in ("cf.br", "cf.cond_br"):
-                raise UNSUPPORTED_OP("it branches backwards, or more than two ways", branch)
+            if branch.name not in ("cf.br", "cf.cond_br"):
+                raise UNSUPPORTED_OP("it branches more than two ways", branch)
             mask, operands = reached(walker, source, site), list(branch.operands)
             if branch.name == "cf.cond_br":
                 taken = walker.data(operands[0], (), site)
@@ -47,13 +56,41 @@ def _edges(walker: Walker, block: ir.Block, site: Site) -> list[tuple[Expr, list
 
 
 def _block_argument(walker: Walker, op: ir.Operation, query: Query) -> Found:
-    edges = _edges(walker, query.value.owner, query.site)
-    values = [operands[query.value.arg_number] for _, operands in edges]
-    if len(edges) == 1:
-        return walker.find(values[0], query.lanes, query.site, query.as_index)
-    if len(edges) != 2:
-        raise UNSUPPORTED_OP("a value is chosen among more than two branches")
-    return walker.choose_value(edges[0][0], values, query.lanes, query)
+    number, site = query.value.arg_number, query.site
+    if query.value.owner == op.regions[0].blocks[0]:
+        argument = site.frames[-1].op.operands[number]
+        return walker.find(argument, query.lanes, site.outer(len(site.frames) - 1), query.as_index)
+    edges = _edges(walker, query.value.owner, site)
+    return _one_of(walker, [(mask, values[number]) for mask, values in edges], query, site)
+
+
+def _one_of(
+    walker: Walker, options: Sequence[tuple[Expr, ir.Value]], query: Query, site: Site
+) -> Found:
+    """The value of the option whose mask holds, given that exactly one does."""
+    if not options:
+        raise UNSUPPORTED_OP("a value comes from a block that never runs")
+    (mask, value), *others = options
+    if not others:
+        return walker.find(value, query.lanes, site, query.as_index)
+    sides = (partial(_one_of, walker, part, query) for part in (options[:1], others))
+    return walker.choose(mask, site, *cast(Any, sides))  # type: ignore[no-any-return]
+
+
+def callee_of(call: ir.Operation) -> ir.Operation:
+    module = call
+    while module.parent is not None:
+        module = module.parent.operation
+    return ir.SymbolTable(module)[call.attributes["callee"].value].operation
+
+
+def _call_result(walker: Walker, call: ir.Operation, query: Query) -> Found:
+    """Triton leaves a call where the function is `noinline`, or returns early inside a loop."""
+    site, number = query.site.enter(Frame(call, ZERO)), query.value.result_number
+    ends = [(block, ops_in(block)[-1]) for block in callee_of(call).regions[0].blocks]
+    returns = [(block, end) for block, end in ends if end.name == "tt.return"]
+    options = [(reached(walker, block, site), end.operands[number]) for block, end in returns]
+    return _one_of(walker, options, query, site)
 
 
 def _if_result(walker: Walker, op: ir.Operation, query: Query) -> Found:
@@ -63,4 +100,8 @@ def _if_result(walker: Walker, op: ir.Operation, query: Query) -> Found:
     return walker.choose_value(mask, values, query.lanes, query)
 
 
-RULES: dict[str, Rule] = {"scf.if": _if_result, "tt.func.argument": _block_argument}
+RULES: dict[str, Rule] = {
+    "scf.if": _if_result,
+    "tt.call": _call_result,
+    "tt.func.argument": _block_argument,
+}

@@ -6,20 +6,22 @@ sums and products stay symbolic.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
-import numpy as np
+import math
+from collections.abc import Sequence
 
 from opt_fuse.dialects_ext import scalar_ops
-from opt_fuse.dialects_ext.formats import I1, Format
+from opt_fuse.dialects_ext.formats import Format
 from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.expr import TRUE, Const, Expr, Op, Within
-from opt_fuse.passes.analysis.index import Index
+from opt_fuse.passes.analysis.combiners import fold_constants
+from opt_fuse.passes.analysis.expr import TRUE, Const, Expr, Iota, Op, Within
+from opt_fuse.passes.analysis.index import ZERO, Index, choice
 from opt_fuse.passes.analysis.raising.reasons import DATA_DEPENDENT
 from opt_fuse.passes.analysis.ranges import Conditions, decide, divide, lies_in
+from opt_fuse.passes.analysis.scalar_ir import evaluate_op
 from opt_fuse.passes.analysis.tables import Array, tabulate
 
 _PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
+_EXACT_MATH = ("math.floor", "math.ceil", "math.absf", "tt.precise_divf")
 _READS_UNSIGNED = ("divui", "remui", "shrui", "minui", "maxui", "extui")
 
 
@@ -64,6 +66,7 @@ def _formula(kind: str, first: Index, last: Index, bits: int, facts: Conditions)
         for larger, smaller in ((first, last), (last, first)):
             if decide(larger - smaller, facts):
                 return smaller if kind[:3] == "min" else larger
+        return choice(last - first if kind[:3] == "min" else first - last, first, last)
     if kind == "andi" and first.value is not None:
         first, last = last, first
     if (number := last.value) is None:
@@ -128,20 +131,46 @@ def conditions_of(mask: Expr) -> Conditions:
 
 def truth(mask: Expr) -> Index:
     """A mask that does not depend on data, as 1 and 0."""
-    function: Callable[..., Array]
-    if isinstance(mask, Const):
-        return Index.of(mask.bits)
-    if isinstance(mask, Within):
-        return tabulate(lambda *rows: np.min(np.broadcast_arrays(*rows), 0) >= 0, *mask.conditions)
-    if not isinstance(mask, Op) or any(operand.format is not I1 for operand in mask.operands):
-        raise DATA_DEPENDENT("an address or a mask depends on loaded or floating-point data")
-    predicate = {name: int(text.split()[0]) for name, text in mask.attributes}
-    function = scalar_ops.bind(mask.name, predicate, I1)
-    return tabulate(lambda *rows: function(*(r != 0 for r in rows)), *map(truth, mask.operands))
+    return choose_index(mask, Index.of(1), ZERO)
 
 
 def choose_index(mask: Expr, chosen: Index, otherwise: Index) -> Index:
-    gap = chosen - otherwise
-    if gap.value is not None:
-        return otherwise + truth(mask) * gap.value if gap.value else chosen
-    return otherwise + tabulate(np.multiply, truth(mask), gap)
+    if isinstance(mask, Const):
+        return chosen if mask.bits else otherwise
+    if not isinstance(mask, Within):
+        return choice(computed_index(mask) - 1, chosen, otherwise)
+    for condition in mask.conditions:
+        chosen = choice(condition, chosen, otherwise)
+    return chosen
+
+
+def computed_index(value: Expr) -> Index:
+    """An integer or a mask that comes from indices alone, perhaps by way of floats."""
+    nodes = list(expr.nodes([value]))
+    if not all(map(_is_predictable, nodes)):
+        raise DATA_DEPENDENT("an address or a mask depends on loaded or approximate values")
+    leaves = [node for node in nodes if isinstance(node, Iota | Within)]
+
+    def compute(*columns: Array) -> Array:
+        arrays = {
+            n: column.astype(n.format.numpy) for n, column in zip(leaves, columns, strict=True)
+        }
+        for node in nodes:
+            if isinstance(node, Const):
+                arrays[node] = node.array
+            elif isinstance(node, Op):
+                arrays[node] = evaluate_op(node, [arrays[child] for child in node.children])
+        return arrays[value]
+
+    return tabulate(compute, *(n.index if isinstance(n, Iota) else truth(n) for n in leaves))
+
+
+def _is_predictable(node: Expr) -> bool:
+    """Whether every GPU gives this node the value that NumPy does."""
+    if not isinstance(node, Op):
+        return isinstance(node, Const | Iota | Within)
+    if node.name == "arith.divf":
+        divisor = fold_constants(node.operands[1])
+        return isinstance(divisor, Const) and abs(math.frexp(divisor.number)[0]) == 0.5
+    exact = node.name.startswith("arith.") or node.name in _EXACT_MATH
+    return exact and not node.contract

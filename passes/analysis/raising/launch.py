@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
 from opt_fuse.dialects_ext.builder import get_attribute
@@ -13,7 +14,7 @@ from opt_fuse.passes.analysis import expr
 from opt_fuse.passes.analysis.combiners import identity
 from opt_fuse.passes.analysis.expr import Expr, Load, Param, Write
 from opt_fuse.passes.analysis.group import Buffer
-from opt_fuse.passes.analysis.index import Axis, Index
+from opt_fuse.passes.analysis.index import Axis, Index, first_choice
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import as_load, locate, may_overlap
 from opt_fuse.passes.analysis.raising import branches, contractions, integers, loops
@@ -174,7 +175,7 @@ class _Raiser:
         except Refusal as refusal:
             refusal.where = source_line(op.location)
             raise
-        nest = tuple(zip((frame.loop for frame in site.frames), counters, strict=True))
+        nest = tuple(zip((frame.op for frame in site.frames), counters, strict=True))
         return [Store(op, slot, format, box, self._program, nest, lanes) for box in boxes]
 
     def _add(self, done: list[tuple[Store, Write]], store: Store) -> list[tuple[Store, Write]]:
@@ -188,7 +189,7 @@ class _Raiser:
             value = expr.select(mask, value, identity(combiner, store.format))
             for axis in box.repeats:
                 value = expr.reduce(combiner, value, axis)
-        value = expr.rewrite(simplify_reductions(value), lambda n: expr.map_indices(n, tidy))
+        value = simplify_reductions(expr.rewrite(value, _without_choices))
         if any(axis in value.grains for axis in box.repeats):
             raise RACE("lanes or programs may store different values to one element")
         write = Write(store.buffer, box.axes, box.offset, value)
@@ -233,9 +234,23 @@ class _Raiser:
         return write
 
 
+def _without_choices(leaf: Expr) -> Expr:
+    """Turn a clamped or selected index into a select of values, each with an index of its own."""
+    leaf = expr.map_indices(leaf, tidy)
+    if (fork := first_choice(leaf.indices)) is None:
+        return leaf
+    sides = (
+        expr.map_indices(leaf, partial(Index.settle, condition=fork, holds=holds), (guard,))
+        for holds, guard in ((True, fork), (False, -1 - fork))
+    )
+    return expr.select(expr.within([fork]), *map(_without_choices, sides))
+
+
 def _has_effect(op: ir.Operation) -> bool:
-    if op.name in (*_STORES, "tt.atomic_cas", "tt.call") or not get_attribute(op, "pure", True):
+    if op.name in (*_STORES, "tt.atomic_cas") or not get_attribute(op, "pure", True):
         return True
+    if op.name == "tt.call":
+        return _has_effect(branches.callee_of(op))
     if len(op.regions):
         blocks = (block for region in op.regions for block in region.blocks)
         return any(_has_effect(inner) for block in blocks for inner in ops_in(block))

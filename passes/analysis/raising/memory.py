@@ -193,11 +193,12 @@ class Memory:
         if store.is_atomic or any(gap(*pair) != (0, 0) for pair in programs):
             raise RACE("one program may touch an element that another writes", op)
         for own, other in zip(writer.frames, site.frames, strict=False):
-            if own.loop != other.loop:
+            if own.op != other.op:
                 break
             low, high = gap(own.counter, other.counter)
             if low > 0:
                 return False
             if (low, high) != (0, 0):
                 raise RACE("one iteration may touch an element that an earlier one writes", op)
-        return self._order[store.op] < self._order[op]
+        caller = next((frame.op for frame in site.frames if frame.op.name == "tt.call"), op)
+        return self._order[store.op] < self._order[caller]

@@ -21,6 +21,7 @@ from opt_fuse.passes.analysis.index import (
     Quotient,
     Remainder,
     ceil_div,
+    first_choice,
     split_digits,
 )
 from opt_fuse.passes.analysis.raising.reasons import IRREGULAR_ACCESS, RACE
@@ -60,6 +61,14 @@ class Placement:
             tuple(tidy(condition.substitute(mapping)) for condition in self.conditions),
         )
 
+    def settle(self, condition: Index, holds: bool) -> Placement:
+        """The points where a condition holds, or those where it fails."""
+        conditions = [c.settle(condition, holds) for c in self.conditions]
+        conditions.append(condition if holds else -1 - condition)
+        return replace(
+            self, offset=self.offset.settle(condition, holds), conditions=tuple(conditions)
+        )
+
 
 class Placer:
     def __init__(self, new_axis: Callable[[int], Axis]) -> None:
@@ -92,11 +101,13 @@ class Placer:
         for condition in state.conditions:
             if merged := self._merge(state, condition):
                 yield self._restrict(*merged)
+        if (fork := first_choice([state.offset, *state.conditions])) is not None:
+            yield [state.settle(fork, holds) for holds in (True, False)]
         for index in (*state.conditions, state.offset):
             for atom in index.atoms():
                 if isinstance(atom, Quotient | Remainder) and (m := self._merge(state, atom.inner)):
                     radix = atom.divisor if isinstance(atom, Quotient) else atom.modulus
-                    yield [self._split(*m, radix)]
+                    yield self._split(*m, radix)
         for condition in state.conditions:
             if condition.is_affine:
                 yield self._peel(state, condition)
@@ -131,7 +142,7 @@ class Placer:
             return self._narrow(state, axis, -condition.constant, axis.size - 1)
         return self._narrow(state, axis, 0, condition.constant)
 
-    def _split(self, state: Placement, axis: Axis, inner: Index, radix: int) -> Placement:
+    def _split(self, state: Placement, axis: Axis, inner: Index, radix: int) -> list[Placement]:
         """Make the quotient and the remainder of `inner` two variables."""
         low, high = inner.bounds
         upper = self._new_axis(high // radix - low // radix + 1)
@@ -139,7 +150,10 @@ class Placer:
         value = (upper.index + low // radix) * radix + lower.index
         position = (value - inner.constant) * inner.terms[axis]
         split = state.change({axis: position}, [upper, lower])
-        return replace(split, conditions=(*split.conditions, position, axis.size - 1 - position))
+        split = replace(split, conditions=(*split.conditions, position, axis.size - 1 - position))
+        return self._cut(
+            split, upper, {1 if low % radix else 0, (high + 1) // radix - low // radix}
+        )
 
     def _peel(self, state: Placement, condition: Index) -> list[Placement]:
         """Cut the leading variable where a condition stops holding for all the others."""
@@ -147,7 +161,12 @@ class Placer:
         weight = condition.terms[axis]
         ends = (condition - axis.index * weight).bounds
         cuts = {ceil_div(-end, weight) if weight > 0 else end // -weight + 1 for end in ends}
-        inside = sorted(cut for cut in cuts if 0 < cut < axis.size) or [axis.size // 2]
+        return self._cut(
+            state, axis, cuts if any(0 < c < axis.size for c in cuts) else {axis.size // 2}
+        )
+
+    def _cut(self, state: Placement, axis: Axis, cuts: set[int]) -> list[Placement]:
+        inside = sorted(cut for cut in cuts if 0 < cut < axis.size)
         pieces = itertools.pairwise([0, *inside, axis.size])
         return [part for first, end in pieces for part in self._narrow(state, axis, first, end - 1)]
 

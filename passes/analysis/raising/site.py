@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.passes.analysis.expr import Expr
@@ -18,9 +19,9 @@ Found = Index | Expr
 
 @dataclass(frozen=True)
 class Frame:
-    """One iteration of an `scf.for`, counted from 0."""
+    """One iteration of an `scf.for`, counted from 0, or one `tt.call`."""
 
-    loop: ir.Operation
+    op: ir.Operation
     counter: Index
     assumed: tuple[tuple[int, Lanes, Found | None], ...] = ()
     """Placeholders for carried values, by number, while their update is being worked out.
@@ -38,6 +39,11 @@ class Site:
 
     def enter(self, frame: Frame) -> Site:
         return replace(self, frames=(*self.frames, frame))
+
+    @cached_property
+    def call_depth(self) -> int:
+        """How many frames lie outside the function that is running."""
+        return max((n + 1 for n, f in enumerate(self.frames) if f.op.name == "tt.call"), default=0)
 
     def outer(self, depth: int) -> Site:
         return self if len(self.frames) == depth else replace(self, frames=self.frames[:depth])

@@ -63,12 +63,15 @@ class Walker:
         self._answers: dict[Query, Found | Refusal] = {}
         self._depths: dict[ir.Operation, int] = {}
         self._numbers = itertools.count()
+        self.reached: dict[tuple[ir.Operation, Site], Expr | None] = {}
+        """When each block runs, by its terminator. None while that is being worked out."""
 
     def new_axis(self, size: int) -> Axis:
         return Axis(f"a{next(self._numbers):04}", size)
 
     def forget(self) -> None:
         self._answers.clear()
+        self.reached.clear()
 
     def index(self, value: ir.Value, lanes: Lanes, site: Site) -> Index:
         return cast(Index, self.find(value, lanes, site, as_index=True))
@@ -84,7 +87,7 @@ class Walker:
     def find(self, value: ir.Value, lanes: Lanes, site: Site, as_index: bool) -> Found:
         op = defining_op(value)
         owner = op if op is not None else value.owner.owner.operation
-        depth = self._depth(owner) + (op is None and owner.name == "scf.for")
+        depth = site.call_depth + self._depth(owner) + (op is None and owner.name == "scf.for")
         query = Query(value, lanes if shape_of(value.type) else (), site.outer(depth), as_index)
         if (answer := self._answers.get(query)) is None:
             try:
@@ -217,6 +220,9 @@ class Walker:
                     return integers.comparison(predicate, left, right, bits, site.facts)
                 except Refusal:
                     pass
+            case "arith.fptosi" | "arith.fptoui" if query.as_index:
+                source = self.data(operands[0], lanes, site)
+                return integers.computed_index(expr.op(op.name, [source], format))
             case "tt.scan":
                 raise SCAN("it holds a scan")
         if not is_elementwise(op):
