@@ -71,11 +71,16 @@ def read_text(stream: BinaryIO, filename: str) -> str:
     return decode(data, filename)
 
 
-def print_module(module: ir.Module, debuginfo: bool = False, generic: bool = False) -> str:
+def print_module(
+    module: ir.Module, debuginfo: bool = False, generic: bool = False, aliases: bool = True
+) -> str:
     """The module's text. Without `debuginfo` it keeps the Python lines that remarks point at."""
     if not debuginfo:
         return print_with_python_lines(module, generic)
-    return str(module.operation.get_asm(enable_debug_info=True, print_generic_op_form=generic))
+    text = module.operation.get_asm(
+        enable_debug_info=True, print_generic_op_form=generic, use_local_scope=not aliases
+    )
+    return f"{text.rstrip()}\n"
 
 
 def clone_module(module: ir.Module) -> ir.Module:

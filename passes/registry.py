@@ -32,6 +32,7 @@ from opt_fuse.passes.native import NATIVE_PASSES, NativePass, native_pass_fault
 ENTRY_POINT_GROUP = "opt_fuse.passes"
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_NAME = re.compile(r"[\w-]+")
 _OPTION = re.compile(r'\s*([\w-]+)(?:=(?:"([^"]*)"|\{([^}]*)\}|(\S*)))?(?=\s|$)')
 
 
@@ -91,7 +92,7 @@ def build_pass(name: str, options: str = "", defaults: Mapping[str, Any] | None 
     cls = _find_pass(name)
     if cls is None:
         text = f"{name}{{{options}}}" if options else name
-        if native_pass_fault(name):
+        if not _NAME.fullmatch(name) or native_pass_fault(name):
             close = difflib.get_close_matches(name, [*all_passes(), *NATIVE_PASSES], n=1)
             hint = f"did you mean '{close[0]}'?" if close else "--list-passes shows them all"
             raise InvalidPipeline(f"unknown pass '{name}'; {hint}")
@@ -255,7 +256,7 @@ def _find_pass(name: str) -> type[Pass] | None:
     if name in NATIVE_PASSES:
         return None
     module = f"opt_fuse.passes.{name.replace('-', '_')}"
-    if re.fullmatch(r"[\w-]+", name) and importlib.util.find_spec(module):
+    if _NAME.fullmatch(name) and importlib.util.find_spec(module):
         importlib.import_module(module)
     return _defined_passes().get(name) or all_passes().get(name)
 

@@ -163,10 +163,19 @@ def build_parser() -> argparse.ArgumentParser:
         help="dump after a pass only if it changed the IR",
     )
     add("--mlir-print-debuginfo", action="store_true", help="print every location")
+    add(
+        "--mlir-print-local-scope",
+        action="store_true",
+        help="print locations in place, with no aliases",
+    )
     add("--mlir-print-op-generic", action="store_true", help="print ops in generic form")
     add("--mlir-timing", action="store_true", help="report the time of each pass")
     add("--mlir-pass-statistics", action="store_true", help="report the counters of each pass")
-    for always_so in ("--allow-unregistered-dialect", "--mlir-disable-threading"):
+    for always_so in (
+        "--allow-unregistered-dialect",
+        "--mlir-disable-threading",
+        "--mlir-print-ir-module-scope",
+    ):
         add(always_so, action="store_true", help=argparse.SUPPRESS)
     return parser
 

@@ -23,7 +23,12 @@ class Instruments:
 
     def print(self, module: ir.Module) -> str:
         flags = self._arguments
-        return print_module(module, flags.mlir_print_debuginfo, flags.mlir_print_op_generic)
+        return print_module(
+            module,
+            flags.mlir_print_debuginfo,
+            flags.mlir_print_op_generic,
+            aliases=not flags.mlir_print_local_scope,
+        )
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:

@@ -48,7 +48,12 @@ def compiled_kernels(module: ir.Module, stage: str) -> str:
 def write_output(destination: str, text: str) -> None:
     """Replace a file in one step, or write to standard output for `-`."""
     if destination == "-":
-        sys.stdout.write(text)
-        sys.stdout.flush()
+        try:
+            sys.stdout.write(text)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise OptFuseError(f"cannot write to standard output: {error.strerror}") from None
     else:
         replace_file(destination, text)

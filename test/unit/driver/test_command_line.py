@@ -8,6 +8,10 @@ import sys
 
 import pytest
 
+from opt_fuse import load, parse
+from opt_fuse.passes.pipeline import DEFAULT_PIPELINE
+from opt_fuse.runtime.seeded import seeded_arrays
+
 COMMAND = [sys.executable, "-m", "opt_fuse.tools.opt_fuse"]
 
 
@@ -30,6 +34,16 @@ def test_a_pipeline_gives_the_same_result_one_pass_at_a_time(opt_fuse, example):
     for step in re.match(r"builtin.module\((.*)\)", whole.err)[1].split(","):
         text = opt_fuse(f"--pass-pipeline={step}", stdin=text.encode()).out
     assert text == whole.out
+
+
+def test_mlirs_passes_between_ours_keep_the_fusion_and_the_bits(opt_fuse, example):
+    tidy = "canonicalize,cse,sccp,inline,loop-invariant-code-motion"
+    pipeline = f",{tidy},".join([*DEFAULT_PIPELINE, "symbol-dce"])
+    original = load(example)
+    fused = parse(opt_fuse(example, f"--pass-pipeline={tidy},{pipeline}").out)
+    inputs = seeded_arrays(original.parameters)
+    assert fused.launch_count == 1
+    assert fused.run(*inputs).tobytes() == original.run(*inputs).tobytes()
 
 
 def imported_by(*words):

@@ -58,6 +58,11 @@ def test_aliased_locations_and_generic_form_give_the_same_result(opt_fuse, examp
     assert opt_fuse(stdin=printed.encode()).out == opt_fuse(example).out
 
 
+def test_local_scope_prints_locations_in_place(opt_fuse, small):
+    printed = opt_fuse(small, "--cse", "--mlir-print-debuginfo", "--mlir-print-local-scope").out
+    assert f'tt.return loc("{small}":13:5)' in printed
+
+
 def test_the_cache_files_of_each_triton_read_alike_and_compile(opt_fuse, inputs, tmp_path):
     import triton
     from triton.backends.compiler import GPUTarget
