@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from opt_fuse.dialects_ext.bindings import ir, new_context, passmanager
+from opt_fuse.dialects_ext.bindings import erase, ir, new_context, passmanager, walk
+from opt_fuse.dialects_ext.builder import create
 from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.verifier import first_diagnostic
 from opt_fuse.passes.framework import Pass
@@ -40,10 +43,36 @@ class NativePass(Pass):
     def apply(self, module: ir.Module, report: Report) -> None:
         nested = f"{self.anchor}({self.text})" if self.anchor else self.text
         try:
-            passmanager.PassManager.parse(f"builtin.module({nested})").run(module.operation)
+            with _no_unknown_symbol_tables(module):
+                passmanager.PassManager.parse(f"builtin.module({nested})").run(module.operation)
         except ir.MLIRError as error:
             message, where = first_diagnostic(error)
             raise OptFuseError(f"{self.name} failed: {message}", where) from error
+
+
+@contextmanager
+def _no_unknown_symbol_tables(module: ir.Module) -> Iterator[None]:
+    """MLIR fears that an unregistered op with exactly one region is a symbol table. `symbol-dce`
+    then gives up and `inline` crashes, so meanwhile each of ours has a second, empty region.
+    """
+    _change_region_count(module, 1, 2)
+    try:
+        yield
+    finally:
+        _change_region_count(module, 2, 1)
+
+
+def _change_region_count(module: ir.Module, old: int, new: int) -> None:
+    for op in reversed(list(walk(module.operation))):
+        if op.name.startswith("fuse.") and len(op.regions) == old:
+            attributes = {name: op.attributes[name] for name in op.attributes}
+            with ir.InsertionPoint(op), op.location:
+                types = [result.type for result in op.results]
+                copy = create(op.name, op.operands, types, attributes, regions=new)
+            op.regions[0].blocks[0].append_to(copy.regions[0])
+            for before, after in zip(op.results, copy.results, strict=True):
+                before.replace_all_uses_with(after)
+            erase(op)
 
 
 def native_pass_fault(text: str) -> str | None:

@@ -37,10 +37,10 @@ def test_a_pipeline_gives_the_same_result_one_pass_at_a_time(opt_fuse, example):
 
 
 def test_mlirs_passes_between_ours_keep_the_fusion_and_the_bits(opt_fuse, example):
-    tidy = "canonicalize,cse,sccp,inline,loop-invariant-code-motion"
-    pipeline = f",{tidy},".join([*DEFAULT_PIPELINE, "symbol-dce"])
+    tidy = "canonicalize,cse,sccp,inline,loop-invariant-code-motion,symbol-dce"
+    pipeline = f",{tidy},".join(DEFAULT_PIPELINE)
     original = load(example)
-    fused = parse(opt_fuse(example, f"--pass-pipeline={tidy},{pipeline}").out)
+    fused = parse(opt_fuse(example, f"--pass-pipeline={tidy},{pipeline},{tidy}").out)
     inputs = seeded_arrays(original.parameters)
     assert fused.launch_count == 1
     assert fused.run(*inputs).tobytes() == original.run(*inputs).tobytes()
