@@ -6,7 +6,7 @@ import sys
 import traceback
 import warnings
 
-from corpus.chains import CHAINS
+from corpus import CHAINS
 from corpus.inputs import Inputs
 from corpus.measure import VENDORS, measure, spills
 from opt_fuse import OptFuseError

@@ -3,9 +3,12 @@
 import argparse
 import contextlib
 import functools
+import gc
+import importlib
 import json
 import sys
 import time
+import warnings
 
 from fuzzer.campaign import Summary, verdicts
 from fuzzer.check import check
@@ -21,11 +24,13 @@ def main():
     add("--programs", type=int, help="how many to check (default: 100, or no limit with --minutes)")
     add("--minutes", type=float, help="stop after this long")
     add("--compile-every", type=int, default=0, metavar="N", help="also compile every Nth program")
+    add("--jobs", type=int, default=1, help="how many processes to use")
     add("--plant", choices=FAULTS, help="break the compiler on purpose, to see the fault caught")
     add("--no-shrink", action="store_true", help="do not reduce the first failure of each kind")
     add("--show", type=int, metavar="SEED", help="check one program, reduce it, and print it")
     add("--case", type=json.loads, metavar="JSON", help="replay a reduced case, and print it")
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", message=".*is deprecated")
     with FAULTS[options.plant]() if options.plant else contextlib.nullcontext():
         if options.case is not None or options.show is not None:
             choices = Choices(options.show, options.case)
@@ -40,6 +45,7 @@ def show(choices, options, reduce):
         verdict = shrink(verdict, checker)
     print(verdict.source)
     print(f"# {verdict.before} launches became {verdict.after}; refusals: {verdict.refusals}")
+    print(f"# {verdict.settings}")
     print(f"# replay with: python -m fuzzer --case '{json.dumps(verdict.case)}'")
     for line in f"{verdict.failure or 'passed'}\n{verdict.detail}".strip().splitlines():
         print(f"# {line}")
@@ -50,10 +56,12 @@ def campaign(options):
     count = options.programs or (1 << 40 if options.minutes else 100)
     deadline = time.monotonic() + 60 * (options.minutes or float("inf"))
     summary = Summary()
-    check(Choices(0))  # Children inherit the imports that this makes.
+    check(Choices(0))  # Children inherit the imports that these two make.
+    importlib.import_module("torch._dynamo")
+    gc.freeze()
     with contextlib.suppress(KeyboardInterrupt):
         seeds = range(options.seed, options.seed + count)
-        for seed, verdict, seconds in verdicts(seeds, options.compile_every):
+        for seed, verdict, seconds in verdicts(seeds, options.compile_every, options.jobs):
             summary.add(seed, verdict, seconds)
             if verdict.failure:
                 last_line = "".join(verdict.detail.strip().splitlines()[-1:])

@@ -4,39 +4,55 @@ import multiprocessing
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from multiprocessing import connection
 
 from fuzzer.chains import generate
-from fuzzer.check import Verdict, check
+from fuzzer.check import Settings, Verdict, check
 from fuzzer.choices import Choices
 
 _BATCH = 200
 """Triton keeps every kernel that it has seen, so a child retires after this many programs."""
 
 
-def verdicts(seeds, compile_every=0):
+def verdicts(seeds, compile_every=0, jobs=1):
     """Yields each seed with its verdict and the processor time that it took."""
     context = multiprocessing.get_context("fork")
-    while seeds:
-        batch = seeds[:_BATCH]
-        receiver, sender = context.Pipe(duplex=False)
-        child = context.Process(
-            target=_check_batch, args=(batch, compile_every, sender), daemon=True
-        )
-        child.start()
-        sender.close()
-        try:
-            for seed in batch:
-                seeds = seeds[1:]
-                yield seed, *receiver.recv()
-        except EOFError:
-            child.join()
-            choices = Choices(seed)
-            program = generate(choices)
-            failure = f"the process died with status {child.exitcode}"
-            yield seed, Verdict(choices.case, program.source(), program.hazards, failure), 0.0
-        finally:
+    interrupted, running = [], {}
+    try:
+        while seeds or interrupted or running:
+            while (seeds or interrupted) and len(running) < jobs:
+                if interrupted:
+                    batch = interrupted.pop()
+                else:
+                    size = min(_BATCH, -(-len(seeds) // jobs))
+                    batch, seeds = list(seeds[:size]), seeds[size:]
+                receiver, sender = context.Pipe(duplex=False)
+                child = context.Process(target=_check_batch, args=(batch, compile_every, sender))
+                child.start()
+                sender.close()
+                running[receiver] = child, batch
+            for receiver in connection.wait(list(running)):
+                child, batch = running[receiver]
+                seed = batch.pop(0)
+                try:
+                    yield seed, *receiver.recv()
+                    if batch:
+                        continue
+                except EOFError:
+                    child.join()
+                    yield seed, _death(seed, child.exitcode), 0.0
+                    interrupted += [batch] * bool(batch)
+                running.pop(receiver)[0].join()
+    finally:
+        for child, _ in running.values():
             child.kill()
-            child.join()
+
+
+def _death(seed, status):
+    choices = Choices(seed)
+    program = generate(choices)
+    settings, failure = Settings.draw(choices, program), f"the process died ({status})"
+    return Verdict(choices.case, program.source(), program.hazards, settings, failure)
 
 
 def _check_batch(seeds, compile_every, sender):
@@ -83,10 +99,10 @@ class Summary:
 
         failed = sum(map(len, self.failures.values()))
         lines = [
-            f"{counts['programs']} programs in {counts['seconds']:.0f} processor seconds: {failed} failed",
+            f"{counts['programs']} programs in {counts['seconds']:.0f} CPU s: {failed} failed",
             f"{counts['bitwise']} had to keep every bit, and the rest their bound",
             f"{counts['before']} launches became {counts['after']}",
-            f"{self.share_fused:.1%} of the {counts['plain']} chains without a hazard lost a launch",
+            f"{self.share_fused:.1%} of {counts['plain']} chains without a hazard lost a launch",
             f"hazards: {listed(self.hazards)}",
             f"refusals: {listed(self.refusals)}",
         ]

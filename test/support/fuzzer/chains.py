@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from fuzzer.dots import matmul
 from fuzzer.indexing import Span, every_element, load, span, store
-from fuzzer.maps import Value, elementwise, normalize, quantize
+from fuzzer.maps import Value, elementwise
+from fuzzer.rows import normalize, quantize
 from fuzzer.source import FLOATS, Kernel, Matrix, Program
 
-_ROWS = (1, 1, 1, 2, 3, 4, 6, 16, 16, 17, 32, 37, 48, 64, 70)
+_ROWS = (1, 1, 1, 2, 3, 4, 6, 16, 16, 17, 32, 37, 48, 64, 70, 131)
 _COLUMNS = (32, 1, 7, 16, 33, 34, 48, 64, 64, 65, 96, 100, 101, 128, 128, 160, 203, 256)
 _LONG_ROWS = (1030, 4100, 8192, 20000)
 
@@ -36,11 +37,16 @@ class _Chain:
         shape = choices.pick("rows", *_ROWS), choices.pick("columns", *_COLUMNS)
         if choices.chance("long", 40):
             shape = min(shape[0], 3), choices.pick("length", *_LONG_ROWS)
+        elif choices.chance("large", 40):
+            shape = choices.pick("height", 300, 256, 513), choices.pick("length", 384, 520, 1024)
         value = Value(program.input("x", shape, choices.pick("type", *FLOATS)))
-        hazardous, length = choices.chance("hazardous", 2), choices.pick("stages", 5, 2, 2, 3, 3, 4)
+        hazardous, length = (
+            choices.chance("hazardous", 2),
+            choices.pick("stages", 5, *[2] * 8, *[3] * 5, 4),
+        )
         for stage in range(length):
             choices.scope = f"{stage}."
-            hazards = (*[None] * 12, *_PLACEMENT_HAZARDS, "reused-memory", *_LATER_HAZARDS)
+            hazards = (*[None] * 9, *_PLACEMENT_HAZARDS, "reused-memory", *_LATER_HAZARDS)
             self.hazard = choices.pick("hazard", *hazards) if hazardous else None
             before, value = value, self._stage(value)
             if self.hazard in _LATER_HAZARDS and value is not before:
@@ -51,6 +57,8 @@ class _Chain:
         for number, kept in enumerate(self.read_later):
             choices.scope = f"later{number}."
             program.results.append(elementwise(program, kept, self._place).matrix)
+        distinct = {replace(matrix, name=""): matrix for matrix in program.results}
+        program.results = list(distinct.values())
         return program
 
     def _stage(self, value):
@@ -80,7 +88,7 @@ class _Chain:
         else:
             self.dots += 1
             columns = self.choices.pick(
-                "columns", *_COLUMNS[: 8 if matrix.shape[1] > 256 else None]
+                "columns", *_COLUMNS[: 8 if matrix.shape[1] > 1024 else None]
             )
             source, value = value, matmul(program, value, columns, self._place)
             if kind == "gated":
@@ -94,13 +102,17 @@ class _Chain:
     def _reshaped(self, matrix):
         """The next kernel may read its input through another view than it was written through."""
         program, (rows, columns) = self.program, matrix.shape
-        view = self.choices.pick("view", *[None] * 20, "transposed", "sliced", "stepped", "folded")
+        view = self.choices.pick(
+            "view", *[None] * 20, "transposed", "sliced", "stepped", "folded", "bits"
+        )
         if view == "transposed" and columns <= 256:
             return program.transposed(matrix)
         if view == "sliced":
             return program.window(matrix, range(rows // 2, rows), range(columns // 3, columns))
         if view == "stepped":
             return program.window(matrix, range(0, rows, 2), range(0, columns, 2))
+        if view == "bits" and matrix.dtype == "bfloat16" and not matrix.buffer.reordered:
+            return program.view(matrix, ".view(torch.float16)", dtype="float16")
         if view == "folded" and matrix.is_contiguous and columns % 2 == 0:
             shape = 2 * rows, columns // 2
             return program.view(matrix, f".view{shape}", shape=shape, strides=(shape[1], 1))
@@ -159,6 +171,7 @@ class _Chain:
     def _overwrite(self, matrix):
         if self.choices.chance("by-torch", 2):
             self.program.host.append(f"{matrix.name}.fill_(2)")
+            matrix.buffer.paired = False
             return
         kernel = Kernel(self.program, "overwrite")
         with every_element(kernel, matrix.shape, ("mask",)) as (row, column):

@@ -10,6 +10,11 @@ from pathlib import Path
 import opt_fuse
 from differential import mismatches, outputs
 from fuzzer.chains import generate
+from opt_fuse.dialects_ext.reader import clone_module
+from opt_fuse.passes.framework import Policy
+from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.passes.select_tiles import SelectTiles
+from opt_fuse.targets.tiles import ImpossibleTile
 
 CPU_SECONDS = 60
 """A program that takes longer counts as a hang."""
@@ -20,6 +25,7 @@ class Verdict:
     case: dict
     source: str
     hazards: list
+    settings: object
     failure: str = ""
     """The kind of failure, which shrinking preserves. Empty if there is none."""
     detail: str = ""
@@ -34,44 +40,79 @@ class _Failure(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class Settings:
+    """How a program is optimized."""
+
+    fusion: str
+    target: str
+    tile: str
+    """Forced on every dot, and every group is emitted afresh. Empty for the default pipeline."""
+    through_text: bool
+
+    @staticmethod
+    def draw(choices, program):
+        choices.scope = "settings."
+        without_fp8 = () if "float8" in program.source() else ("a100", "mi300x")
+        tile = ""
+        if choices.chance("forced", 3):
+            blocks = (choices.pick(axis, 32, 16, 64, 128) for axis in "mn")
+            tile = "{}x{}x{}:group_m={}:split_k={}:descriptor_loads={}".format(
+                *blocks,
+                choices.pick("k", 32, 64, 128),
+                choices.pick("group", 8, 1, 2, 3),
+                choices.pick("split", 1, 1, 1, 1, 1, 1, 2, 3),
+                choices.pick("descriptors", 0, 0, 0, 1),
+            )
+        return Settings(
+            choices.pick("fusion", *["always"] * 7, "auto"),
+            choices.pick("target", "h100", "h100", "b200", "mi350x", *without_fp8),
+            tile,
+            not tile and choices.chance("text", 16),
+        )
+
+    def optimize(self, program):
+        if self.tile:
+            forced = SelectTiles(Policy(self.fusion), retile=True, tile=self.tile)
+            passes = [forced if p.name == forced.name else p for p in default_pipeline(self.fusion)]
+            module = clone_module(program.module)
+            with contextlib.suppress(ImpossibleTile):
+                return opt_fuse.Program(module, run_pipeline(module, passes).remarks)
+        return program.optimize(self.fusion)
+
+
 def check(choices, compile=False):
     program = generate(choices)
-    choices.scope = ""
-    fusion = choices.pick("fusion", *["always"] * 7, "auto")
-    has_fp8 = "float8" in program.source()
-    target = choices.pick(
-        "target", "h100", "h100", "b200", "mi350x", *["a100", "mi300x"] * (not has_fp8)
-    )
-    through_text = choices.chance("text", 20)
-    verdict = Verdict(choices.case, program.source(), program.hazards)
+    settings = Settings.draw(choices, program)
+    verdict = Verdict(choices.case, program.source(), program.hazards, settings)
     try:
         with _time_limit():
-            _run(program, verdict, fusion, target, through_text, compile)
+            _run(program, verdict, settings, compile)
     except _Failure as failure:
         verdict.failure, verdict.detail = failure.args
     return verdict
 
 
-def _run(program, verdict, fusion, target, through_text, compile):
+def _run(program, verdict, settings, compile):
     with _stage("the original"):
         module = load_source(verdict.source)
         arguments = module["inputs"]()
-        original = opt_fuse.capture(module["program"], *arguments, target=target)
+        original = opt_fuse.capture(module["program"], *arguments, target=settings.target)
         expected = outputs(original.run, arguments)
     with _stage("optimizing"):
-        optimized = original.optimize(fusion)
+        optimized = settings.optimize(original)
         guarantees = optimized.guarantees
     verdict.before, verdict.after = original.launch_count, optimized.launch_count
     verdict.refusals = [
         f"{remark.pass_name}:{remark.name}"
         for remark in optimized.remarks
-        if remark.kind == "missed"
+        if remark.kind == "missed" and remark.pass_name.startswith(("raise", "fuse"))
     ]
-    if through_text:
+    if settings.through_text:
         with _stage("reading the text back"):
             text = str(optimized)
             optimized = opt_fuse.parse(text)
-            again = str(optimized.optimize(fusion))
+            again = str(settings.optimize(optimized))
         if again != text:
             raise _Failure("no fixed point", "optimizing a second time changes the text")
     with _stage("the optimized program"):
@@ -93,7 +134,7 @@ def _run(program, verdict, fusion, target, through_text, compile):
     if compile:
         with _stage("compiling"):
             excesses = [launch.excess for launch in optimized.compile() if launch.excess]
-        if excesses and not any(launch.excess for launch in original.compile()):
+        if excesses and not settings.tile and not any(launch.excess for launch in original.compile()):
             raise _Failure("cannot launch", excesses[0])
 
 

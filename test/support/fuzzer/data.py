@@ -28,3 +28,14 @@ def sample(shape, dtype, kind, seed):
         elif special < 5 and dtype.itemsize > 1:
             row[generator.integers(shape[1])] = [np.nan, np.inf][special - 3]
     return torch.from_numpy(values).to(dtype)
+
+
+def keep_pairs(weights, seed):
+    """Leave two powers of two in each column, one of them near the ragged end."""
+    generator = np.random.default_rng(seed)
+    rows, columns = weights.shape
+    values = np.zeros((rows, columns))
+    for first in (0, max(rows - 4, 0)):
+        chosen = generator.integers(first, rows, columns)
+        values[chosen, np.arange(columns)] = generator.choice([1, -1, 2, -2], columns)
+    weights.copy_(torch.from_numpy(values))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from fuzzer.arithmetic import arithmetic
 from fuzzer.indexing import (
     FORWARD_LOOPS,
     Span,
@@ -13,8 +14,12 @@ from fuzzer.indexing import (
     store,
     tile_ids,
 )
-from fuzzer.maps import Value, arithmetic, dequantized, elementwise, quantize
+from fuzzer.maps import Value, dequantized, elementwise
+from fuzzer.rows import quantize
 from fuzzer.source import FLOATS, Kernel, cdiv, triton_type
+
+_TAILS = ("dropped", "wrapped", "ones")
+"""Ways to get the ragged end of K wrong. The result is defined, so it has to be kept."""
 
 
 def matmul(program, value, columns, place, label="dot"):
@@ -53,7 +58,9 @@ def matmul(program, value, columns, place, label="dot"):
                 f"{total} = tl.dot({a}, {b}, {total}{precision}, out_dtype=tl.{accumulator})"
             )
     if not is_integer:
-        kernel.sums.append(lhs.buffer.small and weights.buffer.small and not value.group)
+        two_terms = weights.buffer.paired and not kernel.quirk("tail", *_TAILS)
+        is_exact = two_terms or (lhs.buffer.small and weights.buffer.small)
+        kernel.sums.append(is_exact and not value.group)
 
     row, column = row.down, column.across
     shape, pending = (rows, columns), Value(lhs) if value.group else value
@@ -84,6 +91,7 @@ def _weights(kernel, dtype, shape, may_pack):
         return program.input(label, (cdiv(shape[0], 2), shape[1]), "uint8"), True
     data = "small" if program.data == "small" else "plain"
     if kind == "same":
+        data = data if dtype == "int8" else kernel.pick("data", data, "paired", "paired")
         return program.input(label, shape, dtype, data), False
 
     def place(_, shape, dtype):
@@ -107,22 +115,27 @@ def _operands(kernel, lhs, weights, packed, row, column, step, first, splits):
     if splits == 1 and not packed and kernel.chance("carried", 2):
         yield from _carried_operands(kernel, lhs, weights, row, column, step, first)
         return
-    with blocks(kernel, cdiv(depth, step * splits) * step * splits, step * splits) as start:
+    tail = kernel.quirk("tail", *_TAILS)
+    steps = max(depth // (step * splits), 1) if tail == "dropped" else cdiv(depth, step * splits)
+    padding = float(tail == "ones")
+    with blocks(kernel, steps * step * splits, step * splits) as start:
         if splits > 1:
             start = f"({start} + tl.program_id(2) * {step})"
         k = span(kernel, "k", start, step, depth, ("mask",))
         if splits > 1:
             k = replace(k, mask=f"{k.index} < {depth}")
-        a = load(kernel, lhs, row.down, k.across, other=0.0)
+        if tail == "wrapped":
+            k = Span(f"({k.index} % {depth})")
+        a = load(kernel, lhs, row.down, k.across, padding)
         k = k if first == "0" else k.shifted(first)
         if packed:
-            b = load(kernel, weights, k.divided(2).down, column.across, other=0.0)
+            b = load(kernel, weights, k.divided(2).down, column.across, padding)
             b = f"((({b} >> ({k.index} % 2 * 4)[:, None]) & 15).to(tl.int32) - 8)"
         elif kernel.chance("transposed", 4):
             flipped = replace(weights, shape=weights.shape[::-1], strides=weights.strides[::-1])
-            b = f"tl.trans({load(kernel, flipped, column.down, k.across, other=0.0)})"
+            b = f"tl.trans({load(kernel, flipped, column.down, k.across, padding)})"
         else:
-            b = load(kernel, weights, k.down, column.across, other=0.0)
+            b = load(kernel, weights, k.down, column.across, padding)
         yield start, a, b
 
 

@@ -1,18 +1,10 @@
-"""Kernels without a dot: elementwise maps, norms and quantizers."""
+"""Elementwise kernels, which also dequantize."""
 
 from dataclasses import dataclass
 
-from fuzzer.indexing import (
-    Span,
-    blocks,
-    every_element,
-    load,
-    some_rows,
-    span,
-    store,
-    tile_ids,
-)
-from fuzzer.source import FLOATS, Kernel, Matrix, cdiv, triton_type
+from fuzzer.arithmetic import arithmetic
+from fuzzer.indexing import Span, both, every_element, load, store
+from fuzzer.source import FLOATS, Kernel, Matrix, triton_type
 
 
 @dataclass(frozen=True)
@@ -35,86 +27,69 @@ class Value:
         return load(kernel, matrix, row, None)
 
 
-_UNARY = {
-    "scale": "{x} * {number}",
-    "shift": "{x} + {number}",
-    "divide": "{x} / {number}",
-    "relu": "tl.maximum({x}, 0.0)",
-    "leaky": "tl.where({x} > 0, {x}, {x} * 0.125)",
-    "clamp": "tl.clamp({x}.to(tl.float32), -3.0, 3.0)",
-    "keep-nan": "tl.minimum({x}, 5.0, propagate_nan=tl.PropagateNan.ALL)",
-    "abs": "tl.abs({x})",
-    "negate": "-{x}",
-    "silu": "{x} * tl.sigmoid({x}.to(tl.float32))",
-    "gelu": "0.5 * {x} * (1 + tl.erf({x}.to(tl.float32) * 0.70710678))",
-    "round-bf16": "{x}.to(tl.bfloat16)",
-    "round-f16": "{x}.to(tl.float16)",
-    "triangle": "tl.where({column} <= {row} + 7, {x}, 0.0)",
-}
-_ILL_CONDITIONED = {
-    "cancel": "({x} + 256.0).to(tl.bfloat16) - 256.0",
-    "floor": "tl.floor({x}.to(tl.float32))",
-    "root": "tl.sqrt(tl.abs({x}.to(tl.float32)))",
-    "tanh": "libdevice.tanh({x}.to(tl.float32))",
-    "reciprocal": "1.0 / (tl.abs({x}) + 0.25)",
-    "mantissa": "({x}.to(tl.float32).to(tl.int32, bitcast=True) & -4096).to(tl.float32, bitcast=True)",
-}
-"""Ops that magnify a small difference, so they never follow a sum that may be reordered."""
-_BINARY = {
-    "add": "{x} + {y}",
-    "multiply": "{x} * {y}",
-    "subtract": "{y} - {x}",
-    "maximum": "tl.maximum({x}, {y})",
-    "quotient": "{x} / (tl.abs({y}) + 1)",
-    "fma": "tl.fma({x}.to(tl.float32), {y}.to(tl.float32), {y}.to(tl.float32))",
-}
-_NEVER_ADD = ("scale", "divide", "relu", "leaky", "clamp", "keep-nan", "abs", "multiply", "maximum")
-
-
-def arithmetic(kernel, x, shape, row, column, earlier=(), least=1):
-    """Apply a few random elementwise ops to the block named `x`."""
-    program, compute = kernel.program, kernel.pick("compute", "float32", *FLOATS)
-    x = kernel.let("x", f"{x}.to({triton_type(compute)})")
-    for step in range(kernel.pick("ops", *range(least, least + 3))):
-        steady = all(kernel.sums) and not any(buffer.reordered for buffer in kernel.reads)
-        forms = _UNARY | _BINARY | (_ILL_CONDITIONED if steady else {})
-        name = kernel.pick(f"op{step}", *forms, *_BINARY)
-        kernel.adds_floats |= name not in _NEVER_ADD and not name.startswith("round")
-        fields = {"x": x, "row": row.index, "column": column.index}
-        if "{number}" in forms[name]:
-            fields["number"] = kernel.number("factor", kernel.pick(f"number{step}", 3.0, 0.1, -1.7))
-        if name in _BINARY:
-            kind = kernel.pick(f"operand{step}", "columns", "rows", "matrix", "scalar", "earlier")
-            has_rows, has_columns = (
-                kind not in ("columns", "scalar"),
-                kind not in ("rows", "scalar"),
-            )
-            same = [matrix for matrix in earlier if matrix.shape == shape and kind == "earlier"]
-            other = same[0] if same else program.input(
-                f"{kernel.label}{step}",
-                (shape[0] if has_rows else 1, shape[1] if has_columns else 1),
-                kernel.pick(f"type{step}", *FLOATS),
-            )  # fmt: skip
-            y = load(kernel, other, row if has_rows else None, column if has_columns else None)
-            fields["y"] = f"{y}.to({triton_type(compute)})"
-        x = kernel.let("x", f"({forms[name].format(**fields)}).to({triton_type(compute)})")
-    return x
-
-
 def elementwise(program, value, place, earlier=(), label="map", partner=None, in_place=False):
     """Dequantize `value` if it has scales, times `partner` if there is one, then random ops."""
     kernel, matrix = Kernel(program, label), value.matrix
     edges = ("mask",) if in_place else ("mask", "mask", "wrap", "clamp")
     with every_element(kernel, matrix.shape, edges) as (row, column):
-        x = dequantized(kernel, load(kernel, matrix, row, column), value, row, column)
+        source = (row, column) if in_place else _moved(kernel, matrix.shape, row, column)
+        x = dequantized(kernel, load(kernel, matrix, *source), value, row, column)
         if partner:
             y = dequantized(kernel, load(kernel, partner.matrix, row, column), partner, row, column)
             x = kernel.let("x", f"{x}.to(tl.float32) * {y}.to(tl.float32)")
+        if kernel.quirk("swap-pairs", True):
+            kernel.line(f"even, odd = tl.split(tl.reshape({x}, [{x}.numel // 2, 2]))")
+            x = kernel.let("x", f"tl.reshape(tl.join(odd, even), {x}.shape)")
         x = arithmetic(kernel, x, matrix.shape, row, column, earlier, int(not value.scales))
-        out = matrix if in_place else place(kernel, matrix.shape, kernel.pick("type", *FLOATS))
-        store(kernel, out, row, column, x)
+        out = matrix if in_place else _output(kernel, place, matrix.shape, row, column, x)
+        if in_place:
+            store(kernel, out, row, column, x)
     kernel.launch()
     return Value(out)
+
+
+def _moved(kernel, shape, row, column):
+    """Where an element is read from, if not from its own position."""
+    move = kernel.quirk("move", "reversed", "rolled", "repeated", "next", "previous", "partner")
+    if not move:
+        return row, column
+    axis = kernel.pick("move-axis", 1, 1, 0)
+    at, size = (row, column)[axis], shape[axis]
+    index = {
+        "reversed": f"({size - 1} - {at.index})",
+        "rolled": f"(({at.index} + 3) % {size})",
+        "repeated": f"({at.index} // 2)",
+        "next": f"({at.index} + 1)",
+        "previous": f"({at.index} - 1)",
+        "partner": f"({at.index} ^ 1)",
+    }[move]
+    moved = Span(index, both(at.mask, f"{index} >= 0", f"{index} < {size}"))
+    return (row, moved) if axis else (moved, column)
+
+
+def _output(kernel, place, shape, row, column, x):
+    dtype, program = kernel.pick("type", *FLOATS), kernel.program
+    quirk = kernel.quirk("store", "second-output", "twice", "even-rows", "positive", "branch")
+    if quirk in ("even-rows", "positive") and not any(each.reordered for each in kernel.reads):
+        out = program.allocate(kernel.label, shape, dtype, fill="zeros")
+        chosen = f"{row.index} % 2 == 0" if quirk == "even-rows" else f"{x} > 0"
+        store(kernel, out, Span(row.index, both(row.mask, chosen)), column, x)
+        return out
+    out = place(kernel, shape, dtype)
+    if quirk == "second-output":
+        program.results.append(program.allocate(f"{kernel.label}_second", shape, "float32"))
+        store(kernel, program.results[-1], row, column, f"-{x}")
+    if quirk == "branch":
+        for head, stored in (("if tl.program_id(0) % 2 == 0:", x), ("else:", f"tl.abs({x})")):
+            with kernel.block(head):
+                store(kernel, out, row, column, stored)
+        return out
+    store(kernel, out, row, column, x)
+    if quirk == "twice":
+        store(
+            kernel, out, row, Span(column.index, both(column.mask, f"{column.index} < 5")), f"-{x}"
+        )
+    return out
 
 
 def dequantized(kernel, x, value, row, column):
@@ -127,179 +102,3 @@ def dequantized(kernel, x, value, row, column):
     scale = value.load_beside(kernel, value.scales, row, column)
     x = kernel.let("x", f"{x}.to({compute}) * {scale}.to({compute})")
     return kernel.let("x", f"{x} * 0.015625") if value.matrix.dtype == "int32" else x
-
-
-class _Rows:
-    """A kernel whose programs own whole rows, or whole groups, and sweep them more than once."""
-
-    def __init__(self, kernel, matrix, group=0):
-        self.kernel, self.matrix, self.group = kernel, matrix, group
-        rows, self.columns = matrix.shape
-        self.height = kernel.pick("height", 0, 0, 1, 4, 16)
-        whole = 1 << (self.columns - 1).bit_length()
-        self.width = group or kernel.pick("width", whole, whole, 16, 64, 2 * whole)
-        groups = cdiv(self.columns, group) if group else 1
-        down, self.across = tile_ids(kernel, cdiv(rows, self.height or 1), groups)
-        self.vector = some_rows(kernel, down, rows, self.height)
-        self.row = self.vector.down if self.height else self.vector
-
-    def sweep(self):
-        """Yields, inside the loop over a row, the columns and the elements there."""
-        if self.group:
-            yield self._step(f"{self.across} * {self.group}")
-        else:
-            with blocks(self.kernel, self.columns, self.width) as start:
-                yield self._step(start)
-
-    def _step(self, start):
-        column = span(self.kernel, "columns", start, self.width, self.columns, ("mask",))
-        column = column.across if self.height else column
-        x = load(self.kernel, self.matrix, self.row, column, other=0.0)
-        return column, self.kernel.let("x", f"{x}.to(tl.float32)")
-
-    def reduce(self, kind, term="{x}", zero_is_neutral=False):
-        """The sum, max or min of a term over each row, as a name that broadcasts against it."""
-        kernel = self.kernel
-        neutral = {"sum": "0.0", "max": "-float('inf')", "min": "float('inf')"}[kind]
-        combine = {"sum": "{} + {}", "max": "tl.maximum({}, {})", "min": "tl.minimum({}, {})"}[kind]
-        by_lane = kernel.chance("by-lane", 2)
-        shape = [self.height] * bool(self.height) + [self.width] * by_lane
-        start = "0.0" if zero_is_neutral else neutral
-        total = kernel.let("total", f"tl.full({shape}, {start}, tl.float32)")
-        for column, x in self.sweep():
-            x = term.format(x=x)
-            if column.mask and not zero_is_neutral:
-                x = f"tl.where({column.mask}, {x}, {neutral})"
-            kernel.line(
-                f"{total} = " + combine.format(total, x if by_lane else f"tl.{kind}({x}, -1)")
-            )
-        if by_lane:
-            total = kernel.let("total", f"tl.{kind}({total}, -1)")
-        return kernel.let("total", f"{total}[:, None]") if self.height else total
-
-    def store_statistic(self, matrix, value):
-        row = Span(self.row.index, self.row.mask)
-        store(self.kernel, matrix, row, Span(self.across) if self.group else None, value)
-
-
-def normalize(program, value, place):
-    kernel, matrix = Kernel(program, "norm"), value.matrix
-    rows = _Rows(kernel, matrix)
-    count = kernel.number("size", matrix.shape[1])
-    # Subtracting the mean of a short row cancels, and leaves nothing but the sum's error.
-    kind = kernel.pick("kind", "rms", "rms", "peak", "softmax", *["layer"] * 2 * (rows.columns > 8))
-    kernel.adds_floats = True
-    if kind == "softmax" and not matrix.buffer.reordered:
-        peak = rows.reduce("max")
-        form = f"tl.exp({{x}} - {peak})"
-        form += " / " + rows.reduce("sum", form)
-        kernel.sums.append(False)
-    elif kind == "peak":
-        form = f"{{x}} / ({rows.reduce('max', 'tl.abs({x})', True)} + 1e-3)"
-    else:
-        form = "{x}"
-        if kind == "layer":
-            form = f"({{x}} - {rows.reduce('sum', zero_is_neutral=True)} / {count})"
-        squares = rows.reduce("sum", f"{form} * {form}", zero_is_neutral=kind != "layer")
-        factor = kernel.pick("root", "* tl.rsqrt({})", "/ tl.sqrt({})")
-        form += factor.format(f"{squares} / {count} + {kernel.number('factor', 1e-5)}")
-        kernel.sums.append(matrix.buffer.small and kind != "layer")
-    for column, x in rows.sweep():
-        x = kernel.let("x", form.format(x=x))
-        x = arithmetic(kernel, x, matrix.shape, rows.row, column, least=0)
-        out = place(kernel, matrix.shape, kernel.pick("type", *FLOATS))
-        store(kernel, out, rows.row, column, x)
-    kernel.launch()
-    return Value(out)
-
-
-_ROUNDING = {
-    "even": "libdevice.rint({x})",
-    "nearby": "libdevice.nearbyint({x})",
-    "away": "libdevice.round({x})",
-    "up": "tl.floor({x} + 0.5)",
-    "signed": "{x} + tl.where({x} < 0, -0.5, 0.5)",
-    "truncate": "{x}",
-}
-_LARGEST = {"int8": 127.0, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
-
-
-def quantize(program, value, place, label="quantize", code=None):
-    kernel, matrix = Kernel(program, label), value.matrix
-    code = code or kernel.pick(
-        "code", *["int8"] * 4, "float8_e4m3fn", "float8_e4m3fn", "float8_e5m2"
-    )
-    style = kernel.pick("scales", "row", "row", "row", "group", "separate", "static", "asymmetric")
-    if style == "asymmetric" and (code != "int8" or matrix.buffer.reordered):
-        style = "row"
-    group = kernel.pick("group", 32, 64) if style == "group" else 0
-    shape = matrix.shape[0], cdiv(matrix.shape[1], group) if group else 1
-    zero_points = zero = None
-    if style == "static":
-        scales = program.input(f"{label}_scale", (1, 1), "float32", "scales")
-    else:
-        scales = program.allocate(
-            f"{label}_scale", shape, kernel.pick("scale", "float32", "bfloat16")
-        )
-    if style not in ("static", "separate"):
-        rows = _Rows(kernel, matrix, group)
-        if style == "asymmetric":
-            low = rows.reduce("min")
-            scale = kernel.let("scale", f"({rows.reduce('max')} - {low} + 0.01) / 255")
-            zero = kernel.let("zero", f"tl.clamp(tl.floor(-128 - {low} / {scale}), -999.0, 999.0)")
-            zero_points = program.allocate(f"{label}_zero", shape, "int32")
-            rows.store_statistic(zero_points, zero)
-            kernel.adds_floats = True
-        else:
-            scale = _scale_of(rows, code)
-        rows.store_statistic(scales, scale)
-        for column, x in rows.sweep():
-            out = place(kernel, matrix.shape, code)
-            store(kernel, out, rows.row, column, _encode(kernel, x, scale, zero, code))
-    else:
-        if style == "separate":
-            rows = _Rows(Kernel(program, f"{label}_absmax"), matrix)
-            rows.store_statistic(scales, _scale_of(rows, code))
-            rows.kernel.launch()
-        with every_element(kernel, matrix.shape) as (row, column):
-            x = load(kernel, matrix, row, column)
-            scale = load(kernel, scales, row if style == "separate" else None, None)
-            out = place(kernel, matrix.shape, code)
-            store(kernel, out, row, column, _encode(kernel, x, scale, None, code))
-    kernel.launch()
-    out.buffer.small = code == "int8"
-    return Value(out, scales, group, zero_points)
-
-
-def _scale_of(rows, code):
-    kernel = rows.kernel
-    peak = rows.reduce("max", "tl.abs({x})", zero_is_neutral=True)
-    largest = kernel.number("factor", _LARGEST[code])
-    forms = {
-        "floor": f"tl.maximum({peak}, 1e-6) / {largest}",
-        "unguarded": f"{peak} / {largest}",
-        "one": f"tl.where({peak} == 0, 1.0, {peak} * (1.0 / {largest}))",
-    }
-    if not rows.matrix.buffer.reordered:
-        forms["power"] = f"tl.exp2(tl.ceil(tl.log2({forms['floor']})))"
-    return kernel.let("scale", forms[kernel.pick("guard", *forms)])
-
-
-def _encode(kernel, x, scale, zero, code):
-    """Scale, round and clamp a block, by one of the rules that real quantizers use."""
-    compute = triton_type(kernel.pick("compute", "float32", "float32", "bfloat16"))
-    x, scale = f"{x}.to({compute})", f"{scale}.to({compute})"
-    quotient = kernel.pick("quotient", "{} / {}", "{} / {}", "{} * (1.0 / {})").format(x, scale)
-    x = kernel.let("x", f"({quotient}).to({compute}).to(tl.float32)")
-    if code == "int8":
-        rule = kernel.pick("rounding", "even", *_ROUNDING)
-        kernel.adds_floats |= "+" in _ROUNDING[rule]
-        x = kernel.let("x", _ROUNDING[rule].format(x=x) + f" + {zero}" * bool(zero))
-    clamps = {"clamp": "tl.clamp({0}, -{1}, {1})", "pair": "tl.minimum(tl.maximum({0}, -{1}), {1})"}
-    if code == "int8":
-        clamps["integer"] = (
-            "tl.minimum(tl.maximum(tl.clamp({0}, -1e6, 1e6).to(tl.int32), -128), 127)"
-        )
-    else:
-        clamps["saturate"] = "{0}"
-    return clamps[kernel.pick("clamp", *clamps)].format(x, _LARGEST[code])

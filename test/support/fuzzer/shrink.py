@@ -1,17 +1,19 @@
 """Reduces a failing program to a small one that fails in the same way."""
 
 from fuzzer.chains import generate
+from fuzzer.check import Settings
 from fuzzer.choices import Choices
 
 
 def shrink(verdict, check, attempts=300):
     """Return choices to their simplest options, in ever smaller sets, while the failure stays."""
-    tried = {verdict.source}
+    tried = {(verdict.source, verdict.settings)}
 
     def accept(case):
         nonlocal verdict
         choices = Choices(fixed=case)
-        key = generate(choices).source(), *(case.get(name) for name in ("fusion", "target", "text"))
+        program = generate(choices)
+        key = program.source(), Settings.draw(choices, program)
         if key in tried or len(tried) > attempts:
             return False
         tried.add(key)

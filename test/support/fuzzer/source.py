@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fuzzer.data import sample
+from fuzzer.data import keep_pairs, sample
 """
 
 
@@ -38,6 +38,8 @@ class Buffer:
     """They depend on any float sum, or on a kernel that adds floats."""
     small: bool = False
     """They have so few bits that sums of their products are exact in f32, in any order."""
+    paired: bool = False
+    """Each column has two powers of two among zeros, so a dot with it has but one order."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Program:
         self.results = []
         self.hazards = []
         self.data = choices.pick("data", "normal", "normal", "normal", "small", "small", "edges")
+        self.has_quirks = choices.chance("quirks", 3)
         self._count = 0
 
     def fresh(self, prefix):
@@ -98,9 +101,12 @@ class Program:
         whole, view, matrix = self._lay_out(label, shape, dtype, is_input=True)
         kind, memory = kind or self.data, matrix.buffer.name
         matrix.buffer.small = kind == "small" or "int8" in dtype
+        matrix.buffer.paired = kind == "paired"
         seed = self.choices.pick(f"{label}.seed", *range(1000))
         self.inputs.append(f"{memory} = sample({whole}, torch.{dtype}, {kind!r}, {seed})")
         self.pass_in(matrix, memory + view)
+        if kind == "paired":
+            self.inputs.append(f"keep_pairs({matrix.name}, {seed})")
         return matrix
 
     def pass_in(self, matrix, view):
@@ -121,6 +127,7 @@ class Program:
     def window(self, matrix, rows, columns):
         """The part of a matrix in two ranges."""
         down, across = matrix.strides
+        slices = ", ".join(f"{each.start}:{each.stop}:{each.step}" for each in (rows, columns))
         return self.view(
             matrix,
             f"[{rows.start}:{rows.stop}:{rows.step}, {columns.start}:{columns.stop}:{columns.step}]",
@@ -168,6 +175,11 @@ class Kernel:
     def chance(self, name, one_in):
         return self.program.choices.chance(f"{self.label}.{name}", one_in)
 
+    def quirk(self, name, *options):
+        """Mostly None, and otherwise one of these odd things for a kernel to do."""
+        plain = [None] * max(4, 2 * len(options))
+        return self.pick(name, *plain, *options) if self.program.has_quirks else None
+
     def line(self, text):
         self._lines.append("    " * self._depth + text)
 
@@ -208,11 +220,12 @@ class Kernel:
         name = self.program.fresh(self.label + "_kernel")
         head = f"@triton.jit\ndef {name}({', '.join(self._parameters)}):"
         self.program.kernels.append(_function(head, self._lines))
-        arguments = ", ".join(self._parameters.values())
+        # Triton builds overflow checks only to drop them, and that is a third of its front end.
+        arguments = ", ".join([*self._parameters.values(), "sanitize_overflow=False"])
         self.program.host.append(f"{name}[{tuple(self.grid)}]({arguments})")
         reordered = not all(self.sums) or any(buffer.reordered for buffer in self.reads)
         bounded = self.adds_floats or any(buffer.may_be_bounded for buffer in self.reads)
         for buffer in self.writes:
             buffer.reordered |= reordered
             buffer.may_be_bounded |= bounded or bool(self.sums)
-            buffer.small = False
+            buffer.small = buffer.paired = False

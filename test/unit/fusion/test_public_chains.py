@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from corpus.chains import CHAINS
+from corpus import CHAINS
 from corpus.inputs import Inputs
 from corpus.measure import measure
 

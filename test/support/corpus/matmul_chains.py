@@ -1,35 +1,10 @@
-"""The chains. Each takes `Inputs`, and returns a function and its arguments.
-
-Every kernel is imported from its package and called through the package's own wrapper.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+"""Chains with one dot. Every kernel is called through its own package's wrapper."""
 
 import torch
 
+import opt_fuse
 from corpus.inputs import FP8, Inputs
-
-
-@dataclass(frozen=True)
-class Chain:
-    name: str
-    packages: tuple[str, ...]
-    build: Callable[[Inputs], tuple[Callable, tuple]]
-    fewest: int
-    """The launches that must be left under `always`."""
-
-
-CHAINS: dict[str, Chain] = {}
-
-
-def chain(*packages, fewest=1):
-    def register(build):
-        name = build.__name__.replace("_", "-")
-        CHAINS[name] = Chain(name, packages, build, fewest)
-        return build
-
-    return register
+from corpus.registry import chain
 
 
 @chain("torchao")
@@ -117,19 +92,29 @@ def torchao_dequantized_weights(data):
     return linear, (data.activations(torch.float32), data.weights(FP8).t(), data.block_scales())
 
 
-def _gemlite_layer(data, layer, matmul):
-    """A layer's forward function, with the weights that it packed as arguments."""
+def _gemlite_layer(data, layer, matmul, group=None, microscaled=False):
+    """A layer's forward function, and the weights that it packed: int4 if they have groups."""
     from gemlite.core import GEMLITE_MATMUL_TYPES_MAPPING, forward_functional
 
-    weights = Inputs(data.m, data.n, data.k).normal(data.n, data.k, dtype=torch.float16)
-    packed = layer.from_weights(weights)
+    real, half = Inputs(data.m, data.n, data.k), torch.float16
+    if group:
+        shape = data.n * data.k // group, 1
+        codes = real.codes(data.n, data.k, dtype=torch.uint8, high=15)
+        weights = codes, real.scales(*shape, dtype=half), real.normal(*shape, dtype=half) + 8
+    elif microscaled:
+        scales = real.codes(data.n, data.k // 32, dtype=torch.uint8, low=118, high=122)
+        weights = real.weights(FP8).t(), None, scales.view(torch.float8_e8m0fnu)
+    else:
+        weights = (real.normal(data.n, data.k, dtype=half),)
+    with opt_fuse.evaluate_launches("h100"):
+        packed = layer.from_weights(*weights)
     options = packed.get_meta_args(), GEMLITE_MATMUL_TYPES_MAPPING[matmul]
 
     def linear(x, *tensors):
         return forward_functional(x, None, list(tensors), *options)
 
     tensors = [tensor.detach().to(data.device) for tensor in packed.get_tensor_args()]
-    return linear, (data.activations(torch.float16), *tensors)
+    return linear, (data.activations(half), *tensors)
 
 
 @chain("gemlite")
@@ -158,6 +143,41 @@ def gemlite_int8_blocks(data):
     from gemlite.helper import A8W8_int8_dynamic
 
     return _gemlite_layer(data, A8W8_int8_dynamic("cpu", block_quant=True), "GEMM")
+
+
+@chain("gemlite")
+def gemlite_int8_gemv(data):
+    from gemlite.helper import A8W8_int8_dynamic
+
+    return _gemlite_layer(data, A8W8_int8_dynamic("cpu"), "GEMV_SPLITK")
+
+
+@chain("gemlite")
+def gemlite_fp8_by_int4(data):
+    from gemlite.helper import A8W4_HQQ_INT_dynamic
+
+    return _gemlite_layer(data, A8W4_HQQ_INT_dynamic("cpu"), "GEMM_SPLITK", group=128)
+
+
+@chain("gemlite", "conch")
+def gemlite_int4_after_norm(data):
+    from conch.ops.normalization.rms_norm import rms_norm
+    from gemlite.helper import A16W4_HQQ_INT
+
+    matmul, (x, *weights) = _gemlite_layer(data, A16W4_HQQ_INT("cpu"), "GEMM", group=64)
+
+    def linear(x, gain, *weights):
+        return matmul(rms_norm(x, gain, 1e-6), *weights)
+
+    return linear, (x, data.normal(data.k, dtype=x.dtype), *weights)
+
+
+@chain("gemlite")
+def gemlite_mxfp8(data):
+    from gemlite.helper import A8W8_MXFP_dynamic
+
+    layer = A8W8_MXFP_dynamic("cpu", torch.float16, post_scale=False)
+    return _gemlite_layer(data, layer, "GEMM", microscaled=True)
 
 
 @chain("conch")
@@ -199,17 +219,6 @@ def conch_silu_int4(data):
     return linear, (data.activations(half, width=2), packed, *meta)
 
 
-@chain("conch")
-def conch_gelu_quantize(data):
-    from conch.ops.activation.gelu_tanh_and_mul import gelu_tanh_and_mul
-    from conch.ops.quantization.int8 import scaled_int8_quant
-
-    def quantize(x, scale):
-        return scaled_int8_quant(gelu_tanh_and_mul(x), scale)[0]
-
-    return quantize, (data.activations(torch.float32, width=2), data.scales(1))
-
-
 @chain("flag_gems")
 def flag_gems_block_fp8(data):
     from flag_gems.ops.per_token_group_quant_fp8 import per_token_group_quant_fp8
@@ -248,29 +257,6 @@ def flag_gems_scaled_mm_with_bias(data):
 
 
 @chain("flag_gems")
-def flag_gems_layer_norm_quantize(data):
-    from flag_gems.ops.layernorm import layer_norm
-    from flag_gems.ops.per_token_group_quant_fp8 import per_token_group_quant_fp8
-
-    def quantize(x, gain, bias):
-        normed = layer_norm(x, gain.shape, gain, bias)[0]
-        return per_token_group_quant_fp8(normed, 128, dtype=FP8, column_major_scales=True)
-
-    return quantize, (data.activations(), data.normal(data.k), data.normal(data.k))
-
-
-@chain("flag_gems")
-def flag_gems_residual_in_place(data):
-    from flag_gems.fused.fused_add_rms_norm import fused_add_rms_norm
-    from flag_gems.ops.act_quant import act_quant_triton
-
-    def quantize(x, residual, gain):
-        return act_quant_triton(fused_add_rms_norm(x, residual, gain.shape, gain)[0])
-
-    return quantize, (data.activations(), data.activations(), data.normal(data.k))
-
-
-@chain("flag_gems")
 def flag_gems_mm_silu(data):
     from flag_gems.fused.silu_and_mul import silu_and_mul
     from flag_gems.ops.mm import mm
@@ -279,6 +265,17 @@ def flag_gems_mm_silu(data):
         return silu_and_mul(mm(x, w), up)
 
     return gated, (data.activations(), data.normal(data.k, data.n), data.normal(data.m, data.n))
+
+
+@chain("flag_gems")
+def flag_gems_addmm_gelu(data):
+    from flag_gems.ops.addmm import addmm
+    from flag_gems.ops.gelu import gelu
+
+    def linear(x, w, bias):
+        return gelu(addmm(bias, x, w.t()), approximate="tanh")
+
+    return linear, (data.activations(), data.normal(data.n, data.k) / 16, data.normal(data.n))
 
 
 @chain("liger_kernel", "torchao")
@@ -293,41 +290,6 @@ def liger_norm_blockwise(data):
     return linear, (x, data.normal(data.k), *weights)
 
 
-@chain("liger_kernel", "gemlite")
-def liger_residual_norm_quantize(data):
-    from gemlite.quant_utils import scale_activations_per_token
-    from liger_kernel.ops.fused_add_rms_norm import fused_add_rms_norm_forward
-
-    def quantize(x, residual, gain):
-        normed, summed, *_ = fused_add_rms_norm_forward(x, residual, gain, 1e-6, 0.0, "llama")
-        return *scale_activations_per_token(normed, torch.int8), summed
-
-    return quantize, (data.activations(), data.activations(), data.normal(data.k))
-
-
-@chain("liger_kernel", "gemlite")
-def liger_layer_norm_quantize(data):
-    from gemlite.quant_utils import scale_activations_per_token_triton_v2 as quantize_rows
-    from liger_kernel.ops.layer_norm import layer_norm_forward
-
-    def quantize(x, gain, bias):
-        return quantize_rows(layer_norm_forward(x, gain, bias, 1e-5)[0], torch.int8)
-
-    return quantize, (data.activations(), data.normal(data.k), data.normal(data.k))
-
-
-@chain("liger_kernel", "gemlite")
-def liger_geglu_mxfp8(data):
-    from gemlite.quant_utils import scale_activations_mxfp8_triton_v2 as quantize_groups
-    from liger_kernel.ops.geglu import geglu_forward
-
-    def quantize(gate, up):
-        q, scale = quantize_groups(geglu_forward(gate, up)[2], FP8)
-        return q, scale[: gate.shape[0]]
-
-    return quantize, (data.activations(), data.activations())
-
-
 @chain("bitsandbytes", "flag_gems")
 def bitsandbytes_nf4_weights(data):
     from bitsandbytes.backends.triton.kernels_4bit import dequantize_4bit_impl
@@ -340,33 +302,3 @@ def bitsandbytes_nf4_weights(data):
 
     packed = data.codes(data.n, data.k // 2, dtype=torch.uint8)
     return linear, (data.activations(), packed, data.scales(data.n * data.k // 64))
-
-
-@chain("bitsandbytes")
-def bitsandbytes_fp4_round_trip(data):
-    from bitsandbytes.backends.triton import kernels_4bit
-
-    def fake_quantize(x):
-        count = x.numel()
-        absmax, packed = x.new_empty(count // 64), x.new_empty(count // 2, dtype=torch.uint8)
-        kernels_4bit.quantize_4bit_blockwise_triton(
-            x, 64, "fp4", count // 128, absmax, count, packed
-        )
-        out = torch.empty_like(x)
-        kernels_4bit.dequantize_4bit_impl(packed, absmax, 64, "fp4", x.dtype, out)
-        return out
-
-    return fake_quantize, (data.activations(),)
-
-
-@chain("torchao")
-def torchao_tensorwise_scale(data):
-    from torchao.float8.float8_training_tensor import LinearMMConfig
-    from torchao.prototype.float8nocompile.kernels import fp8_dynamic_tensorwise as kernels
-
-    def quantize(x):
-        algorithm = kernels.KernelAlgorithm.ATOMIC_MAX
-        tensor = kernels.hp_to_fp8_row_major(x, FP8, LinearMMConfig(), algo=algorithm)
-        return tensor._data, tensor._scale
-
-    return quantize, (data.activations(),)
