@@ -111,7 +111,7 @@ class WithinOp(GroupMember):
 
 
 class ReindexOp(GroupMember):
-    """A broadcast, reshape, transpose or slice: `from` maps each result position to the operand's."""
+    """A broadcast, reshape, transpose or slice: `from` gives each element's source position."""
 
     name = "fuse.reindex"
     operand_count = 1

@@ -13,7 +13,7 @@ from opt_fuse.passes.remarks import Reason, Report
 
 OP_BETWEEN = Reason(
     "op-between",
-    "The first kernel's result reaches the second only through a torch or XLA op, which is not raised.",
+    "The first kernel's result reaches the second through a torch or XLA op, which is not raised.",
     "Do that op inside one of the two kernels, or in a Triton kernel of its own",
 )
 

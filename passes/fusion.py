@@ -63,9 +63,9 @@ class FusionPass(HostPass):
                 not pending and merged_any
             ):  # A merge may have removed what stood between two others.
                 pending, merged_any = dependences.steps[::-1], False
-        for (first, second), refusal in refused.items():
+        for (first, second), reason in refused.items():
             if first in dependences and second in dependences:
-                report.missed(second.op, refusal, f"{first.label} and {second.label} stay apart")
+                report.missed(second.op, reason, f"{first.label} and {second.label} stay apart")
 
     def _try(
         self,

@@ -38,7 +38,7 @@ def _from_affine(expression: ir.AffineExpr, position: Sequence[Index]) -> Index:
     if isinstance(expression, ir.AffineConstantExpr):
         return Index.of(expression.value)
     if isinstance(expression, ir.AffineDimExpr):
-        return position[expression.position]
+        return position[int(expression.position)]
     left, right = _from_affine(expression.lhs, position), _from_affine(expression.rhs, position)
     if isinstance(expression, ir.AffineAddExpr):
         return left + right

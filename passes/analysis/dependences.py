@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from opt_fuse.dialects_ext.bindings import ir, source_line
+from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.effects import effects_of
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
 from opt_fuse.passes.analysis.expr import Write
 from opt_fuse.passes.analysis.group import Group
 from opt_fuse.passes.analysis.overlap import byte_range, covers, ranges_meet
-from opt_fuse.passes.remarks import Reason, Refusal
+from opt_fuse.passes.remarks import Reason
 
 HAZARD = Reason(
     "hazard",
@@ -75,7 +75,7 @@ def _position(step: Step) -> int:
 
 
 class Dependences:
-    """The steps of a host function, indexed by storage so that a query costs no more in a long one."""
+    """A host function's steps, indexed by storage so that a long one is no slower to query."""
 
     def __init__(self, host: HostFunction) -> None:
         self._touching: dict[Storage, list[Step]] = defaultdict(list)
@@ -132,10 +132,10 @@ class Dependences:
         if self._blocker(second, first, second) is None:
             return first
         if meet(below.writes, first.reads):
-            clash = f"overwrites an input of {first.label}"
+            clash = "overwrites an input"
         else:
-            clash = f"{'overwrites' if meet(below.writes, first.writes) else 'reads'} a result of {first.label}"
-        raise Refusal(HAZARD, f"{below.label} {clash} in between", source_line(below.op.location))
+            clash = "overwrites a result" if meet(below.writes, first.writes) else "reads a result"
+        raise HAZARD(f"{below.label} {clash} of {first.label} in between", below.op)
 
     def _blocker(self, moved: Step, first: Step, second: Step) -> Step | None:
         for storage in moved.storages:

@@ -79,7 +79,7 @@ class Const(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Param(Const):
-    """A known number that the back end must not know: `x / s` rounds otherwise once `s` is folded."""
+    """A number passed at run time, since `x / s` rounds differently once `s` is folded."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,7 +179,7 @@ class Dot(Reduction):
 
 @dataclass(frozen=True)
 class Write:
-    """Stores `value` at every point of `axes`. `offset` is affine in them, and hits no element twice."""
+    """Stores `value` at each point of `axes`. `offset` is affine, and hits no element twice."""
 
     buffer: int
     axes: tuple[Axis, ...]
@@ -196,7 +196,8 @@ def const(number: Any, format: Format, kind: type[Const] = Const) -> Const:
     return kind(format, int(array.view(f"u{format.bytes}")))
 
 
-TRUE, FALSE = const(1, I1), const(0, I1)
+TRUE: Expr = const(1, I1)
+FALSE: Expr = const(0, I1)
 
 
 def iota(index: Index, format: Format) -> Expr:
@@ -343,7 +344,7 @@ def range_guards(grains: Grains, mapping: Mapping[Axis, Index]) -> Conditions:
 
 
 def substitute(root: Expr, mapping: Mapping[Axis, Index]) -> Expr:
-    """Replace free axes. Where an axis leaves its range, loads are guarded and the value is unspecified."""
+    """Replace free axes. Outside an axis's range, nothing is loaded and the value is unspecified."""
     return substitute_all([root], mapping)[0]
 
 

@@ -114,7 +114,7 @@ class Remainder(Atom):
 
 
 class Choice(Atom):
-    """One index where a condition is at least 0, and another elsewhere. Only the raiser holds these."""
+    """One index where a condition is at least 0, else another. Only the raiser holds these."""
 
     def __init__(self, condition: Index, chosen: Index, otherwise: Index) -> None:
         self.condition, self.operands = condition, (condition, chosen, otherwise)

@@ -14,7 +14,6 @@ from opt_fuse.passes.analysis.overlap import as_load, covers, locate, may_overla
 from opt_fuse.passes.analysis.raising.reductions import simplify_reductions
 from opt_fuse.passes.analysis.ranges import lies_in
 from opt_fuse.passes.analysis.schedule import dots_in
-from opt_fuse.passes.analysis.tables import has_table
 from opt_fuse.passes.remarks import Reason
 
 MAX_NODES = 600
@@ -22,7 +21,7 @@ MAX_NESTING = 6
 
 DOT_FEEDS_DOT = Reason(
     "dot-feeds-dot",
-    "One dot's result is an operand of the other, and each tile of the second needs whole rows of it.",
+    "One dot's result is an operand of the other, each of whose tiles needs whole rows of it.",
     "Nothing: two launches are the least for two dots in a row",
 )
 REINTERPRETED = Reason(
@@ -63,8 +62,6 @@ def merge(
         raise DOT_FEEDS_DOT("the result of one dot is an operand of the other")
     if len(nodes) > MAX_NODES or any(write.value.height > MAX_NESTING for write in merged):
         raise TOO_LARGE(f"together they hold {len(nodes)} ops, or nest too many reductions")
-    if any(has_table(index) for node in nodes for index in node.indices):
-        raise TOO_LARGE("an index of the merged kernel would need a table")
     return tuple(merged)
 
 

@@ -56,7 +56,7 @@ def _join(write: Write, allowed: Callable[[Axis, Axis], bool]) -> Write:
         if strides[outer] != strides[inner] * inner.size or not allowed(outer, inner):
             runs.append([])
         runs[-1].append(inner)
-    axes, mapping = [], {}
+    axes, mapping = list[Axis](), dict[Axis, Index]()
     for position, run in enumerate(runs):
         axes.append(Axis(f"i{position}", strides[run[0]] * run[0].size // strides[run[-1]]))
         mapping |= dict(zip(run, split_digits(axes[-1].index, [a.size for a in run]), strict=True))
@@ -65,13 +65,13 @@ def _join(write: Write, allowed: Callable[[Axis, Axis], bool]) -> Write:
 
 def _cuts(write: Write) -> Iterator[tuple[Axis, int]]:
     """Each axis and divisor of its size by which the value takes the axis apart."""
-    for node in expr.nodes([write.value]):
-        for atom in (atom for index in node.indices for atom in index.atoms()):
-            if isinstance(atom, Quotient | Remainder):
-                size = atom.divisor if isinstance(atom, Quotient) else atom.modulus
-                source = atom.inner.atom
-                if isinstance(source, Quotient):
-                    source, size = source.inner.atom, size * source.divisor
-                if isinstance(source, Axis) and source in write.axes:
-                    if source.size % size == 0 and size < source.size:
-                        yield source, size
+    indices = (index for node in expr.nodes([write.value]) for index in node.indices)
+    for atom in (atom for index in indices for atom in index.atoms()):
+        if isinstance(atom, Quotient | Remainder):
+            size = atom.divisor if isinstance(atom, Quotient) else atom.modulus
+            source = atom.inner.atom
+            if isinstance(source, Quotient):
+                size *= source.divisor
+                source = source.inner.atom
+            if isinstance(source, Axis) and source in write.axes and source.size % size == 0:
+                yield source, size

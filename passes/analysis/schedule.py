@@ -172,7 +172,7 @@ def _share_axes(store: Store, main: Write) -> Store:
 
 
 def _outermost_reductions(roots: Iterable[Expr]) -> list[Reduction]:
-    found, pending = {}, list(roots)
+    found, pending = dict[Expr, None](), list(roots)
     while pending:
         node = pending.pop()
         if node.height and node not in found:

@@ -70,7 +70,7 @@ def tabulate(function: Callable[..., Array], *operands: Index) -> Index:
 
 def from_values(values: Array, positions: Sequence[Index]) -> Index:
     """`values[positions]`, as a formula in every position that has one."""
-    formula, left, kept = Index.of(0), values, []
+    formula, left, kept = Index.of(0), values, list[Index]()
     for position in positions:
         dimension = len(kept)
         first = left.take([0], axis=dimension)

@@ -14,7 +14,7 @@ from opt_fuse.targets.tiles import Tile
 
 
 class Role(StrEnum):
-    """What an axis is to a dot. A tensor's dimensions sort by this, so operands need no transpose."""
+    """What an axis is to a dot. Dimensions sort by this, so operands need no transpose."""
 
     ROW = "a"
     DEPTH = "k"

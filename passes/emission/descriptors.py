@@ -28,8 +28,8 @@ def descriptor_load(
     major, minor = sorted(lanes, key=lambda lane: -offset.terms[lane])
     stride = offset.terms[major]
     whole, rest = Index(offset.terms).split(stride)
-    aligned = (alignment, stride * size, offset.constant * size, minor.size * size)
-    aligned += tuple(c * size for atom, c in rest.terms.items() if atom != minor)
+    aligned = [alignment, stride * size, offset.constant * size, minor.size * size]
+    aligned += [c * size for atom, c in rest.terms.items() if atom != minor]
     if offset.terms[minor] != 1 or stride <= 1 or any(number % _ALIGNMENT for number in aligned):
         return None
     # The hardware bounds each coordinate, so every guard must be such a bound.

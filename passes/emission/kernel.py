@@ -132,12 +132,12 @@ class _KernelEmitter:
         numbers = self._tile_numbers(
             counts, self._tile.group_m if grouped and counts[-1] > 1 else 1
         )
-        for tile, number_value in zip(tiles.values(), numbers, strict=True):
-            self._scopes.scalars[tile] = (number_value, self._scopes.root)
+        for variable, value in zip(tiles.values(), numbers, strict=True):
+            self._scopes.scalars[variable] = (value, self._scopes.root)
         return mapping, tiles
 
     def _tile_numbers(self, counts: Sequence[int], group: int) -> list[ir.Value]:
-        """Take the program id apart. In groups, a few rows of tiles go through the columns together."""
+        """Take the program id apart. `group` rows of tiles go through the columns together."""
 
         def op(name: str, left: ir.Value, right: ir.Value | int) -> ir.Value:
             right = constant(right, I32.type) if isinstance(right, int) else right
@@ -172,7 +172,7 @@ class _KernelEmitter:
         blocks, lanes = self._blocks.of_loops(axes), list[Axis]()
         for axis in reversed(axes):
             lanes.insert(0, Lane.free(blocks[axis], lanes))
-        shared = [c for c in stores[0].conditions if not self._scopes.dimensions_of(c.grains)]
+        shared = [c for c in stores[0].conditions if c.grains.keys() <= self._scopes.scalars.keys()]
         shared = [c for c in shared if all(c in store.conditions for store in stores)]
         with ExitStack() as nest:
             for axis, lane in zip(axes, lanes, strict=True):

@@ -82,6 +82,19 @@ class ValueEmitter:
 
         return self._scopes.once((node, dimensions), node.grains, make)
 
+    def operand(self, node: Expr, dimensions: Dimensions) -> ir.Value:
+        """A dot's operand. One that is computed for a lone row gets its second axis by a reshape.
+
+        Triton carries the dot's layout back through an `expand_dims`, and each thread would then
+        compute a quarter of the row instead of its own share.
+        """
+        own = dict(self._scopes.dimensions_of(node.grains))
+        if len(own) != 1 or not isinstance(node, Op) or _as_masked_load(node):
+            return self.value(node, dimensions)
+        padded = tuple((axis, own.get(axis, 1)) for axis, _ in dimensions)
+        row = build("tt.reshape", [self.tensor(node).value], tensor_type(padded, node.format.type))
+        return spread(Tensor(row, padded), dimensions)
+
     def _build(self, node: Expr) -> Tensor:
         dimensions = self._scopes.dimensions_of(node.grains)
         match node:
@@ -124,7 +137,7 @@ class ValueEmitter:
         return self._blocks.of_reduction(node, around)
 
     def _siblings(self, node: Reduce | Dot, scope: Scope) -> list[Reduce | Dot]:
-        """The reductions that can run in one loop with this one. Of one height, none needs another."""
+        """The reductions that can share this one's loop. Of one height, none needs another."""
         return [
             other
             for other in {node: None, **self._reductions}
@@ -158,7 +171,7 @@ class ValueEmitter:
         return result
 
     def _held(self, node: Reduce | Dot, lane: Lane) -> Dimensions:
-        """The dimensions of a running total. A dot with one row or column repeats it to fill a tile."""
+        """The dimensions of a running total. A dot repeats a lone row or column to fill a tile."""
         result = self._scopes.dimensions_of(node.grains)
         if isinstance(node, Reduce):
             return union(result, ((lane, lane.size),) if lane.size > 1 else ())
@@ -232,8 +245,8 @@ class _Sum:
     def _dot(self, node: Dot, total: ir.Value) -> ir.Value:
         """Operands have their lanes in the order rows, depth, columns, which is `tt.dot`'s."""
         (rows, columns), depth = self._total, (self._lane, self._lane.size)
-        lhs = self._values.value(self.terms[0], (rows, depth))
-        rhs = self._values.value(self.terms[1], (depth, columns))
+        lhs = self._values.operand(self.terms[0], (rows, depth))
+        rhs = self._values.operand(self.terms[1], (depth, columns))
         attributes = parse_attributes(node.attributes)
         if IMPRECISE_TERMS in attributes and (terms := attributes[IMPRECISE_TERMS].value):
             whole = terms >= node.axis.size
@@ -262,7 +275,6 @@ def _as_masked_load(node: Op) -> Load | None:
     mask, chosen, otherwise = node.operands
     if isinstance(chosen, Op):
         chosen = _as_masked_load(chosen) or chosen
-    if isinstance(mask, Within) and isinstance(chosen, Load) and isinstance(otherwise, Const):
-        if otherwise.bits == 0 and set(mask.conditions) <= set(chosen.guards):
-            return chosen
-    return None
+    if not (isinstance(mask, Within) and isinstance(chosen, Load) and isinstance(otherwise, Const)):
+        return None
+    return chosen if otherwise.bits == 0 and set(mask.conditions) <= set(chosen.guards) else None

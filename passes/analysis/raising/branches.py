@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import Any, cast
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in
 from opt_fuse.passes.analysis import expr
@@ -30,9 +29,9 @@ def reached(walker: Walker, block: ir.Block, site: Site) -> Expr:
         walker.reached[key] = reduce(
             lambda one, other: expr.op("arith.ori", [one, other]), masks, FALSE
         )
-    if (mask := walker.reached[key]) is None:
+    if (known := walker.reached[key]) is None:
         raise UNSUPPORTED_OP("it branches backwards", key[0])
-    return mask
+    return known
 
 
 def _edges(walker: Walker, block: ir.Block, site: Site) -> list[tuple[Expr, list[ir.Value]]]:
@@ -74,7 +73,7 @@ def _one_of(
     if not others:
         return walker.find(value, query.lanes, site, query.as_index)
     sides = (partial(_one_of, walker, part, query) for part in (options[:1], others))
-    return walker.choose(mask, site, *cast(Any, sides))  # type: ignore[no-any-return]
+    return walker.choose(mask, site, *sides)
 
 
 def callee_of(call: ir.Operation) -> ir.Operation:

@@ -152,7 +152,7 @@ def computed_index(value: Expr) -> Index:
     leaves = [node for node in nodes if isinstance(node, Iota | Within)]
 
     def compute(*columns: Array) -> Array:
-        arrays = {
+        arrays: dict[Expr, Array] = {
             n: column.astype(n.format.numpy) for n, column in zip(leaves, columns, strict=True)
         }
         for node in nodes:

@@ -217,7 +217,9 @@ class _Raiser:
                     raise RACE("a store is overwritten in a later iteration")
             before = previous or before
         if store.is_atomic:
-            write = replace(write, value=expr.op(combiner, [before, value]))
+            # An atomic float add may flush subnormals, so it is never exact.
+            total = expr.op(combiner, [before, value], contract=combiner == "arith.addf")
+            write = replace(write, value=total)
         return [*kept, (store, write)]
 
     def _checked(self, store: Store, write: Write) -> Write:

@@ -62,8 +62,11 @@ class _Carried:
         most, as_index = self._loop.most_trips, self._query.as_index
         if trips.value == 0 or most == 0:
             return self._initial
-        if trips.value is not None and (most == 1 or (self._asker and self._asker.unrolled)):
+        if trips.value is not None and self._asker and self._asker.unrolled:
             return self._step(trips.value - 1)
+        if most == 1:
+            sides = (lambda _: self._step(0)), (lambda _: self._initial)
+            return self._walker.choose(expr.within([trips - 1]), self._loop.site, *sides)
         trip, done = self._walker.new_axis(most), self._walker.new_axis(most + 1)
         try:
             if as_index:
@@ -165,7 +168,7 @@ def _stack(values: list[Index], position: Index) -> Index:
 
 def _holders(root: Expr, placeholder: Expr) -> set[Expr]:
     """The nodes that depend on the placeholder."""
-    holders = set()
+    holders: set[Expr] = set()
     for node in expr.nodes([root]):
         if node is placeholder or not holders.isdisjoint(node.children):
             holders.add(node)

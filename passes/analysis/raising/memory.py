@@ -23,7 +23,7 @@ from opt_fuse.passes.analysis.raising.reasons import (
     RACE,
     UNSUPPORTED_OP,
 )
-from opt_fuse.passes.analysis.raising.site import Frame, Lanes, Site
+from opt_fuse.passes.analysis.raising.site import Found, Frame, Lanes, Site
 from opt_fuse.passes.analysis.raising.walk import Query, Rule, Walker
 from opt_fuse.passes.analysis.ranges import Conditions, extent, lies_in
 from opt_fuse.passes.analysis.tables import tidy
@@ -126,7 +126,7 @@ class Memory:
         address, steps = walker.index(op.operands[0], (), site), tuple(s.constant for s in strides)
         return Descriptor(address, tuple(shape), steps, get_attribute(op, "padding", 1) == 2)
 
-    def _load(self, walker: Walker, op: ir.Operation, query: Query) -> Expr:
+    def _load(self, walker: Walker, op: ir.Operation, query: Query) -> Found:
         if query.as_index:
             raise DATA_DEPENDENT("an address, a loop bound or a mask depends on a load")
         if get_attribute(op, "isVolatile", False):
@@ -172,7 +172,7 @@ class Memory:
         return value
 
     def _guards(self, slot: int, format: Format, offset: Index, facts: Conditions) -> Conditions:
-        """The facts that keep a load in its buffer, without making it depend on more if possible."""
+        """The facts that keep a load in its buffer; if they suffice, those on its own axes."""
         own = tuple(
             fact
             for fact in facts

@@ -81,7 +81,7 @@ class Placer:
         machine = {axis: axis.index for axis in [*scalars, *lanes]}
         variables = tuple(axis for axis in machine if axis.size > 1)
         start = Placement(machine, variables, tidy(offset), tuple(map(tidy, conditions)))
-        pending, done = self._renumber_tiles(start, set(scalars)), []
+        pending, done = self._renumber_tiles(start, set(scalars)), list[Placement]()
         for _ in range(_MOST_STEPS):
             if not pending:
                 return done

@@ -109,7 +109,7 @@ def _as_reduction(node: Expr, combiner: str, name: str) -> Reduce | Dot | None:
     model = found[0] or found[1]
     if model is None:
         return None
-    parts = []
+    parts: list[list[Expr]] = []
     for side, reduction in zip(sides, found, strict=True):
         if reduction is None and is_identity(combiner, side):
             parts.append([identity(combiner, child.format) for child in model.children])
@@ -146,9 +146,11 @@ def _steps(node: Reduction, axes: list[Axis]) -> dict[Axis, int]:
 
 
 def _trim(node: Reduce | Dot) -> tuple[Reduce | Dot, Expr]:
-    """Cut off the longest masked tail that adds nothing, or the same thing each time to a maximum."""
+    """Cut off the longest masked tail that adds nothing, or one value to a maximum."""
     axis = node.axis
-    for size in sorted(set(_mask_edges(node))):
+    # A float sum keeps two terms, so that it stays marked as one whose rounding may change.
+    least = 2 if isinstance(node, Reduce) and node.combiner == "arith.addf" else 1
+    for size in sorted({max(edge, least) for edge in _mask_edges(node)} - {axis.size}):
         rest = Axis(f"{axis.name}.tail", axis.size - size)
         tail = _over(node, rest, {axis: rest.index + size})
         idempotent = isinstance(tail, Reduce) and COMBINERS[tail.combiner].idempotent

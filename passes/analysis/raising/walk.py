@@ -9,7 +9,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from functools import partial
+from typing import cast
 
 from opt_fuse.dialects_ext import scalar_ops
 from opt_fuse.dialects_ext.bindings import ir, source_line
@@ -25,8 +26,6 @@ from opt_fuse.passes.analysis.ranges import lies_in
 from opt_fuse.passes.analysis.scalar_ir import attributes_of
 from opt_fuse.passes.analysis.tables import has_table, tidy
 from opt_fuse.passes.remarks import Refusal
-
-_Kind = TypeVar("_Kind", Index, Expr)
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ class Walker:
             raise answer.with_traceback(None)
         return answer
 
-    def choose(self, mask: Expr, site: Site, *sides: Callable[[Site], _Kind]) -> _Kind:
+    def choose(self, mask: Expr, site: Site, *sides: Callable[[Site], Found]) -> Found:
         """Select between two values, each looked at only where it is chosen."""
         mask = integers.assuming(mask, site.facts)
         if isinstance(mask, Const):
@@ -109,16 +108,14 @@ class Walker:
         chosen = sides[0](site.given(integers.implied(mask)[0]))
         otherwise = sides[1](site.given(integers.implied(integers.negation(mask))[0]))
         if isinstance(chosen, Index):
-            return integers.choose_index(mask, chosen, otherwise)
-        return expr.select(mask, chosen, otherwise)
+            return integers.choose_index(mask, chosen, cast(Index, otherwise))
+        return expr.select(mask, chosen, cast(Expr, otherwise))
 
     def choose_value(
         self, mask: Expr, values: Sequence[ir.Value], lanes: Lanes, query: Query
     ) -> Found:
-        def side(value: ir.Value) -> Callable[[Site], Expr]:
-            return lambda site: cast(Expr, self.find(value, lanes, site, query.as_index))
-
-        return self.choose(mask, query.site, *map(side, values))
+        sides = (partial(self.find, value, lanes, as_index=query.as_index) for value in values)
+        return self.choose(mask, query.site, *sides)
 
     def _depth(self, op: ir.Operation) -> int:
         """How many loops enclose an op."""
@@ -200,9 +197,9 @@ class Walker:
             case "ub.poison":
                 return ZERO if query.as_index else expr.const(0, format)
             case "tt.make_range":
-                return lanes[0] + get_attribute(op, "start")
+                return lanes[0] + int(get_attribute(op, "start"))
             case "tt.get_program_id":
-                return site.program[get_attribute(op, "axis")]
+                return site.program[int(get_attribute(op, "axis"))]
             case "tt.get_num_programs":
                 return Index.of(self._grid[get_attribute(op, "axis")])
             case "tt.addptr":
