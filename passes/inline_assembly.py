@@ -7,6 +7,7 @@ import math
 from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.formats import BF16, F32, I8, format_of, shape_of
+from opt_fuse.passes.analysis.lanes import has_plain_types
 from opt_fuse.passes.framework import target_name
 from opt_fuse.passes.lanewise import apply, before, replace, replace_nan, resize
 from opt_fuse.targets.arithmetic import (
@@ -54,6 +55,9 @@ def settle_assembly(kernel: ir.Operation, wanted: bool) -> Arithmetic:
 
 
 def _spelled_out(op: ir.Operation) -> ir.Value | None:
+    if len(op.operands) != 1 or not has_plain_types(op):
+        return None
+
     def holds(assembly: Assembly) -> bool:
         found = [get_attribute(op, name) for name in ("asm_string", "packed_element")]
         results = [format_of(result.type) for result in op.results]

@@ -16,7 +16,13 @@ from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import build, constant, defining_op
 from opt_fuse.dialects_ext.conversions import round_float
 from opt_fuse.dialects_ext.formats import BF16, F32, format_of, shape_of
-from opt_fuse.passes.analysis.lanes import consumers, origin, rounds_to_bf16, uniform_number
+from opt_fuse.passes.analysis.lanes import (
+    consumers,
+    has_plain_types,
+    origin,
+    rounds_to_bf16,
+    uniform_number,
+)
 from opt_fuse.passes.framework import KernelPass
 from opt_fuse.passes.inline_assembly import assemble, settle_assembly
 from opt_fuse.passes.lanewise import (
@@ -56,7 +62,8 @@ class LegalizeBf16Div(KernelPass):
     def run(self, kernel: ir.Operation, report: Report) -> None:
         arithmetic = settle_assembly(kernel, self.inline_asm)
         reciprocals = _Reciprocals(arithmetic)
-        for op in [op for op in walk(kernel) if op.name in ("arith.divf", "tt.precise_divf")]:
+        divisions = [op for op in walk(kernel) if op.name in ("arith.divf", "tt.precise_divf")]
+        for op in filter(has_plain_types, divisions):
             is_shared = _is_shared(op.operands[1])
             try:
                 roundings = _bf16_roundings(op)

@@ -4,23 +4,35 @@ from __future__ import annotations
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attribute
-from opt_fuse.dialects_ext.formats import BF16, F32, format_of
+from opt_fuse.dialects_ext.formats import BF16, F32, FORMATS, format_of
 
 LANE_MOVES = ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans")
+
+
+def has_plain_types(op: ir.Operation) -> bool:
+    """Whether an op works on scalars or static tensors, in formats that the table has."""
+    types = [value.type for value in (*op.operands, *op.results)]
+    return all(str(type_.element_type if _is_tile(type_) else type_) in FORMATS for type_ in types)
+
+
+def _is_tile(type_: ir.Type) -> bool:
+    return isinstance(type_, ir.RankedTensorType) and type_.rank > 0 and type_.has_static_shape
 
 
 def origin(value: ir.Value) -> tuple[ir.Value, list[ir.Operation]]:
     """The value that was moved and widened into this one, and the moves, first to last."""
     moves: list[ir.Operation] = []
-    while (op := defining_op(value)) is not None and (op.name in LANE_MOVES or _extends(op)):
+    while (op := defining_op(value)) is not None and (op.name in LANE_MOVES or extends(op)):
         if op.name in LANE_MOVES:
             moves.insert(0, op)
         value = op.operands[0]
     return value, moves
 
 
-def _extends(op: ir.Operation) -> bool:
-    return bool(op.name == "arith.extf" and format_of(op.operands[0].type).bits >= 16)
+def extends(op: ir.Operation) -> bool:
+    """Whether an op widens a float of at least 16 bits."""
+    is_extension = op.name == "arith.extf" and has_plain_types(op)
+    return is_extension and format_of(op.operands[0].type).bits >= 16
 
 
 def uniform_number(value: ir.Value) -> int | float | None:
@@ -43,7 +55,7 @@ def consumers(value: ir.Value) -> list[ir.Operation]:
 
 def rounds_to_bf16(op: ir.Operation) -> bool:
     """Whether an op rounds f32 to the nearest bf16."""
-    if op.name not in ("arith.truncf", "tt.fp_to_fp"):
+    if op.name not in ("arith.truncf", "tt.fp_to_fp") or not has_plain_types(op):
         return False
     nearest = get_attribute(op, "roundingmode", 0) == 0 and get_attribute(op, "rounding", 1) == 1
     return nearest and (format_of(op.operands[0].type), format_of(op.result.type)) == (F32, BF16)

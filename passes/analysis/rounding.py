@@ -16,9 +16,15 @@ from opt_fuse.dialects_ext import scalar_ops
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.conversions import Array, unsigned
-from opt_fuse.dialects_ext.formats import F64, format_of
+from opt_fuse.dialects_ext.formats import BF16, F16, F32, F64, format_of
 from opt_fuse.dialects_ext.library_calls import function_name
-from opt_fuse.passes.analysis.lanes import rounds_to_bf16, uniform_number, users
+from opt_fuse.passes.analysis.lanes import (
+    extends,
+    has_plain_types,
+    rounds_to_bf16,
+    uniform_number,
+    users,
+)
 from opt_fuse.passes.remarks import Reason
 
 UNCLAMPED_CONVERSION = Reason(
@@ -50,9 +56,12 @@ class Quantization:
 
 
 def rounds_to_even(op: ir.Operation) -> bool:
-    if op.name == "tt.extern_elementwise":
-        return function_name(get_attribute(op, "symbol")) in ("rint", "nearbyint", "llrint")
-    return bool(op.name == "math.roundeven")
+    name = op.name
+    if name == "tt.extern_elementwise" and len(op.operands) == 1:
+        name = function_name(get_attribute(op, "symbol"))
+    if name not in ("math.roundeven", "rint", "nearbyint", "llrint") or not has_plain_types(op):
+        return False
+    return format_of(op.operands[0].type) in (BF16, F16, F32, F64)
 
 
 def quantization_around(rounding: ir.Operation) -> Quantization | None:
@@ -101,6 +110,8 @@ def _steps_after(rounding: ir.Operation) -> list[ir.Operation]:
     if not format_of(value.type).is_float:  # `llrint` has converted it already.
         allowed = {"arith.trunci"}
     while len(next_ops := users(value)) == 1 and (op := next_ops[0]).name in allowed:
+        if not has_plain_types(op):
+            break
         is_limit = op.name in (*_FLOAT_LIMITS, *_INTEGER_LIMITS)
         if is_limit and _limited(op) is None:
             if op.name in _FLOAT_LIMITS and any(u.name in _CONVERSIONS for u in users(op.result)):
@@ -121,7 +132,7 @@ def _steps_before(rounding: ir.Operation) -> tuple[ir.Value, list[ir.Operation]]
     steps: list[ir.Operation] = []
     value = rounding.operands[0]
     while (op := defining_op(value)) is not None:
-        if op.name == "arith.extf" and format_of(op.operands[0].type).bits >= 16:
+        if extends(op):
             operand = op.operands[0]
         elif (operand := _limited(op) if op.name in _FLOAT_LIMITS else _nan_replaced(op)) is None:
             break

@@ -126,8 +126,8 @@ def load(
         if (unwritten := part.cells.undefined(part.memory)) is not None:
             found.append(launch.poison(unwritten, step, "a load of unwritten memory"))
         watched = part.memory in launch.may_write or part.memory in launch.histories
-        if watched and not batch.is_synchronised:
-            history = launch.history(part.memory, access.size)
+        history = launch.history(part.memory, access.size) if watched else None
+        if history and not batch.is_synchronised:
             racy = history.read(part.cells, access.owners(part))
             what = "a race: a load of what another program writes"
             found.append(launch.poison(racy, step, what, RaceError))
@@ -154,7 +154,7 @@ def store(batch: Batch, format_: Format, pointer: Value, value: Value, mask: Val
         bits = unsigned(part.pick(access.operands[0].data))
         changed = cells.read(memory.data) != bits
         batch.launch.changes += bool(changed.any())
-        if not batch.is_synchronised:
+        if history and not batch.is_synchronised:
             conflict = history.write(cells, access.owners(part), changed)
             access.require_no_race(part, conflict, "overwrites what another program wrote")
         cells.write(memory.data, bits)
@@ -185,7 +185,7 @@ def update(
         if part.cells.undefined(memory) is not None and combine is not _exchange:
             raise EvaluationError("this atomic updates memory that nothing has written")
         history = batch.launch.history(memory, access.size)
-        if not batch.is_synchronised:
+        if history and not batch.is_synchronised:
             conflict = history.update(part.cells, access.owners(part))
             access.require_no_race(part, conflict, "updates what another program stored")
         before = part.cells.read(memory.data)

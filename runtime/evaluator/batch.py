@@ -26,13 +26,16 @@ class LaunchState:
     may_write: set[Memory]
     memory_limit: int
     divide_error: int
+    check_races: bool
     histories: dict[Memory, History] = field(default_factory=dict)
     causes: list[tuple[Step, type[EvaluationError], str]] = field(default_factory=list)
     changes: int = 0
     """Grows whenever memory changes."""
     is_second_run: bool = False
 
-    def history(self, memory: Memory, width: int) -> History:
+    def history(self, memory: Memory, width: int) -> History | None:
+        if not self.check_races:
+            return None
         if memory not in self.histories:
             needed = sum(History.bytes_needed(each, width) for each in [memory, *self.histories])
             if needed > self.memory_limit:

@@ -46,12 +46,15 @@ class PreparedKernel:
         reachable: Iterable[Memory] = (),
         memory_limit: int = MEMORY_LIMIT,
         divide_error: int = 0,
+        check_races: bool = True,
     ) -> None:
         """Run every program. After an error, all memory is as it was before.
 
         `reachable` are the buffers, besides the arguments', whose addresses the kernel loads.
         `divide_error` moves each f32 `arith.divf` by that many units in the last place, to show
         what an approximate division could do.
+        Without `check_races` a launch takes no memory in proportion to its buffers, and so an
+        error cannot undo it.
         """
         types = self._code.body[0].argument_types
         if len(arguments) < len(types):
@@ -70,6 +73,7 @@ class PreparedKernel:
             {memory for position, memory in memories.items() if position in self._writes},
             memory_limit,
             divide_error,
+            check_races,
         )
         try:
             with np.errstate(all="ignore"):

@@ -23,3 +23,15 @@ tt.func public @every_type(%a: bf16, %b: f16, %c: f32, %d: f64) {
   %6 = tt.extern_elementwise %c {libname = "", libpath = "", pure = true, symbol = "__nv_roundf"} : (f32) -> f32
   tt.return
 }
+
+// A conversion to a type that Triton does not have is left as it is.
+// CHECK-LABEL: @other_types
+// CHECK-NEXT: symbol = "[[F32]]"
+// CHECK-NEXT: arith.fptosi {{.*}} to i4
+// CHECK-NEXT: math.roundeven {{.*}} : f128
+tt.func public @other_types(%a: f32, %b: f128) {
+  %0 = math.roundeven %a : f32
+  %1 = arith.fptosi %0 : f32 to i4
+  %2 = math.roundeven %b : f128
+  tt.return
+}

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from lone_kernels import evaluate_kernel
+from opt_fuse.dialects_ext.shim import triton_version
 from opt_fuse.runtime.evaluator import launch
 
 RANDOM = np.random.default_rng(0)
@@ -238,6 +239,8 @@ def interpret_every_case():
 @pytest.fixture(scope="module")
 def interpreted():
     """Triton chooses between compiling and interpreting on import, so this takes a process."""
+    if triton_version() < (3, 7) and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("the interpreter of Triton 3.6 cannot run loops with NumPy 2.4")
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     return pickle.loads(subprocess.check_output([sys.executable, __file__], env=environment))
 

@@ -257,8 +257,11 @@ def test_host_descriptors_pad_add_gather_and_scatter(padding, outside):
 
 def test_the_memory_limit_is_an_error_that_states_it():
     module = module_of(copy, ["*i32", "*i32", "i32"])
+    out = np.zeros(1 << 20, np.int32)
     with pytest.raises(evaluator.MemoryLimit, match="limit is 1 MiB"):
-        evaluate_module(module, [1], numbers(8), numbers(1 << 20), 8, memory_limit=1 << 20)
+        evaluate_module(module, [1], numbers(8), out, 8, memory_limit=1 << 20)
+    evaluate_module(module, [1], numbers(8), out, 8, memory_limit=1 << 20, check_races=False)
+    assert out.sum() == 28
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 
 from exact_division import EVERY_BF16, FORMS, evaluated_quotients, exact_quotients, wrong_pairs
-from lone_kernels import evaluate_module, module_of
+from lone_kernels import evaluate_module, module_of, public_kernel
 from opt_fuse.passes import legalize_bf16_div
 from opt_fuse.passes.legalize_bf16_div import LegalizeBf16Div
 from opt_fuse.passes.pipeline import run_pipeline
+from opt_fuse.targets.compile import compile_kernel
+from opt_fuse.targets.gpus import gpu_named
 
 ZERO_AND_SUBNORMALS = [0, 1, 2, 3, 0x1F, 0x20, 0x21, 0x7F]
 AROUND_THE_GUARDS = [0x80, 0x81, 0x7E7F, 0x7E80, 0x7E81, 0x7F00]
@@ -95,3 +97,17 @@ def test_each_lane_meets_its_own_reciprocal(how, target):
     evaluate_module(module, [1], *arrays)
     wanted = x / (scales if how == "columns" else scales[:, None])
     torch.testing.assert_close(out, wanted, rtol=0, atol=0)
+
+
+@triton.jit
+def divide_lanes(x, y, out):
+    tl.store(out, (tl.load(x) / tl.load(y)).to(tl.bfloat16))
+
+
+@pytest.mark.parametrize("target", ["a100", "h100", "b200"])
+def test_ptxas_keeps_the_two_scalings_that_restore_ties(target):
+    module = module_of(divide_lanes, ["*bf16"] * 3, target)
+    run_pipeline(module, [LegalizeBf16Div()], target)
+    code = compile_kernel(public_kernel(module), gpu_named(target), {}).listing.instructions
+    factors = [each.operands.rpartition(" ")[2] for each in code if each.opcode == "FMUL"]
+    assert factors[-2:] == ["0.0625", "16"]
