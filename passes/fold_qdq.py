@@ -106,6 +106,7 @@ class _Operands:
         self._dependences, self._step = dependences, step
         self.storages: list[Storage] = list(group.storages)
         self.producers: set[Step] = set()
+        self._done: dict[tuple[Expr, Dot, Step], Expr] = {}
 
     def inlined(self, dot: Dot) -> Dot:
         """The dot with each wide float that it loads replaced by what was stored there."""
@@ -113,6 +114,11 @@ class _Operands:
         return replace(dot, lhs=lhs, rhs=rhs)
 
     def _inlined(self, value: Expr, dot: Dot, reader: Step) -> Expr:
+        if (key := (value, dot, reader)) not in self._done:
+            self._done[key] = self._look_through(*key)
+        return self._done[key]
+
+    def _look_through(self, value: Expr, dot: Dot, reader: Step) -> Expr:
         # Scales stay loads, and so does whatever the codes were made from.
         if not value.format.is_float or value.format.bits == 8 or value.grains.get(dot.axis) != 1:
             return value

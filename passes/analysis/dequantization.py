@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from opt_fuse.dialects_ext.formats import F32, I8, I32, Format
 from opt_fuse.passes.analysis.expr import Const, Expr, Op, const, op
@@ -74,7 +75,7 @@ def _after_arithmetic(value: Op, axis: Axis) -> Dequantization | None:
     if value.name not in ("arith.addf", "arith.subf") or inner.codes.format is not I8:
         return None
     zero = _integer_behind(coarse) if value.name == "arith.subf" else None
-    if zero is not None and not inner.parameters[inner.zero is not None :]:
+    if zero is not None and inner.scale is None and inner.offset is None:
         return _shifted(inner, *zero)
     return replace(inner, offset=op(value.name, [inner.offset or const(0, F32), wide]))
 
@@ -138,6 +139,7 @@ def _full_range(format: Format, signed: bool) -> Range:
     return low, low + (1 << format.bits) - 1
 
 
+@lru_cache(maxsize=1 << 10)
 def integer_range(value: Expr, signed: bool) -> Range:
     """Limits of an integer, from the extensions, masks and shifts that unpack codes."""
     full = _full_range(value.format, signed)

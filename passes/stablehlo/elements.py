@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from opt_fuse.dialects_ext.formats import F32, F64, FORMATS, I1, I8, Format
+from opt_fuse.dialects_ext.formats import BF16, F32, F64, FORMATS, I1, I8, I32, Format
 from opt_fuse.passes.analysis.expr import Const, Expr, Op, const, op, select
 from opt_fuse.passes.remarks import Reason
 
@@ -20,6 +20,9 @@ NOT_IMPORTED = Reason(
 
 _FLOAT_PREDICATES = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno"
 _INTEGER_PREDICATES = "eq ne slt sle sgt sge ult ule ugt uge"
+F32_INTEGERS = 2**24
+"""f32 holds every integer up to this."""
+
 _TO_NEAREST_EVEN = (("rounding", "1 : i32"),)
 
 
@@ -119,6 +122,8 @@ def convert(value: Expr, source: Element, result: Element) -> Expr:
         return _resize(value, result.format) if result.is_float else _saturate(value, result)
     # An unsigned nibble is also a valid signed byte.
     signed = source.signed or source.is_nibble
+    if result.format is BF16 and source.bits > 16:
+        value = _exact_in_f32(value, source)
     if result.is_float:
         return op("arith.sitofp" if signed else "arith.uitofp", [value], result.format)
     if result.format.bits > source.format.bits:
@@ -126,6 +131,22 @@ def convert(value: Expr, source: Element, result: Element) -> Expr:
     if result.format.bits < source.format.bits:
         value = op("arith.trunci", [value], result.format)
     return wrap(value, result)
+
+
+def _round_to_odd(bits: Expr, dropped: int) -> Expr:
+    """Clear the low bits, and set the next one if any was set. A later, coarser rounding then
+    gives what it would have given at once, even where the GPU takes two steps over it."""
+    low = (1 << dropped) - 1
+    return arith("andi", arith("ori", bits, arith("addi", arith("andi", bits, low), low)), ~low)
+
+
+def _exact_in_f32(value: Expr, source: Element) -> Expr:
+    """Only Hopper and later convert an integer to bf16 without rounding it to f32 first."""
+    if source.bits > 32:
+        raise NOT_IMPORTED("Triton would round twice from a 64-bit integer to bf16")
+    shifted = arith("addi", value, F32_INTEGERS) if source.signed else value
+    is_small = compare("ule", shifted, F32_INTEGERS * (1 + source.signed))
+    return select(is_small, value, _round_to_odd(value, 8))
 
 
 def _resize(value: Expr, result: Format) -> Expr:
@@ -165,7 +186,10 @@ def _to_fp8(value: Expr, result: Format) -> Expr:
     """Triton's conversion saturates. JAX's overflows to infinity, or to NaN where there is none."""
     if value.format is F64:
         raise NOT_IMPORTED(f"Triton would round twice from f64 to {result}")
-    converted = op("tt.fp_to_fp", [value], result, _TO_NEAREST_EVEN)
+    coarse = value
+    if value.format is F32:  # sm_89 first truncates it to f16.
+        coarse = bitcast(_round_to_odd(bitcast(value, I32), 16), F32)
+    converted = op("tt.fp_to_fp", [coarse], result, _TO_NEAREST_EVEN)
     largest = const(ml_dtypes.finfo(result.numpy).max, result)
     low, high = _interval(value)
     if max(-low, high) <= largest.number:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +14,21 @@ from opt_fuse.dialects_ext.formats import I1, I8
 from opt_fuse.dialects_ext.host import HostFunction, Storage
 from opt_fuse.dialects_ext.host_ops import contiguous_strides, create_view
 from opt_fuse.dialects_ext.stablehlo import PACKED, create_xla_op
-from opt_fuse.passes.analysis.expr import Expr, Write, const, load, op, select, within
-from opt_fuse.passes.analysis.index import ceil_div, join_digits, split_digits
+from opt_fuse.passes.analysis.combiners import identity
+from opt_fuse.passes.analysis.expr import (
+    Expr,
+    Reduce,
+    Write,
+    const,
+    load,
+    op,
+    reduce,
+    rewrite,
+    select,
+    substitute,
+    within,
+)
+from opt_fuse.passes.analysis.index import Axis, ceil_div, join_digits, split_digits
 from opt_fuse.passes.group_builder import create_group
 from opt_fuse.passes.remarks import Report
 from opt_fuse.passes.stablehlo.elements import byte_of, compare, nibble
@@ -21,6 +36,8 @@ from opt_fuse.passes.stablehlo.graph import Graph, Node, Tensor
 from opt_fuse.passes.stablehlo.grouping import Cluster, Grouping
 from opt_fuse.passes.stablehlo.tensors import at, axes_of, is_odd, position_in
 from opt_fuse.targets.gpus import Gpu
+
+_LONG_REDUCTION, _FEW_RESULTS, _PART = 2**17, 128, 2**14
 
 
 class HostBuilder:
@@ -38,6 +55,8 @@ class HostBuilder:
                 raise InvalidProgram(message, source_line(main.op.location))
         self._grouping = Grouping(graph, gpu)
         self._buffers: dict[Tensor, ir.Value] = {}
+        self._slots: dict[Storage, int] = {}
+        """The storages of the group that is being built."""
 
     def build(self) -> None:
         graph = self._graph
@@ -80,10 +99,8 @@ class HostBuilder:
         return ir.MemRefType.get(shape, tensor.element.host.type)
 
     def _allocate(self, tensor: Tensor) -> ir.Value:
-        segments = ir.DenseI32ArrayAttr.get([0, 0])
-        buffer = build("memref.alloc", [], self._memref(tensor), operandSegmentSizes=segments)
-        self._buffers[tensor] = buffer
-        return buffer
+        self._buffers[tensor] = _allocate(self._memref(tensor))
+        return self._buffers[tensor]
 
     def _view(self, tensor: Tensor) -> ir.Value:
         buffer, type_ = self._buffers[self._grouping.source(tensor)], self._memref(tensor)
@@ -91,42 +108,66 @@ class HostBuilder:
             return buffer
         return create_view(buffer, type_.shape, contiguous_strides(type_.shape))
 
+    def _slot(self, buffer: ir.Value) -> int:
+        view = self._host.view(buffer)
+        assert view is not None
+        return self._slots.setdefault(view.storage, len(self._slots))
+
+    def _read(self, tensor: Tensor) -> Expr:
+        slot = self._slot(self._buffers[tensor])
+        offset = join_digits(position_in(tensor.shape), tensor.shape)
+        if self._is_packed(tensor):
+            return nibble(load(I8, slot, offset // 2), is_odd(offset), tensor.element)
+        if tensor.element.format is I1:
+            return compare("ne", load(I8, slot, offset), 0)
+        return load(tensor.element.format, slot, offset)
+
+    def _write(self, buffer: ir.Value, value: Expr) -> Write:
+        shape = buffer.type.shape
+        axes = tuple(axis for axis in axes_of(shape) if axis.size > 1)
+        stored = op("arith.extui", [value], I8) if value.format is I1 else value
+        return Write(self._slot(buffer), axes, join_digits(position_in(shape), shape), stored)
+
+    def _add_group(self, writes: Sequence[Write], name: str) -> None:
+        create_group(list(self._slots), writes, [name])
+        self._report.count("groups")
+
     def _group(self, cluster: Cluster) -> None:
-        storages: list[Storage] = []
-
-        def slot(tensor: Tensor) -> int:
-            view = self._host.view(self._buffers[tensor])
-            assert view is not None
-            if view.storage not in storages:
-                storages.append(view.storage)
-            return storages.index(view.storage)
-
-        def read(tensor: Tensor) -> Expr:
-            offset = join_digits(position_in(tensor.shape), tensor.shape)
-            if self._is_packed(tensor):
-                return nibble(load(I8, slot(tensor), offset // 2), is_odd(offset), tensor.element)
-            if tensor.element.format is I1:
-                return compare("ne", load(I8, slot(tensor), offset), 0)
-            return load(tensor.element.format, slot(tensor), offset)
-
-        values = cluster.values(read)
-        last = cluster.roots[-1].node
+        self._slots.clear()
+        values, last = cluster.values(self._read), cluster.roots[-1].node
         assert last is not None
         with last.location:
             writes = []
             for root in cluster.roots:
-                shape = self._allocate(root).type.shape
-                value = values[root]
+                value = rewrite(values[root], functools.partial(self._in_two_steps, root.shape))
+                buffer = self._allocate(root)
                 if self._is_packed(root):
-                    value = _packed(value, root, shape)
-                elif value.format is I1:
-                    value = op("arith.extui", [value], I8)
-                axes = tuple(axis for axis in axes_of(shape) if axis.size > 1)
-                writes.append(
-                    Write(slot(root), axes, join_digits(position_in(shape), shape), value)
-                )
-            create_group(storages, writes, [last.name])
-        self._report.count("groups")
+                    value = _packed(value, root, buffer.type.shape)
+                writes.append(self._write(buffer, value))
+            self._add_group(writes, last.name)
+
+    def _in_two_steps(self, shape: Sequence[int], node: Expr) -> Expr:
+        """Give a long reduction with few results, such as a per-tensor scale, a first group.
+
+        Alone it would be a few programs, and leave the rest of the GPU idle.
+        """
+        if not isinstance(node, Reduce) or node.format is I1:
+            return node
+        length = node.axis.size
+        if length <= _LONG_REDUCTION or math.prod(shape) >= _FEW_RESULTS:
+            return node
+        shape = [*shape, ceil_div(length, _PART)]
+        part, term = axes_of(shape)[-1], Axis("k", _PART)
+        position = part.index * _PART + term.index
+        terms = select(
+            within([length - 1 - position]),
+            substitute(node.body, {node.axis: position}),
+            identity(node.combiner, node.format),
+        )
+        buffer = _allocate(ir.MemRefType.get(shape, node.format.type))
+        partial = self._write(buffer, reduce(node.combiner, terms, term))
+        self._add_group([partial], "partial")
+        return reduce(node.combiner, load(node.format, partial.buffer, partial.offset), part)
 
     def _leave_with_xla(self, node: Node) -> None:
         written = [tensor for tensor in node.results if tensor.is_storable]
@@ -143,6 +184,10 @@ class HostBuilder:
             left.attributes["step"] = node.op.attributes["mhlo.backend_config"]["step"]
             name, refusal = step["name"], refusal.reason(step["reason"])
         self._report.missed(left, refusal, f"'{name}' stays with XLA")
+
+
+def _allocate(type_: ir.Type) -> ir.Value:
+    return build("memref.alloc", [], type_, operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]))
 
 
 def _packing(tensor: Tensor) -> dict[str, Any]:

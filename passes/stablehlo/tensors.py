@@ -6,12 +6,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, stablehlo
-from opt_fuse.dialects_ext.formats import F64, I1, I8, I32
+from opt_fuse.dialects_ext.formats import BF16, F32, F64, I1, I8, I32
 from opt_fuse.passes.analysis import expr
 from opt_fuse.passes.analysis.combiners import COMBINERS, combine
 from opt_fuse.passes.analysis.expr import Const, Expr, Op, const, select, within
 from opt_fuse.passes.analysis.index import ZERO, Axis, Index, join_digits, split_digits
+from opt_fuse.passes.analysis.scalar_ir import IMPRECISE_TERMS
 from opt_fuse.passes.stablehlo.elements import (
+    ELEMENTS,
+    F32_INTEGERS,
     FLOAT32,
     INT32,
     NOT_IMPORTED,
@@ -25,7 +28,7 @@ from opt_fuse.passes.stablehlo.elements import (
 from opt_fuse.passes.stablehlo.graph import Tensor
 from opt_fuse.passes.stablehlo.maps import binary_name, map_expression
 
-_IEEE = ("inputPrecision", "2 : i32")
+_TF32, _IEEE = ("inputPrecision", "0 : i32"), ("inputPrecision", "2 : i32")
 _FP8_TERMS = 128
 """Hopper adds fp8 products in about 14 bits. After this many, the sum moves to an f32."""
 _LONGEST_EXACT_INT8_SUM = 2**17 - 1
@@ -59,7 +62,24 @@ def expression(tensor: Tensor, operands: Sequence[Expr]) -> Expr:
         return REDUCTIONS[tensor.name](tensor, *operands)
     if tensor.name == "bitcast_convert" and tensor.shape != tensor.operands[0].shape:
         return _split_bytes(tensor, *operands)
+    if tensor.name == "convert" and tensor.element.format is BF16 and _is_small(*tensor.operands):
+        return expr.op("arith.sitofp", operands, BF16)
     return map_expression(tensor, operands)
+
+
+def _is_small(tensor: Tensor) -> bool:
+    """Whether this is a sum that f32 holds exactly, such as that of one group of int8 products."""
+    if tensor.name != "dot_general" or tensor.element != INT32:
+        return False
+    lhs = tensor.operands[0]
+    numbers = stablehlo.DotDimensionNumbers(tensor.attribute("dot_dimension_numbers"))
+    length = math.prod(lhs.shape[axis] for axis in numbers.lhs_contracting_dimensions)
+    return all(map(_holds_bytes, tensor.operands)) and length * 128 * 128 <= F32_INTEGERS
+
+
+def _holds_bytes(tensor: Tensor) -> bool:
+    source = tensor.operands[0] if tensor.name == "convert" else tensor
+    return source.is_storable and ELEMENTS["i8"].holds(source.element)
 
 
 def _constant(tensor: Tensor) -> Expr:
@@ -203,7 +223,9 @@ def _dot(tensor: Tensor, *values: Expr) -> Expr:
         wide = FLOAT32
         sides = _as_one_float(sides, elements)
         if sides[0].format.bits == 8:
-            attributes += (("maxNumImpreciseAcc", f"{_FP8_TERMS} : i32"),)
+            attributes += ((IMPRECISE_TERMS, f"{_FP8_TERMS} : i32"),)
+        if sides[0].format is F32 and str(tensor.attribute("precision_config")).count("HIGH>") == 2:
+            attributes = (_TF32,)
     lhs, rhs = sides
     if axis.size > 1:
         return convert(expr.dot(lhs, rhs, axis, wide.format, attributes), wide, result)

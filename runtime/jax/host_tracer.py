@@ -79,6 +79,8 @@ class HostTracer:
         self, gpu: Gpu | None, arrays: Sequence[Any], run_xla_op: XlaRunner = trace_xla_op
     ) -> list[Any]:
         """The outputs, from kernels for `gpu`, or from the evaluator where that is None."""
+        if gpu and (fitted := self._program.fitted(gpu.name)) is not self._program:
+            return HostTracer(fitted).trace(gpu, arrays, run_xla_op)
         buffers = Buffers()
         with self._program.lock, self._host.module.context, ir.Location.unknown():
             for view, array in zip(self._arguments, arrays, strict=True):

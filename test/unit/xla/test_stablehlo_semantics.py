@@ -1,5 +1,7 @@
 """Each imported op against eager JAX, or against NumPy where XLA's CPU backend takes liberties."""
 
+import re
+
 import jax
 import ml_dtypes
 import numpy as np
@@ -15,9 +17,23 @@ FP8 = [jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e4m3fnuz, jnp.float8_e5m2f
 INTEGERS = [jnp.int4, jnp.uint4, jnp.int8, jnp.uint8, jnp.int16, jnp.int32, jnp.uint32]
 
 
-def imported(function, *arguments, target="h100"):
+_programs = []
+
+
+@pytest.fixture(autouse=True)
+def compile_what_was_imported(request):
+    """With --slow, Triton must also take each kernel for both vendors."""
+    _programs.clear()
+    yield
+    for function, arguments, targets in _programs if request.config.getoption("--slow") else ():
+        for target in targets:
+            assert opt_fuse.jax.fuse(function, target, "always").program(*arguments).compile()
+
+
+def imported(function, *arguments, targets=("h100", "mi300x")):
     """The result, with nothing left to XLA."""
-    fused = opt_fuse.jax.fuse(function, target=target, fusion="always")
+    _programs.append((function, arguments, targets))
+    fused = opt_fuse.jax.fuse(function, targets[0], "always")
     assert "fuse.xla" not in str(fused.program(*arguments))
     return fused(*arguments)
 
@@ -47,7 +63,7 @@ def test_fp8_overflows_as_in_jax(source):
     x = floats_near_every_limit(source)
     with np.errstate(all="ignore"):
         expected = [x.astype(np.float32).astype(dtype) for dtype in FP8]
-    actual = imported(lambda x: [x.astype(dtype) for dtype in FP8], x, target="mi300x")
+    actual = imported(lambda x: [x.astype(dtype) for dtype in FP8], x, targets=["mi300x"])
     assert_same_bits(actual, expected)
 
 
@@ -59,11 +75,23 @@ def test_every_small_code_converts():
         as_eager(lambda *xs, result=result: [x.astype(result) for x in xs], *arrays)
 
 
-def test_an_integer_rounds_to_bf16_once():
-    """XLA's CPU backend goes by way of f32, and gives 16,777,216."""
-    x = np.array([16_842_753, -16_842_753, 16_842_752], np.int32)
-    result = imported(lambda x: x.astype(jnp.bfloat16), x)
-    assert result.astype(np.int32).tolist() == [16_908_288, -16_908_288, 16_777_216]
+def test_an_integer_rounds_to_bf16_once_even_by_way_of_f32():
+    """XLA's CPU backend gives 16,777,216 for the first. Most GPUs also convert through f32."""
+    ties = np.array([odd << shift for odd in (257, 259) for shift in range(12, 23)])
+    near = [sign * (ties + step) for sign in (1, -1) for step in (-1, 0, 1)]
+    x = np.append(16_842_753, near).astype(np.int32)
+    exponents = np.frexp(x)[1] - 8
+    expected = np.ldexp(np.rint(np.ldexp(x, -exponents)), exponents).astype(jnp.bfloat16)
+    assert expected[0] == 16_908_288
+    assert_same_bits(imported(lambda x: x.astype(jnp.bfloat16), x), expected)
+
+    text = str(opt_fuse.jax.fuse(lambda x: x.astype(jnp.bfloat16)).program(x))
+    convert = r"(%\w+) = arith.sitofp (%\w+) : (tensor<(\d+)xi32>) to (tensor<\d+xbf16>)"
+    in_two_steps = r"%wide = arith.sitofp \2 : \3 to tensor<\4xf32>\n"
+    in_two_steps += r"\1 = arith.truncf %wide : tensor<\4xf32> to \5"
+    text, count = re.subn(convert, in_two_steps, text)
+    assert count == 1
+    assert_same_bits(opt_fuse.parse(text).run(x), expected)
 
 
 def test_each_op_keeps_its_rounding():
@@ -113,6 +141,17 @@ def test_reductions_over_any_axes():
 
     x = normal(3, 5, 37).at[1, 2, 3].set(jnp.nan)
     as_eager(reductions, x, (normal(3, 5, 37) * 50).astype(jnp.int8))
+
+
+def test_a_long_reduction_is_spread_over_many_programs():
+    def totals(x):
+        return x.sum(1, dtype=jnp.int32)
+
+    x = np.random.default_rng(0).integers(-128, 128, (2, 2**17 + 5), np.int8)
+    fused = opt_fuse.jax.fuse(totals, fusion="never")
+    first, _ = fused.program(x).host.launches
+    assert first.grid[0] > 2
+    assert_same_bits(fused(x), x.sum(1, dtype=np.int32))
 
 
 @pytest.mark.parametrize(
