@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
 
 from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.formats import Format
+from opt_fuse.dialects_ext.formats import I1, Format
 from opt_fuse.passes.analysis.expr import Const, Dot, Expr, Op, Reduce, const, op, rewrite
 from opt_fuse.passes.analysis.scalar_ir import evaluate_op
+from opt_fuse.passes.analysis.tables import Array
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,9 @@ COMBINERS = {
 }
 
 
+_COMPARING = ("arith.cmp", "arith.select", "arith.andi", "arith.ori", "arith.xori")
+
+
 def identity(combiner: str, format: Format) -> Const:
     return const(COMBINERS[combiner].identity(format.bits), format)
 
@@ -55,6 +62,43 @@ def combine(combiner: str, first: Expr, second: Expr) -> Expr:
     if is_identity(combiner, first):
         return second
     return first if is_identity(combiner, second) else op(combiner, [first, second])
+
+
+def selecting_combiner(
+    step: Expr, total: Expr, term: Expr, total_is_a_number: bool = False
+) -> str | None:
+    """The maximum or minimum that `step` takes of two values by comparing them and selecting.
+
+    Such a step depends only on how the two are ordered, so a few samples cover every case.
+    """
+    format = step.format
+    samples = [-1, 1, 2, *([math.nan] if format.is_float else [-2])]
+    totals = samples[:3] if total_is_a_number and format.is_float else samples
+    pairs = np.meshgrid(np.array(totals), np.array(samples))
+    known: dict[Expr, Array | None] = {
+        total: pairs[0].astype(format.numpy),
+        term: pairs[1].astype(format.numpy),
+    }
+
+    def value(node: Expr) -> Array | None:
+        if node not in known:
+            known[node] = node.array if isinstance(node, Const) and node.format is I1 else None
+            if isinstance(node, Op) and (node.name == "arith.select" or node.format is I1):
+                operands = [value(operand) for operand in node.operands]
+                if node.name.startswith(_COMPARING) and all(o is not None for o in operands):
+                    known[node] = evaluate_op(node, cast(list[Array], operands))
+        return known[node]
+
+    if (result := value(step)) is None or (total_is_a_number and np.isnan(result).any()):
+        return None
+    for name in COMBINERS:
+        if name.startswith(("arith.max", "arith.min")) and name.endswith("f") == format.is_float:
+            expected = evaluate_op(
+                Op(format, name, (total, term)), cast(list[Array], [known[total], known[term]])
+            )
+            if np.array_equal(result.astype(float), expected.astype(float), equal_nan=True):
+                return name
+    return None
 
 
 def fold_constants(root: Expr) -> Expr:

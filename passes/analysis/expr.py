@@ -344,7 +344,7 @@ def range_guards(grains: Grains, mapping: Mapping[Axis, Index]) -> Conditions:
 
 
 def substitute(root: Expr, mapping: Mapping[Axis, Index]) -> Expr:
-    """Replace free axes. Outside an axis's range, nothing is loaded and the value is unspecified."""
+    """Replace free axes. Out of their range, nothing is loaded and the value is unspecified."""
     return substitute_all([root], mapping)[0]
 
 

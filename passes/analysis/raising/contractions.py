@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in
-from opt_fuse.dialects_ext.builder import defining_op, get_attribute
+from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attribute
 from opt_fuse.dialects_ext.formats import BF16, F16, F32, FORMATS, I8, I16, I32, format_of, shape_of
 from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.combiners import COMBINERS, combine, is_identity
-from opt_fuse.passes.analysis.expr import Expr, const, op
+from opt_fuse.passes.analysis.combiners import COMBINERS, combine, is_identity, selecting_combiner
+from opt_fuse.passes.analysis.expr import Expr, Load, Op, const, op
 from opt_fuse.passes.analysis.index import Index
 from opt_fuse.passes.analysis.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
 from opt_fuse.passes.analysis.raising.site import Lanes
-from opt_fuse.passes.analysis.raising.walk import Query, Rule, Walker
+from opt_fuse.passes.analysis.raising.walk import Query, Rule, Walker, is_elementwise
 from opt_fuse.passes.analysis.scalar_ir import IMPRECISE_TERMS, attributes_of
 
 
@@ -23,14 +23,39 @@ def _require_data(query: Query) -> None:
 def _reduce(walker: Walker, reduce: ir.Operation, query: Query) -> Expr:
     _require_data(query)
     number, block = query.value.result_number, reduce.regions[0].blocks[0]
-    step = defining_op(ops_in(block)[-1].operands[number])
-    pair = {block.arguments[number], block.arguments[number + len(reduce.operands)]}
-    if step is None or step.name not in COMBINERS or set(step.operands) != pair:
+    if (combiner := _combiner(block, number)) is None:
         raise SCAN("a reduction combines by more than one sum, maximum or minimum")
     source, along = reduce.operands[number], get_attribute(reduce, "axis")
     axis = walker.new_axis(shape_of(source.type)[along])
     lanes = (*query.lanes[:along], axis.index, *query.lanes[along:])
-    return expr.reduce(step.name, walker.data(source, lanes, query.site), axis)
+    return expr.reduce(combiner, walker.data(source, lanes, query.site), axis)
+
+
+def _combiner(block: ir.Block, number: int) -> str | None:
+    """The one op by which the body of a `tt.reduce` computes one of its results, if there is one."""
+    values: dict[ir.Value, Expr] = {
+        value: Load(format_of(value.type), -1, Index.of(value.arg_number))
+        for value in block.arguments
+    }
+
+    def read(value: ir.Value) -> Expr:
+        if value not in values:
+            source, format = defining_op(value), format_of(value.type)
+            if (literal := constant_value(value)) is not None:
+                values[value] = const(literal, format)
+            elif source is not None and source.block == block and is_elementwise(source):
+                values[value] = op(
+                    source.name, list(map(read, source.operands)), format, attributes_of(source)
+                )
+            else:
+                raise SCAN("a reduction's combiner uses more than its two arguments")
+        return values[value]
+
+    total, term = (values[block.arguments[n]] for n in (number, number + len(block.arguments) // 2))
+    step = read(ops_in(block)[-1].operands[number])
+    if isinstance(step, Op) and step.name in COMBINERS and set(step.operands) == {total, term}:
+        return step.name
+    return selecting_combiner(step, total, term)
 
 
 def _dot(walker: Walker, dot: ir.Operation, query: Query) -> Expr:

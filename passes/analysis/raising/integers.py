@@ -20,7 +20,7 @@ from opt_fuse.passes.analysis.ranges import Conditions, decide, divide, lies_in
 from opt_fuse.passes.analysis.scalar_ir import evaluate_op
 from opt_fuse.passes.analysis.tables import Array, tabulate
 
-_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
+PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 _EXACT_MATH = ("math.floor", "math.ceil", "math.absf", "tt.precise_divf")
 _READS_UNSIGNED = ("divui", "remui", "shrui", "minui", "maxui", "extui")
 
@@ -86,7 +86,7 @@ def _formula(kind: str, first: Index, last: Index, bits: int, facts: Conditions)
 
 def comparison(predicate: int, left: Index, right: Index, bits: int, facts: Conditions) -> Expr:
     """An `arith.cmpi` of two indices. The facts serve only to rule out wrap-around."""
-    kind = _PREDICATES[predicate]
+    kind = PREDICATES[predicate]
     left, right = (observed(side, bits, facts, kind[0] != "u") for side in (left, right))
     excess = left - right
     match kind.lstrip("su"):

@@ -29,7 +29,8 @@ from opt_fuse.passes.analysis.raising.reasons import (
 )
 from opt_fuse.passes.analysis.raising.reductions import simplify_reductions
 from opt_fuse.passes.analysis.raising.site import Found, Frame, Site
-from opt_fuse.passes.analysis.raising.walk import Walker
+from opt_fuse.passes.analysis.raising.trips import Loop
+from opt_fuse.passes.analysis.raising.walk import LOOPS, Walker
 from opt_fuse.passes.analysis.ranges import Conditions, lies_in, undecided
 from opt_fuse.passes.analysis.tables import ANALYSIS_LIMIT, has_table, tidy
 from opt_fuse.passes.remarks import Refusal
@@ -137,8 +138,8 @@ class _Raiser:
             for op in effects:
                 if op.name == "scf.if":
                     yield from self._stores(op, site, counters, here)
-                elif op.name == "scf.for":
-                    loop = loops.Loop(self._walker, op, site)
+                elif op.name in LOOPS and not _tests_with_effect(op):
+                    loop = Loop(self._walker, op, site)
                     if loop.most_trips:
                         counter = self._walker.new_axis(loop.most_trips)
                         inside, runs = (
@@ -257,6 +258,11 @@ def _has_effect(op: ir.Operation) -> bool:
         blocks = (block for region in op.regions for block in region.blocks)
         return any(_has_effect(inner) for block in blocks for inner in ops_in(block))
     return not len(op.results) and op.name not in _WITHOUT_EFFECT
+
+
+def _tests_with_effect(loop: ir.Operation) -> bool:
+    """A `while` runs its test once more than its body."""
+    return loop.name == "scf.while" and any(map(_has_effect, ops_in(loop.regions[0].blocks[0])))
 
 
 def _atomic_combiner(store: Store) -> str:

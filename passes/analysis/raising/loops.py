@@ -1,4 +1,4 @@
-"""Rules for `scf.for`. A carried value gets a closed form, or becomes a reduction."""
+"""Rules for loops. A carried value gets a closed form, or becomes a reduction."""
 
 from __future__ import annotations
 
@@ -7,45 +7,24 @@ from typing import cast
 
 import numpy as np
 
-from opt_fuse.dialects_ext.bindings import ir, ops_in
+from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.formats import format_of
 from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.combiners import COMBINERS, combine, identity
-from opt_fuse.passes.analysis.expr import Expr, Load, Op
-from opt_fuse.passes.analysis.index import ZERO, Axis, Index, ceil_div, merge_grains
+from opt_fuse.passes.analysis.combiners import COMBINERS, combine, identity, selecting_combiner
+from opt_fuse.passes.analysis.expr import Const, Expr, Load, Op
+from opt_fuse.passes.analysis.index import ZERO, Axis, Index, merge_grains
 from opt_fuse.passes.analysis.raising import integers
-from opt_fuse.passes.analysis.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
+from opt_fuse.passes.analysis.raising.reasons import DATA_DEPENDENT, SCAN
 from opt_fuse.passes.analysis.raising.site import Found, Frame, Site
-from opt_fuse.passes.analysis.raising.walk import Query, Rule, Walker
-from opt_fuse.passes.analysis.ranges import extent
-from opt_fuse.passes.analysis.tables import ANALYSIS_LIMIT, all_points, from_values, tabulate, tidy
+from opt_fuse.passes.analysis.raising.trips import Loop, forwarded, unknown_number
+from opt_fuse.passes.analysis.raising.walk import LOOPS, Query, Rule, Walker
+from opt_fuse.passes.analysis.tables import ANALYSIS_LIMIT, all_points, from_values, tidy
 from opt_fuse.passes.remarks import Refusal
 
 _MOST_UNROLLED = 16
 """Trips up to which data that is no reduction is unrolled."""
 _MOST_STEPPED = 1024
 """Trips up to which a carried index with no closed form is worked out trip by trip."""
-
-
-class Loop:
-    """The bounds of an `scf.for`, as seen from the site around it."""
-
-    def __init__(self, walker: Walker, op: ir.Operation, site: Site) -> None:
-        self.op, self.site = op, site
-        self.start, stop, step = (walker.number(value, (), site) for value in op.operands[:3])
-        if step.value is None or step.value <= 0 or "unsignedCmp" in op.attributes:
-            raise UNSUPPORTED_OP("the step of a loop is not one positive, signed number", op)
-        self.step, self._span = step.value, stop - self.start
-        self.most_trips = max(0, ceil_div(extent(self._span, site.facts)[1], self.step))
-
-    def runs(self, counter: Index) -> Index:
-        """The condition for an iteration to take place."""
-        return self._span - counter * self.step - 1
-
-    @property
-    def trips(self) -> Index:
-        trips = (self._span + (self.step - 1)) // self.step
-        return trips if trips.bounds[0] >= 0 else tabulate(lambda n: np.maximum(n, 0), trips)
 
 
 class _Carried:
@@ -56,7 +35,7 @@ class _Carried:
     ) -> None:
         self._walker, self._loop, self._number, self._query = walker, loop, number, query
         self._asker = asker
-        self._initial = self._find(loop.op.operands[3 + number], loop.site)
+        self._initial = self._find(loop.initial[number], loop.site)
 
     def after(self, trips: Index) -> Found:
         most, as_index = self._loop.most_trips, self._query.as_index
@@ -86,8 +65,7 @@ class _Carried:
         return self._walker.find(value, self._query.lanes, site, self._query.as_index)
 
     def _yielded(self, frame: Frame, site: Site) -> Found:
-        terminator = ops_in(self._loop.op.regions[0].blocks[0])[-1]
-        return self._find(terminator.operands[self._number], site.enter(frame))
+        return self._find(self._loop.yielded[self._number], site.enter(frame))
 
     def _step(self, trip: int) -> Found:
         return self._yielded(Frame(self._loop.op, Index.of(trip), unrolled=True), self._loop.site)
@@ -100,8 +78,7 @@ class _Carried:
 
     def _closed_index(self, trip: Axis, done: Axis) -> Index:
         """The value as a function of the number of trips done."""
-        initial, unknown = cast(Index, self._initial), self._walker.new_axis(1 << 66)
-        before = unknown.index - (1 << 65)
+        initial, (unknown, before) = cast(Index, self._initial), unknown_number(self._walker)
         scan = SCAN("a carried index is not advanced by adding to it")
         try:
             updated = cast(Index, self._update(trip.index, before))
@@ -128,9 +105,8 @@ class _Carried:
         initial = cast(Expr, self._initial)
         before = Load(initial.format, -1, Index.of(int(trip.name[1:])))
         updated = cast(Expr, self._update(trip.index, before, only_live=True))
-        holders = _holders(updated, before)
         conditions, others = integers.implied(updated)
-        if not holders:
+        if before not in expr.nodes([updated]):
             later = cast(Expr, self._update(done.index - 1, before))
         elif others == [before] and all(_never_rises(c, trip) for c in conditions):
             latest = expr.within(c.substitute({trip: done.index - 1}) for c in conditions)
@@ -138,7 +114,7 @@ class _Carried:
         elif self._asker is not None:
             raise SCAN("a running total is used inside its loop")
         else:
-            combiner, term = _contribution(updated, before, holders)
+            combiner, term = _contribution(_select_as_op(updated, before, initial), before)
             if combiner is None or term is None:
                 return initial
             runs = expr.within([self._loop.runs(trip.index)], self._loop.site.facts)
@@ -166,16 +142,18 @@ def _stack(values: list[Index], position: Index) -> Index:
     return values[0] + from_values(np.concatenate(rows), [position, *others])
 
 
-def _holders(root: Expr, placeholder: Expr) -> set[Expr]:
-    """The nodes that depend on the placeholder."""
-    holders: set[Expr] = set()
-    for node in expr.nodes([root]):
-        if node is placeholder or not holders.isdisjoint(node.children):
-            holders.add(node)
-    return holders
+def _select_as_op(updated: Expr, total: Expr, initial: Expr) -> Expr:
+    """A maximum or minimum for one that is written as a comparison and a select."""
+    if isinstance(updated, Op) and updated.name == "arith.select" and total in updated.operands[1:]:
+        term = next(side for side in updated.operands[1:] if side is not total)
+        is_number = isinstance(initial, Const) and initial.number == initial.number
+        for assume_number in {False, is_number}:
+            if combiner := selecting_combiner(updated, total, term, assume_number):
+                return expr.op(combiner, [total, term])
+    return updated
 
 
-def _contribution(node: Expr, total: Expr, holders: set[Expr]) -> tuple[str | None, Expr | None]:
+def _contribution(node: Expr, total: Expr) -> tuple[str | None, Expr | None]:
     """`(combiner, term)` such that `node` is `combiner(total, term)`; Nones for `total` itself."""
     if node is total:
         return None, None
@@ -183,9 +161,9 @@ def _contribution(node: Expr, total: Expr, holders: set[Expr]) -> tuple[str | No
     if not isinstance(node, Op):
         raise scan
     name, operands = node.name, list(node.operands)
-    holds = [operand in holders for operand in operands]
+    holds = [total in expr.nodes([operand]) for operand in operands]
     if name == "arith.select" and holds == [False, True, True]:
-        sides = [_contribution(operand, total, holders) for operand in operands[1:]]
+        sides = [_contribution(operand, total) for operand in operands[1:]]
         combiners = {combiner for combiner, _ in sides if combiner}
         if len(combiners) != 1:
             raise scan
@@ -202,7 +180,7 @@ def _contribution(node: Expr, total: Expr, holders: set[Expr]) -> tuple[str | No
         operands.reverse()
     elif holds != [True, False]:
         raise scan
-    inner, earlier = _contribution(operands[0], total, holders)
+    inner, earlier = _contribution(operands[0], total)
     if name not in COMBINERS or inner not in (None, name):
         raise scan
     return name, combine(name, earlier, operands[1]) if earlier else operands[1]
@@ -210,24 +188,36 @@ def _contribution(node: Expr, total: Expr, holders: set[Expr]) -> tuple[str | No
 
 def _argument(walker: Walker, op: ir.Operation, query: Query) -> Found:
     *outer, frame = query.site.frames
-    loop = Loop(walker, op, replace(query.site, frames=tuple(outer)))
-    number = query.value.arg_number - 1
-    if number < 0:
-        index = loop.start + frame.counter * loop.step
-        return index if query.as_index else expr.iota(index, format_of(query.value.type))
+    number = query.value.arg_number - (op.name == "scf.for")
+    if query.value.owner != op.regions[0].blocks[0]:
+        return walker.find(forwarded(op)[number], query.lanes, query.site, query.as_index)
     for assumed, lanes, placeholder in frame.assumed:
         if assumed == number:
             if placeholder is None or lanes != query.lanes:
                 raise SCAN("carried values feed one another, or their lanes move")
             if query.as_index != isinstance(placeholder, Index):
-                raise DATA_DEPENDENT("an address or a mask depends on carried data")
+                raise DATA_DEPENDENT("an address, a bound or a mask depends on carried data")
             return placeholder
-    return _Carried(walker, loop, number, query, frame).after(frame.counter)
+    loop = Loop(walker, op, replace(query.site, frames=tuple(outer)))
+    if number >= 0:
+        return _Carried(walker, loop, number, query, frame).after(frame.counter)
+    index = walker.index(op.operands[0], (), loop.site) + frame.counter * loop.step
+    return index if query.as_index else expr.iota(index, format_of(query.value.type))
 
 
 def _result(walker: Walker, op: ir.Operation, query: Query) -> Found:
-    loop = Loop(walker, op, query.site)
-    return _Carried(walker, loop, query.value.result_number, query, None).after(loop.trips)
+    loop, number = Loop(walker, op, query.site), query.value.result_number
+    if op.name == "scf.while":
+        source, block = forwarded(op)[number], op.regions[0].blocks[0]
+        if source not in list(block.arguments):
+            last = query.site.enter(Frame(op, loop.trips))
+            return walker.find(source, query.lanes, last, query.as_index)
+        number = source.arg_number
+    return _Carried(walker, loop, number, query, None).after(loop.trips)
 
 
-RULES: dict[str, Rule] = {"scf.for": _result, "scf.for.argument": _argument}
+RULES: dict[str, Rule] = {
+    name + suffix: rule
+    for name in LOOPS
+    for suffix, rule in (("", _result), (".argument", _argument))
+}

@@ -4,7 +4,7 @@ from opt_fuse.passes.remarks import Reason
 
 UNSUPPORTED_OP = Reason(
     "unsupported-op",
-    "The kernel holds an op with no whole-tensor form, such as a print, a sort or a `while` loop.",
+    "The kernel holds an op with no whole-tensor form, such as a print or a compare-and-swap.",
     "Move that op to a kernel of its own",
 )
 DATA_DEPENDENT = Reason(

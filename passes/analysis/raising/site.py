@@ -19,7 +19,7 @@ Found = Index | Expr
 
 @dataclass(frozen=True)
 class Frame:
-    """One iteration of an `scf.for`, counted from 0, or one `tt.call`."""
+    """One iteration of a loop, counted from 0, or one `tt.call`."""
 
     op: ir.Operation
     counter: Index

@@ -27,6 +27,8 @@ from opt_fuse.passes.analysis.scalar_ir import attributes_of
 from opt_fuse.passes.analysis.tables import has_table, tidy
 from opt_fuse.passes.remarks import Refusal
 
+LOOPS = ("scf.for", "scf.while")
+
 
 @dataclass(frozen=True)
 class Query:
@@ -86,7 +88,7 @@ class Walker:
     def find(self, value: ir.Value, lanes: Lanes, site: Site, as_index: bool) -> Found:
         op = defining_op(value)
         owner = op if op is not None else value.owner.owner.operation
-        depth = site.call_depth + self._depth(owner) + (op is None and owner.name == "scf.for")
+        depth = site.call_depth + self._depth(owner) + (op is None and owner.name in LOOPS)
         query = Query(value, lanes if shape_of(value.type) else (), site.outer(depth), as_index)
         if (answer := self._answers.get(query)) is None:
             try:
@@ -121,7 +123,7 @@ class Walker:
         """How many loops enclose an op."""
         if op not in self._depths:
             parent = None if op.name == "tt.func" else op.parent.operation
-            inside = 0 if parent is None else self._depth(parent) + (parent.name == "scf.for")
+            inside = 0 if parent is None else self._depth(parent) + (parent.name in LOOPS)
             self._depths[op] = inside
         return self._depths[op]
 
