@@ -68,7 +68,7 @@ class LegalizeBf16Div(KernelPass):
             try:
                 roundings = _bf16_roundings(op)
             except Refusal as refusal:
-                if is_shared and any(format_of(origin(x)[0].type).bits == 16 for x in op.operands):
+                if is_shared and _is_near_miss(op):
                     report.missed(op, refusal, "this division stays as written")
                 continue
             is_exact = op.name == "tt.precise_divf" or not arithmetic.divide_ulps
@@ -90,6 +90,12 @@ def _is_shared(divisor: ir.Value) -> bool:
     if uniform_number(divisor) is not None:
         return True
     return math.prod(shape_of(origin(divisor)[0].type)) < math.prod(shape_of(divisor.type))
+
+
+def _is_near_miss(division: ir.Operation) -> bool:
+    """Whether two of dividend, divisor and quotient have 16 bits. Plain f32 needs no remark."""
+    narrow = [format_of(origin(operand)[0].type).bits == 16 for operand in division.operands]
+    return sum(narrow) + any(map(rounds_to_bf16, consumers(division.result))) >= 2
 
 
 def _bf16_roundings(division: ir.Operation) -> list[ir.Operation]:

@@ -9,7 +9,6 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from opt_fuse.dialects_ext import shim
@@ -19,6 +18,7 @@ from opt_fuse.passes.legalize_bf16_div import LegalizeBf16Div
 from opt_fuse.passes.legalize_round_even import LegalizeRoundEven
 from opt_fuse.passes.pipeline import run_pipeline
 from opt_fuse.passes.remarks import Remark
+from opt_fuse.runtime.disk_cache import compiler_digest
 
 _WORTH_READING = re.compile(r"divf|roundeven|rint|nearbyint")
 _lock = threading.RLock()
@@ -32,7 +32,7 @@ class Legalization:
 
     def __init__(self, inline_asm: bool) -> None:
         self.passes = [LegalizeBf16Div(inline_asm), LegalizeRoundEven(inline_asm)]
-        self.key = hashlib.sha256(f"{self.passes}{_source_digest()}".encode()).hexdigest()
+        self.key = hashlib.sha256(f"{self.passes}{compiler_digest()}".encode()).hexdigest()
         self.remarks: list[Remark] = []
         """From the kernels compiled so far. One that came from Triton's cache leaves none."""
         with _lock:
@@ -100,17 +100,6 @@ def legalize_triton(*, inline_asm: bool = True) -> Legalization:
     memory and on disk, keep the binaries made with it apart from those made without.
     """
     return Legalization(inline_asm)
-
-
-@functools.cache
-def _source_digest() -> str:
-    """A binary is stale once the code that rewrote it has changed."""
-    package = Path(__file__).parent.parent
-    digest = hashlib.sha256(Path(__file__).read_bytes())
-    for folder in ("dialects_ext", "targets", "passes"):
-        for path in sorted((package / folder).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def _install() -> None:
