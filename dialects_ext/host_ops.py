@@ -170,7 +170,9 @@ def _torch_fault(op: ir.Operation) -> str | None:
             return f"needs '{name}', an array of operand positions"
     try:
         call = json.loads(get_attribute(op, "call"))
+        tensors = re.findall(r'{"tensor": (.*?)}', json.dumps(call))
         valid = isinstance(call["args"], list) and isinstance(call["kwargs"], dict)
+        valid &= all(int(position) in range(len(op.operands)) for position in tensors)
         valid &= set(call["results"]) <= {None, *get_attribute(op, "writes")}
     except (TypeError, ValueError, KeyError, RecursionError):
         valid = False

@@ -7,6 +7,7 @@ with 1 if any logit differs. It needs `transformers`, and downloads the model (3
 
 import argparse
 import contextlib
+import itertools
 import sys
 
 import torch
@@ -49,31 +50,39 @@ def quantize_layers(model):
 
 @contextlib.contextmanager
 def counting_launches(device):
-    """Yield a list that gains an item for each Triton launch."""
+    """Yield a function that gives the number of Triton launches so far."""
     if device == "cpu":
         with opt_fuse.evaluate_launches(), recording() as spans:
-            launches = []
-            yield launches
-        launches += [span for span in spans if span.category == "launch"]
+            yield lambda: sum(span.category == "launch" for span in spans)
         return
     launches = []
     hooks = triton.knobs.runtime.launch_enter_hook
     hooks.add(launches.append)
     try:
-        yield launches
+        yield lambda: len(launches)
     finally:
         hooks.remove(launches.append)
 
 
 def generate(model, prompt, count, device):
-    """Decode greedily. Yield each new token, its logits, and the launches that it took."""
-    tokens, past = prompt, None
-    for _ in range(count):
-        with counting_launches(device) as launches:
-            output = model(tokens, past_key_values=past, use_cache=True, logits_to_keep=1)
-        logits, past = output.logits[:, -1], output.past_key_values
-        tokens = logits.argmax(-1, keepdim=True)
-        yield tokens.item(), logits, len(launches)
+    """Decode greedily. For each new token: the token, its logits, and the launches that it took."""
+    totals = [0]
+    with (
+        counting_launches(device) as launches,
+        model.register_forward_hook(lambda *_: totals.append(launches())),
+    ):
+        output = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=count,
+            do_sample=False,
+            pad_token_id=model.config.eos_token_id,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+    tokens = output.sequences[0, prompt.shape[1] :].tolist()
+    counts = [after - before for before, after in itertools.pairwise(totals)]
+    return list(zip(tokens, output.logits, counts, strict=True))
 
 
 @torch.no_grad()
@@ -93,12 +102,12 @@ def main(argv=None):
     if not prompt.numel() or arguments.tokens < 1:
         parser.error("give a prompt, and ask for at least one token")
 
-    before = list(generate(model, prompt, arguments.tokens, device))
+    before = generate(model, prompt, arguments.tokens, device)
     for layer in layers:
         layer.__class__ = FusedW8A8Linear
     if device != "cpu":  # The first call with each shape also checks and times both versions.
-        list(generate(model, prompt, 2, device))
-    after = list(generate(model, prompt, arguments.tokens, device))
+        generate(model, prompt, 2, device)
+    after = generate(model, prompt, arguments.tokens, device)
 
     print(f"{len(layers)} w8a8 layers, on {'the CPU evaluator' if device == 'cpu' else device}")
     print(f"{'step':<8}{'token':<16}{'launches':<12}logits")
@@ -106,7 +115,7 @@ def main(argv=None):
     for step, ((_, expected, unfused), (token, logits, fused)) in enumerate(
         zip(before, after, strict=True)
     ):
-        identical = torch.equal(expected.view(torch.int16), logits.view(torch.int16))
+        identical = torch.equal(expected.view(torch.uint8), logits.view(torch.uint8))
         same &= identical
         phase, text = "decode" if step else "prompt", repr(tokenizer.decode(token))
         print(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from opt_fuse.dialects_ext.errors import InvalidProgram
@@ -35,15 +35,24 @@ def map_leaves(change: Callable[[Any], Any], value: Any, stop: type | tuple[type
 
 def leaves(value: Any, kind: type | tuple[type, ...] = object) -> list[Any]:
     """The innermost values of a nested one, or all those of one kind, in order."""
-    if kind is not object and isinstance(value, kind):
-        return [value]
-    if is_record(value):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    elif isinstance(value, dict):
-        value = list(value.values())
+    return list(_leaves(value, kind, ()))
+
+
+def _leaves(value: Any, kind: type | tuple[type, ...], outer: tuple[int, ...]) -> Iterator[Any]:
+    items = None if kind is not object and isinstance(value, kind) else _items_of(value)
+    if items is None and isinstance(value, kind):
+        yield value
+    elif items is not None and id(value) not in outer:
+        for item in items:
+            yield from _leaves(item, kind, (*outer, id(value)))
+
+
+def _items_of(value: Any) -> Iterable[Any] | None:
     if isinstance(value, tuple | list):
-        return [leaf for item in value for leaf in leaves(item, kind)]
-    return [value] if kind is object else []
+        return value
+    if is_record(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return value.values() if isinstance(value, dict) else None
 
 
 def is_record(value: Any) -> bool:

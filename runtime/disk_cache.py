@@ -26,31 +26,31 @@ MOST_ENTRIES = 4096
 _COMPILER_FOLDERS = ("dialects_ext", "passes", "targets")
 
 
-def optimize_cached(program: Program, fusion: str, inline_asm: bool = True) -> Program:
-    """`program.optimize(fusion)`, from the disk if some process has done that before.
+def optimize_cached(program: Program, **options: Any) -> Program:
+    """`program.optimize(**options)`, from the disk if some process has done that before.
 
     An entry appears in one step, so readers need no lock. One that is damaged is rebuilt, and a
     cache that cannot be written is only slower.
     """
-    key = cache_key(program, fusion, inline_asm)
+    key = cache_key(program, **options)
     path = cache_folder() / "programs" / f"{key}.json"
     with contextlib.suppress(
         OSError, ValueError, TypeError, KeyError, RecursionError, OptFuseError
     ):
         return _read(path, key, program)
-    optimized = program.optimize(fusion, inline_asm=inline_asm)
+    optimized = program.optimize(**options)
     with contextlib.suppress(OSError, OptFuseError):
         _write(path, key, optimized)
     return optimized
 
 
-def cache_key(program: Program, fusion: str, inline_asm: bool = True) -> str:
+def cache_key(program: Program, **options: Any) -> str:
     """A digest of all that the optimized program depends on."""
     with program.lock:
         text = print_module(program.module, debuginfo=True)
     gpu = gpu_named(program.target)
     card = [dataclasses.asdict(gpu), Store(gpu).stamp()]
-    return _digest([FORMAT_VERSION, text, fusion, inline_asm, card, _compiler_digest()])
+    return _digest([FORMAT_VERSION, text, options, card, compiler_digest()])
 
 
 def _digest(value: Any) -> str:
@@ -58,7 +58,7 @@ def _digest(value: Any) -> str:
 
 
 @functools.cache
-def _compiler_digest() -> str:
+def compiler_digest() -> str:
     """The version number would miss the edits in a checkout, so this reads the compiler itself."""
     digest = hashlib.sha256()
     for folder in _COMPILER_FOLDERS:

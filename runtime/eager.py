@@ -40,6 +40,8 @@ class Evaluation:
         self.gpu = gpu
         self.launches: list[str] = []
         """The name of the kernel of each launch so far."""
+        self.check_races = True
+        """The check takes about ten times the memory that a launch writes to."""
 
     def may_tune(self) -> bool:
         return False
@@ -56,7 +58,7 @@ class Evaluation:
             storages = _Storages()
             arguments = [storages.argument(each) for each in call.arguments]
             with _lock:
-                _prepared(call.text)[1].launch(call.grid, arguments)
+                _prepared(call.text)[1].launch(call.grid, arguments, check_races=self.check_races)
             storages.copy_back()
 
 

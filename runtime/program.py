@@ -55,6 +55,7 @@ class Program:
         self.lock = threading.RLock()
         """Held while the module is read: an MLIR context serves one thread at a time."""
         self._launchers: dict[Any, Callable[..., list[Any]]] = {}
+        self._fitted: dict[str, Program | None] = {}
 
     @functools.cached_property
     def target(self) -> str:
@@ -105,24 +106,46 @@ class Program:
         return twin
 
     def optimize(
-        self, fusion: str = "auto", target: str | None = None, inline_asm: bool = True
+        self,
+        fusion: str = "auto",
+        target: str | None = None,
+        *,
+        inline_asm: bool = True,
+        fold_qdq: bool = False,
     ) -> Program:
         """A new program from the default pipeline. `fusion` is "auto", "always" or "never"."""
         check_choice("fusion", fusion, list(Policy))
         gpu_named(target or self.target)
         with self.lock:
             module = clone_module(self.module)
-        passes = default_pipeline(fusion, inline_asm=inline_asm)
+        passes = default_pipeline(fusion, inline_asm=inline_asm, fold_qdq=fold_qdq)
         report = run_pipeline(module, passes, target or self.target)
         return Program(module, report.remarks, self.captured)
+
+    def fitted(self, target: str | None = None) -> Program:
+        """What is compiled and launched: this program, or a copy in which each tile that spills or
+        exceeds the GPU has given way to the next. The copy's remarks say which."""
+        from opt_fuse.passes.fit_tiles import FitTiles, misfits
+
+        gpu = gpu_named(target or self.target)
+        with self.lock:
+            if gpu.name not in self._fitted:
+                host, copy = HostFunction.find(self.module), None
+                if host and misfits(host, gpu):
+                    module = clone_module(self.module)
+                    remarks = run_pipeline(module, [FitTiles()], gpu.name).remarks
+                    copy = Program(module, self.remarks + remarks, self.captured)
+                    copy._fitted[gpu.name] = None
+                self._fitted[gpu.name] = copy
+            return self._fitted[gpu.name] or self
 
     def compile(self, target: str | None = None) -> list[CompiledLaunch]:
         """The binary of each launch, or of each kernel where there is no host function."""
         from opt_fuse.targets.compile import compile_kernel
 
-        gpu = gpu_named(target or self.target)
-        with self.lock:
-            kernels, host = kernels_of(self.module), HostFunction.find(self.module)
+        gpu, fitted = gpu_named(target or self.target), self.fitted(target)
+        with fitted.lock:
+            kernels, host = kernels_of(fitted.module), HostFunction.find(fitted.module)
             if host is None:
                 return [
                     compile_kernel(kernel, gpu, {})
@@ -139,7 +162,7 @@ class Program:
 
         GPU tensors go through Triton, and CPU tensors or NumPy arrays to the evaluator.
         """
-        results = self.run_flat(self._all_inputs(tensors), executor)
+        results = self.run_flat(self.all_inputs(tensors), executor)
         with self.lock:
             structure = get_attribute(self.host.op, "fuse.results")
         if structure is not None:
@@ -184,10 +207,12 @@ class Program:
         site = dataclasses.replace(launch_site(device), clears=clears)
         with self.lock:
             if site not in self._launchers:
-                self._launchers[site] = build_launcher(self.host, self.parameters, site)
+                fitted = self.fitted(site.gpu.name)
+                with fitted.lock:
+                    self._launchers[site] = build_launcher(fitted.host, fitted.parameters, site)
             return self._launchers[site]
 
-    def _all_inputs(self, given: Sequence[Any]) -> list[Any]:
+    def all_inputs(self, given: Sequence[Any]) -> list[Any]:
         inputs = nesting.leaves(given)
         with self.lock:
             found = sum("fuse.captured" in each for each in argument_attributes(self.host.op))

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opt_fuse.dialects_ext.host import ALIGNMENT
 from opt_fuse.runtime.arguments import Parameters
 from opt_fuse.runtime.host_evaluator import Array, array_in, check_size
+
+if TYPE_CHECKING:
+    from opt_fuse.runtime.program import Program
+
+
+def may_take_indices(optimized: Program) -> bool:
+    """Whether data may become addresses. It cannot in a launch that was raised."""
+    if any(
+        each.pass_name == "raise-kernels" and each.kind == "missed" for each in optimized.remarks
+    ):
+        return True
+    return any(op.name in ("fuse.torch", "fuse.xla") for op in optimized.host.ops)
 
 
 def seeded_arrays(parameters: Parameters, seed: int = 0, indices: bool = False) -> list[Array]:

@@ -48,6 +48,7 @@ class TorchCall:
             )
         call = json.loads(get_attribute(op, "call"))
         self.operator = found
+        self.where = source_line(op.location)
         self.args: list[Any] = call["args"]
         self.kwargs: dict[str, Any] = call["kwargs"]
         self.results: list[int | None] = call["results"]
@@ -58,8 +59,12 @@ class TorchCall:
             return nesting.decode(data, operands.__getitem__, device)
 
         kwargs = {name: decoded(data) for name, data in self.kwargs.items()}
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            outputs = nesting.leaves(self.operator(*decoded(self.args), **kwargs), torch.Tensor)
-            for position, output in zip(self.results, outputs, strict=True):
-                if position is not None:
-                    operands[position].copy_(output)
+        try:
+            with torch.no_grad(), torch._C._DisableAutocast():
+                outputs = nesting.leaves(self.operator(*decoded(self.args), **kwargs), torch.Tensor)
+                for position, output in zip(self.results, outputs, strict=True):
+                    if position is not None:
+                        operands[position].copy_(output)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            reason = str(error).partition("\n")[0]
+            raise InvalidProgram(f"{self.operator} failed: {reason}", self.where) from error

@@ -21,6 +21,7 @@ def parser() -> argparse.ArgumentParser:
     add("--check", action="store_true", help="compare the fused program with the original")
     add("--bench", action="store_true", help="check, then time both on the GPU")
     add("--tune", action="store_true", help="time tiles on the GPU, and store the fastest")
+    add("--retune", action="store_true", help="tune, also what is already in the store")
     add("--trace", metavar="FILE", help="write passes, compiles and launches as a Chrome trace")
     add("--json", metavar="FILE", help="with --bench, write the times")
     add("--plot", metavar="FILE", help="with --bench, draw the times (needs matplotlib)")

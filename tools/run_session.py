@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.reader import parse_module, read_text
 from opt_fuse.runtime.program import Outputs, Program, load
-from opt_fuse.runtime.seeded import seeded_arrays
+from opt_fuse.runtime.seeded import may_take_indices, seeded_arrays
 from opt_fuse.runtime.trace import tracing
 from opt_fuse.targets.gpus import gpu_named, present_gpu
 
@@ -31,8 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
             f"the GPU here is {site.gpu.name}; add --executor=evaluator for {target}"
         )
     with tracing(arguments.trace):
-        if arguments.tune:
-            _tune(original, site, arguments.fusion)
+        if arguments.tune or arguments.retune:
+            _tune(original, site, arguments.retune)
         fused = original.optimize(arguments.fusion, target)
         for remark in fused.remarks:
             if remark.kind == "missed":
@@ -95,17 +95,12 @@ def _runner(fused: Program, site: LaunchSite | None, seed: int) -> Callable[[Pro
     return launch
 
 
-def may_take_indices(optimized: Program) -> bool:
-    """Whether data may become addresses. It cannot in a launch that was raised."""
-    if any(
-        each.pass_name == "raise-kernels" and each.kind == "missed" for each in optimized.remarks
-    ):
-        return True
-    return any(op.name in ("fuse.torch", "fuse.xla") for op in optimized.host.ops)
+def _tune(original: Program, site: LaunchSite | None, force: bool) -> None:
+    if site is None:
+        raise OptFuseError("--tune times kernels on a GPU, and there is none to launch on")
+    from opt_fuse.runtime.tuner import tune
 
-
-def _tune(original: Program, site: LaunchSite | None, fusion: str) -> None:
-    raise OptFuseError("--tune is not wired yet")
+    tune(original, force=force)
 
 
 def _bench(

@@ -17,8 +17,8 @@ from opt_fuse.dialects_ext.versions import require_supported
 from opt_fuse.frontends.capture.launches import INTERCEPTION
 from opt_fuse.frontends.capture.lowering import lower
 from opt_fuse.frontends.capture.pretend import pretend_gpu
-from opt_fuse.frontends.capture.recorder import Recorder, is_plain_tensor
-from opt_fuse.frontends.capture.trace import CaptureError
+from opt_fuse.frontends.capture.recorder import Recorder
+from opt_fuse.frontends.capture.trace import CaptureError, is_plain_tensor
 from opt_fuse.frontends.nesting import leaves
 from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named, present_gpu
 

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from triton.runtime.jit import TensorWrapper
 
 from opt_fuse.dialects_ext.host import ALIGNMENT
 
@@ -29,7 +30,7 @@ def pointed_tensor(value: Any) -> Any:
     held = [
         each for each in getattr(value, "__dict__", {}).values() if isinstance(each, torch.Tensor)
     ]
-    if len(held) != 1:
+    if len(set(map(id, held))) != 1 and not isinstance(value, TensorWrapper):
         return value
     with torch._C.DisableTorchFunction():
         skipped, rest = divmod(value.data_ptr() - held[0].data_ptr(), held[0].itemsize)

@@ -16,6 +16,7 @@ import torch
 from triton import knobs
 from triton._C import libtriton
 from triton.compiler.compiler import ASTSource, CompiledKernel, make_backend
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
@@ -208,14 +209,20 @@ def _run_autotuner(
     if config is None and handler.may_tune():
         _tune(original, tuner, args, kwargs)
         config = tuner.best_config
+    candidates = [config]
     if config is None:
         private = copy.copy(tuner)  # Pruning reads `nargs`, which other threads may be using.
         private.nargs = named
-        config = next(iter(private.prune_configs(kwargs)))
-    tuner.best_config = config
-    if config.pre_hook is not None:
-        config.pre_hook({**named, **kwargs, **config.all_kwargs()})
-    return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        candidates = list(private.prune_configs(kwargs))
+    while True:
+        config = tuner.best_config = candidates.pop(0)
+        if config.pre_hook is not None:
+            config.pre_hook({**named, **kwargs, **config.all_kwargs()})
+        try:
+            return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        except CompileTimeAssertionFailure:
+            if not candidates:
+                raise
 
 
 def _chosen_config(tuner: Any, named: Mapping[str, Any]) -> Any:
@@ -243,9 +250,12 @@ def _tune(run: Any, tuner: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Run torch and Triton as they are, inside a capture."""
-    with INTERCEPTION.using(None), torch._C._DisableTorchDispatch():
-        with torch._C.DisableTorchFunction():
-            yield
+    with (
+        INTERCEPTION.using(None),
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+    ):
+        yield
 
 
 def _run_elsewhere(what: str) -> Replacement:

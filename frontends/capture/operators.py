@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -60,7 +61,8 @@ def python_body(operator: Any) -> Callable[..., Any] | None:
         if operator.has_kernel_for_dispatch_key(key):
             if f"{name}/{key.name}" not in torch.library._impls:
                 return None
-            return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)  # noqa: B023
+            kernel = torch.library.get_kernel(operator, key)
+            return functools.partial(kernel.call_boxed, torch._C.DispatchKeySet(key))
     return None
 
 
@@ -81,9 +83,20 @@ def mutated_tensors(
     operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[torch.Tensor]:
     """The arguments that the operator's schema says it writes."""
-    parameters = operator._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False), **kwargs)
-    return leaves([given.get(each.name) for each in parameters if each.is_write], torch.Tensor)
+    given = _by_name(operator, args, kwargs)
+    written = [given.get(each.name) for each in operator._schema.arguments if each.is_write]
+    return leaves(written, torch.Tensor)
+
+
+def draws_random_numbers(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    # Attention is tagged as random for the sake of its dropout, which inference does not use.
+    is_tagged = torch.Tag.nondeterministic_seeded in operator.tags
+    return is_tagged and _by_name(operator, args, kwargs).get("dropout_p") != 0
+
+
+def _by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {each.name: each.default_value for each in operator._schema.arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 class MetaRun:

@@ -8,26 +8,20 @@ as it comes. Either way the function is called once.
 from __future__ import annotations
 
 import gc
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.jit import TensorWrapper
 
 from opt_fuse.dialects_ext.formats import FORMATS
 from opt_fuse.frontends.capture import operators
-from opt_fuse.frontends.capture.addresses import (
-    Address,
-    is_only_tested,
-    is_pointer_wrapper,
-    pointed_tensor,
-)
-from opt_fuse.frontends.capture.launches import describe_launch, intercept_launches, untraced
-from opt_fuse.frontends.capture.pretend import PRETENCE, pretend_again
+from opt_fuse.frontends.capture.addresses import pointed_tensor
+from opt_fuse.frontends.capture.launches import describe_launch, untraced
+from opt_fuse.frontends.capture.modes import watching
+from opt_fuse.frontends.capture.pretend import PRETENCE
 from opt_fuse.frontends.capture.trace import (
     Buffer,
     CaptureError,
@@ -39,15 +33,16 @@ from opt_fuse.frontends.capture.trace import (
     TorchStep,
     Trace,
     identity,
-    is_machinery,
+    is_plain_tensor,
+    tensor_arguments,
     user_line,
 )
 from opt_fuse.frontends.nesting import leaves, map_leaves
 from opt_fuse.targets.gpus import Gpu
 
 _DTYPES = {getattr(torch, row.torch_name, None) for row in FORMATS.values()}
-_READS_VALUES = frozenset(("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"))
-_LITERALS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
+_MOVES = ("_to_copy", "copy_", "fill_", "index", "index_put_")
+"""Operators that do the same with a literal on the host as with one on the device."""
 
 
 @dataclass(frozen=True)
@@ -60,21 +55,6 @@ class Launcher:
     """Whether it is a device on which autotuners can time their configs."""
     is_strict: bool = False
     """Whether to raise at an obstacle all the same."""
-
-
-def is_plain_tensor(value: Any) -> bool:
-    """Whether a value is a strided tensor with memory of its own, not a wrapper of others."""
-    return (
-        isinstance(value, torch.Tensor)
-        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and torch._C._has_storage(value)
-        and not (value.is_nested or value.is_neg())
-    )
-
-
-def tensor_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    """The tensors in a call's arguments, lists and dicts included, in the order of a program's."""
-    return [each for each in leaves((args, kwargs), torch.Tensor) if is_plain_tensor(each)]
 
 
 class Recorder:
@@ -96,6 +76,7 @@ class Recorder:
         self._launcher = launcher
         self._postponed: list[Callable[[], object]] = []
         self._allocations: dict[int, Buffer] = {}
+        self._literals: set[int] = set()
         self._input_views: dict[tuple[Any, ...], Buffer] = {}
         self._arguments: dict[int, Buffer] = {}
 
@@ -109,7 +90,7 @@ class Recorder:
         self.trace.argument_count = len(self.trace.inputs)
         self.refs(arguments)
         try:
-            with intercept_launches(self), _Operators(self), _Methods(self):
+            with watching(self):
                 result = function(*args, **kwargs)
         except BaseException:
             if self._launcher is not None and self.obstacle is None:
@@ -117,7 +98,10 @@ class Recorder:
             raise
         if self.obstacle is not None:
             self.unsupported("")  # Raises again if the function swallowed the error.
-        self.trace.result = self.refs(result) if self.obstacle is None else None
+        else:
+            self.trace.result = self.refs(result)
+            if not all(self._is_here(ref.buffer.storage.device) for ref in self.trace.returned):
+                self.unsupported(f"it returns a tensor that is not on {self.device}")
         self.live_result = None if self.obstacle is None else result
 
     def escaped(self) -> Buffer | None:
@@ -158,6 +142,8 @@ class Recorder:
         if self.obstacle is None:
             try:
                 grid = self._record_launch(kernel, args, kwargs, grid)
+            except CompileTimeAssertionFailure:
+                raise  # An autotuner goes on to its next config.
             except Exception as error:
                 if launcher is None or self.obstacle is not None:
                     raise
@@ -210,13 +196,16 @@ class Recorder:
         self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> operators.MetaRun | None:
         name = operator.name()
-        destination = kwargs.get("device")
+        devices = [each.device for each in leaves((args, kwargs), torch.Tensor)]
+        if operators.aten_name(operator) in _MOVES:
+            devices = [] if kwargs.get("device") else devices[:1]
+        devices += leaves(kwargs, torch.device)
         if operators.aten_name(operator) in ("_local_scalar_dense", "equal", "is_nonzero"):
             self.unsupported("it reads a tensor's value, with .item() or in a condition")
-        elif torch.Tag.nondeterministic_seeded in operator.tags:
+        elif operators.draws_random_numbers(operator, args, kwargs):
             self.unsupported(f"{name} draws random numbers")
-        elif destination is not None and not self._is_here(destination):
-            self.unsupported(f"{name} puts a tensor on {destination}, not on {self.device}")
+        elif strays := [each for each in devices if not self._is_here(each)]:
+            self.unsupported(f"{name} uses {strays[0]}, and the program runs on {self.device}")
         else:
             try:
                 with PRETENCE.using(None):
@@ -249,7 +238,9 @@ class Recorder:
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.untyped_storage().resizable() or not tensor.is_contiguous():
             self.unsupported("it makes a tensor that shares the memory of a NumPy array")
-        elif self.refs(self._allocated(tensor)) and tensor.numel():
+            return tensor
+        self._literals.add(self._allocated(tensor).untyped_storage()._cdata)
+        if tensor.numel():
             data = tensor.reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
             self.trace.steps.append(DataStep(user_line(), self.refs(tensor), data))
         return tensor
@@ -258,7 +249,7 @@ class Recorder:
         source = self.refs(args[0])
         is_input = source.buffer in self.trace.inputs
         if operators.aten_name(operator) == "set_" or (
-            is_input and operator._schema.is_mutable and args[0]._base is None
+            operator._schema.is_mutable and any(args[0] is each for each in self.input_tensors)
         ):
             self.unsupported(f"{operator.name()} changes the layout of a tensor in place")
         result = operator(*args, **kwargs)
@@ -297,7 +288,10 @@ class Recorder:
             self.unsupported("an input needs gradients; call it under torch.no_grad()")
         if tensor.dtype not in _DTYPES:
             self.unsupported(f"it uses a tensor of {tensor.dtype}")
-        if not self._is_here(tensor.device):
+        if (
+            not self._is_here(tensor.device)
+            and tensor.untyped_storage()._cdata not in self._literals
+        ):
             self.unsupported(f"it uses tensors on both {self.device} and {tensor.device}")
         buffer = (
             self._allocations.get(tensor.untyped_storage()._cdata)
@@ -342,63 +336,3 @@ def _run_step(step: TorchStep) -> None:
     for destination, output in zip(step.results, outputs, strict=True):
         if destination is not None:
             destination.tensor().copy_(output)
-
-
-class _Operators(operators.EagerDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if types and not all(map(is_plain_tensor, leaves((args, kwargs), torch.Tensor))):
-            return NotImplemented  # The subclass unwraps its tensors, and they come back here.
-        if body := operators.python_body(func):
-            with self, pretend_again(), _Methods(self.recorder):
-                return body(*args, **kwargs)
-        if body := operators.composite_body(func):
-            with self:
-                return body(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
-            return self.recorder.operator(func, args, kwargs)
-
-
-class _Methods(TorchFunctionMode):
-    """Sees the tensor methods that reach memory without going through an operator."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        self.recorder.trace.inspected.update(map(id, args))
-        is_users = not is_machinery(sys._getframe(1).f_code.co_filename)
-        if name in _READS_VALUES:
-            self.recorder.unsupported(f"it reads a tensor's values, with {name}()")
-        elif name == "storage_offset" or (name == "as_strided" and len(args) + len(kwargs) > 3):
-            self.recorder.trace.depends_on_offsets = True
-        elif name == "storage" or (name in ("data_ptr", "untyped_storage") and is_users):
-            return self._address(func, args[0], sys._getframe(1))
-        elif func in _LITERALS and self.recorder.device.type == "meta":
-            # A literal made on the meta device has already lost its values when it is dispatched.
-            return func(*args, **kwargs | {"device": "cpu"}).to("meta")
-        return func(*args, **kwargs)
-
-    def _address(self, method: Any, tensor: torch.Tensor, caller: FrameType) -> Any:
-        def misused() -> None:
-            self.recorder.unsupported(f"it takes a tensor's address, with {method.__name__}()")
-
-        if is_pointer_wrapper(caller.f_locals.get("self")):
-            return method(tensor)
-        if method.__name__ != "data_ptr" or not is_only_tested(caller):
-            misused()
-            return method(tensor)
-        address = Address(Ref.of(Buffer(tensor.untyped_storage()), tensor).address)
-        address.misused = misused
-        return address

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -76,6 +77,21 @@ class Ref:
         storage = self.buffer.storage
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
         return empty.set_(storage, self.offset // self.dtype.itemsize, self.shape, self.strides)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether a value is a strided tensor with memory of its own, not a wrapper of others."""
+    return (
+        isinstance(value, torch.Tensor)
+        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and torch._C._has_storage(value)
+        and not (value.is_nested or value.is_neg())
+    )
+
+
+def tensor_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors in a call's arguments, lists and dicts included, in the order of a program's."""
+    return [each for each in leaves((args, kwargs), torch.Tensor) if is_plain_tensor(each)]
 
 
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:

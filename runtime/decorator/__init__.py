@@ -22,10 +22,11 @@ from triton import KernelInterface
 from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.frontends.capture import capture_module, capture_target, name_of
 from opt_fuse.frontends.capture.launches import INTERCEPTION
-from opt_fuse.frontends.capture.recorder import Recorder, tensor_arguments
+from opt_fuse.frontends.capture.recorder import Recorder
+from opt_fuse.frontends.capture.trace import tensor_arguments
 from opt_fuse.passes.framework import Policy
 from opt_fuse.runtime.decorator.shapes import NoLaunches, has_no_values, shapes_only
-from opt_fuse.runtime.decorator.surroundings import Mentions
+from opt_fuse.runtime.decorator.mentions import Mentions
 from opt_fuse.runtime.decorator.tracing import Call, ChangesState, Entry, FirstCall, Options
 from opt_fuse.runtime.disk_cache import optimize_cached
 from opt_fuse.runtime.program import EXECUTORS, Program, check_choice
@@ -114,9 +115,7 @@ class Fused:
             return program.with_captured(captured)
         target = self.options.target or capture_target()
         module, captured = capture_module(self.__wrapped__, args, kwargs, target)
-        return optimize_cached(
-            Program(module, captured=captured), self.options.fusion, self.options.inline_asm
-        )
+        return optimize_cached(Program(module, captured=captured), **self.options.passes)
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         return Call(self.__wrapped__, args, kwargs, self.options)
@@ -261,6 +260,7 @@ def fuse(
     verify: bool = True,
     strict: bool = False,
     inline_asm: bool = True,
+    fold_qdq: bool = False,
     max_signatures: int = MOST_SIGNATURES,
 ) -> Any:
     """Fuse the Triton launches of a function.
@@ -275,7 +275,8 @@ def fuse(
         gpu_named(target)
     if type(max_signatures) is not int or max_signatures < 1:
         raise ValueError(f"max_signatures must be a positive integer, not {max_signatures!r}")
-    options = Options(target, fusion, executor, verify, strict, inline_asm)
+    passes = {"fusion": fusion, "inline_asm": inline_asm, "fold_qdq": fold_qdq}
+    options = Options(target, executor, verify, strict, passes)
 
     def decorate(function: Callable[..., Any]) -> Fused:
         if isinstance(function, KernelInterface) or not callable(function):

@@ -9,9 +9,10 @@ that the graph orders its own work around it.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -25,7 +26,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from opt_fuse.frontends.capture.trace import CaptureError, Ref
 from opt_fuse.frontends.nesting import leaves
 from opt_fuse.runtime.decorator.shapes import shapes_only
-from opt_fuse.runtime.decorator.surroundings import Mentions, Path
+from opt_fuse.runtime.decorator.mentions import Mentions
+from opt_fuse.runtime.decorator.surroundings import Path
 from opt_fuse.runtime.decorator.tracing import Call, FirstCall
 
 if TYPE_CHECKING:
@@ -62,7 +64,9 @@ class _Plan:
     results: list[tuple[int, Any]]
     """For each leaf of the result: a constant, an input's position, or a fresh tensor's."""
     structure: Any
-    layouts: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
+    layouts: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, bool]]
+    """Of each fresh result: shape, strides, type, and whether it starts inside its buffer."""
+    operator: Any
 
 
 class _Sites:
@@ -85,7 +89,9 @@ def call_in_graph(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> 
             numbers.append(leaf)
             kinds.append(_NUMBER)
         else:
-            _add_constant(key, leaf)
+            _add_constant(
+                key, symbolic_shapes.guard_scalar(leaf) if isinstance(leaf, float) else leaf
+            )
             kinds.append(_CONSTANT)
     _set_structure(key, tuple(kinds), _pytree.tree_unflatten([0] * len(flat), structure))
     _examine(key, tensors, numbers)
@@ -95,10 +101,8 @@ def call_in_graph(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     inputs = tensors + [_follow(path, fused, args, kwargs) for path in plan.state]
     read = [each for position, each in enumerate(inputs) if position not in plan.written]
     written = [inputs[position] for position in plan.written]
-    if written:
-        fresh = torch.ops.opt_fuse.call_in_place(read, written, numbers, key, plan.name)
-    else:
-        fresh = torch.ops.opt_fuse.call(read, numbers, key, plan.name)
+    fresh = plan.operator(read, written, numbers, key, str(plan.name))
+    fresh = (fresh,) if len(plan.layouts) == 1 else fresh
     results = [
         fresh[value] if kind == _FRESH else inputs[value] if kind == _TENSOR else value
         for kind, value in plan.results
@@ -175,8 +179,10 @@ def _plan(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> _Plan:
     flat, structure = _pytree.tree_flatten(trace.result)
     fresh = [ref for ref in trace.returned if ref not in inputs]
     buffers = [*trace.inputs, *(ref.buffer for ref in fresh)]
-    if len(set(buffers)) < len(buffers) or any(ref.offset for ref in fresh):
-        raise CaptureError("under torch.compile, its results may not be views")
+    if len(set(buffers)) < len(buffers):
+        raise CaptureError(
+            "under torch.compile, its results may not be views of its inputs or of each other"
+        )
     if any(leaves(leaf, Ref) for leaf in flat if not isinstance(leaf, Ref)):
         raise CaptureError("under torch.compile, its results may not be dataclasses")
 
@@ -194,7 +200,8 @@ def _plan(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> _Plan:
         program.parameters.written,
         [source(leaf) for leaf in flat],
         structure,
-        [(ref.shape, ref.strides, ref.dtype) for ref in fresh],
+        [(ref.shape, ref.strides, ref.dtype, bool(ref.offset)) for ref in fresh],
+        _operator(len(fresh)),
     )
 
 
@@ -208,12 +215,20 @@ def _unpack(key: str, read: Any, written: Any, numbers: Any) -> Any:
     return site, plan, inputs, *site.arguments(inputs, numbers)
 
 
-def _fresh_in(result: Any, plan: _Plan) -> list[torch.Tensor]:
+def _fresh_in(result: Any, plan: _Plan) -> Any:
     pairs = zip(plan.results, _pytree.tree_leaves(result), strict=True)
-    return list({value: leaf for (kind, value), leaf in pairs if kind == _FRESH}.values())
+    fresh = {value: leaf for (kind, value), leaf in pairs if kind == _FRESH}
+    return _returned(fresh.values(), plan)
 
 
-def _run(read: Any, written: Any, numbers: Any, key: str, name: str) -> list[torch.Tensor]:
+def _returned(fresh: Iterable[torch.Tensor], plan: _Plan) -> Any:
+    # Inductor takes an operator's results to be aligned.
+    pairs = zip(fresh, plan.layouts, strict=True)
+    tensors = tuple(each.clone() if has_offset else each for each, (*_, has_offset) in pairs)
+    return tensors if len(tensors) > 1 else next(iter(tensors), None)
+
+
+def _run(read: Any, written: Any, numbers: Any, key: str, name: str) -> Any:
     site, plan, inputs, args, kwargs = _unpack(key, read, written, numbers)
     # The function finds its state by itself, but the graph may be working on a newer copy.
     start = len(inputs) - len(plan.state)
@@ -233,28 +248,29 @@ def _run(read: Any, written: Any, numbers: Any, key: str, name: str) -> list[tor
             own.data.copy_(saved[position])
 
 
-def _fake(read: Any, written: Any, numbers: Any, key: str, name: str) -> list[torch.Tensor]:
+def _fake(read: Any, written: Any, numbers: Any, key: str, name: str) -> Any:
     site, plan, inputs, args, kwargs = _unpack(key, read, written, numbers)
     if symbolic_shapes.has_free_symbols([*inputs, *numbers]):
         with mock.patch.object(inputs[0].fake_mode, "allow_non_fake_inputs", True):
             result = shapes_only(site.fused.__wrapped__, args, kwargs, site.fused.options.target)
         return _fresh_in(result, plan)
-    return [
+    fresh = (
         inputs[0].new_empty_strided(shape, strides, dtype=dtype)
-        for shape, strides, dtype in plan.layouts
-    ]
-
-
-def _without_writes(body: Any) -> Any:
-    return lambda read, *rest: body(read, [], *rest)
+        for shape, strides, dtype, _ in plan.layouts
+    )
+    return _returned(fresh, plan)
 
 
 _LIBRARY = torch.library.Library("opt_fuse", "FRAGMENT")
-_REST = "SymInt[] numbers, str site, str name) -> Tensor[]"
-for _name, _schema, _adapt in (
-    ("call", f"(Tensor[] read, {_REST}", _without_writes),
-    ("call_in_place", f"(Tensor[] read, Tensor(a!)[] written, {_REST}", lambda body: body),
-):
-    _LIBRARY.define(_name + _schema, tags=(torch.Tag.needs_exact_strides,))
-    _LIBRARY.impl(_name, _adapt(_run), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"opt_fuse::{_name}", _adapt(_fake), lib=_LIBRARY)
+
+
+@functools.cache
+def _operator(count: int) -> Any:
+    """The operator with that many results: torch cannot functionalize one that returns a list."""
+    name = f"call_{count}"
+    parameters = "Tensor[] read, Tensor(a!)[] written, SymInt[] numbers, str site, str name"
+    results = ", ".join(["Tensor"] * count)
+    _LIBRARY.define(f"{name}({parameters}) -> ({results})", tags=(torch.Tag.needs_exact_strides,))
+    _LIBRARY.impl(name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"opt_fuse::{name}", _fake, lib=_LIBRARY)
+    return getattr(torch.ops.opt_fuse, name).default

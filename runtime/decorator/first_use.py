@@ -59,7 +59,7 @@ def verify(
 
 
 def _save_reproducer(original: Program, fusion: str, fault: str) -> str:
-    path = Path(cache_folder(), "reproducers", f"{cache_key(original, fusion)[:16]}.mlir")
+    path = Path(cache_folder(), "reproducers", f"{cache_key(original, fusion=fusion)[:16]}.mlir")
     header = f"// {fault}\n// fuse-run --check --fusion={fusion} {path.name}\n"
     with contextlib.suppress(OSError, OptFuseError):
         path.parent.mkdir(parents=True, exist_ok=True)

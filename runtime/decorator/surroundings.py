@@ -7,16 +7,12 @@ name, which keeps it small where the objects are large.
 
 from __future__ import annotations
 
-import dis
 import enum
-import functools
-import os
 import sys
-import sysconfig
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MethodType, ModuleType
+from dataclasses import dataclass
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
 import numpy as np
@@ -24,10 +20,9 @@ import torch
 import triton
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 
-import opt_fuse
-from opt_fuse.frontends.capture.recorder import is_plain_tensor
-from opt_fuse.frontends.capture.trace import CaptureError
+from opt_fuse.frontends.capture.trace import CaptureError, is_plain_tensor
 from opt_fuse.frontends.nesting import is_record
+from opt_fuse.runtime.decorator.mentions import Mentions, module_owner, names_in, owner_of
 
 Step = tuple[Literal["root", "attribute", "item", "object"], Any]
 """How to get from one value to the next. An `object` step starts afresh from a fixed object."""
@@ -45,7 +40,6 @@ _CONSTANTS = (
     *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, np.dtype),
     *(triton.language.dtype, set, frozenset, np.ndarray, bytearray),
 )
-_ALWAYS_NAMED = ("forward", "__call__", "__getitem__", "__getattr__", "__iter__", "__wrapped__")
 _PARTS = {
     "method": ("__self__", "__func__"),
     "FusedMethod": ("__self__", "__func__"),
@@ -58,12 +52,8 @@ _PARTS = {
 }
 """What wraps a function, by the name of its type."""
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_LIST_CHILDREN = {"children", "modules", "parameters", "buffers", "getattr", "vars", "__dict__"}
-_FRAMEWORKS = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, triton, np))
-_FRAMEWORKS += tuple(os.path.join(opt_fuse.__path__[0], each) for each in ("runtime", "frontends"))
-_INSTALLED = (sysconfig.get_path("purelib"), os.path.join(opt_fuse.__path__[0], ""))
-_STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
+_CALLED_BY_MODULES = ("forward", "_forward_hooks", "_forward_pre_hooks")
+_NOT_OPERATORS = ("__init__", "__post_init__", "__repr__", "__setstate__", "__getstate__")
 
 
 class Follow(enum.Enum):
@@ -91,42 +81,6 @@ class Sighting:
     """False inside libraries, whose state matters only as the way to a tensor."""
 
 
-@dataclass
-class Mentions:
-    """The names in the code that has been reached."""
-
-    loads: Counter[str] = field(default_factory=lambda: Counter(_ALWAYS_NAMED))
-    codes: set[CodeType] = field(default_factory=set)
-
-    def add(self, code: CodeType) -> None:
-        if code not in self.codes:
-            self.codes.add(code)
-            self.loads.update(_loads_in(code))
-
-
-@functools.lru_cache(maxsize=4096)
-def _loads_in(code: CodeType) -> Counter[str]:
-    loads: Counter[str] = Counter()
-    for instruction in dis.get_instructions(code):
-        value, name = instruction.argval, instruction.opname
-        if isinstance(value, CodeType):
-            loads += _loads_in(value)
-        elif name.startswith("LOAD_") and not name.startswith(("LOAD_FAST", "LOAD_CLOSURE")):
-            names = value if isinstance(value, tuple) else [value]
-            loads.update(each for each in names if isinstance(each, str))
-        elif name.startswith(("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "IMPORT_FROM")):
-            loads[value] += 0
-    return loads
-
-
-def _owner(filename: str) -> Literal["framework", "library", "user"]:
-    if filename.startswith(_FRAMEWORKS):
-        return "framework"
-    if filename.startswith(_INSTALLED) or "-packages" + os.sep in filename:
-        return "library"
-    return "framework" if filename.startswith(_STANDARD) else "user"
-
-
 class Survey:
     """The values that one call can reach, by path, parents first.
 
@@ -144,7 +98,7 @@ class Survey:
         self.mentions = mentions
         self.wide = wide
         known = None
-        while known != (known := len(mentions.loads)):
+        while known != (known := (len(mentions.names), len(mentions.codes))):
             self.sightings: dict[Path, Sighting] = {}
             self.first_paths: dict[int, Path] = {}
             roots = [(ARGS, args), (KWARGS, kwargs), ((("root", "function"),), function)]
@@ -166,6 +120,8 @@ class Survey:
         if path in self.sightings and self.sightings[path].is_guarded:
             return
         self.sightings[path] = Sighting(kind, value, summary, is_guarded)
+        if is_guarded and isinstance(value, str) and value.isidentifier():
+            self.mentions.names.add(value)  # It may be on its way to a `getattr`.
         for steps, child, follow in self._children(kind, value):
             start = () if steps[0][0] == "object" else path
             if self.wide or follow is not Follow.IF_WIDE:
@@ -198,7 +154,7 @@ class Survey:
 
     def _function_children(self, function: FunctionType) -> Iterator[Child]:
         code = function.__code__
-        owner = _owner(code.co_filename)
+        owner = owner_of(code.co_filename)
         guarded = Follow.GUARDED if owner == "user" else Follow.UNGUARDED
         if owner != "framework" or code.co_name == "forward":
             self.mentions.add(code)
@@ -218,17 +174,16 @@ class Survey:
         for name in ("__defaults__", "__kwdefaults__"):
             if defaults := getattr(function, name):
                 yield (("attribute", name),), defaults, guarded
-        for name in _loads_in(code).keys() & function.__globals__.keys():
+        for name in names_in(code).keys() & function.__globals__.keys():
             steps = (("object", _Held(function.__globals__)), ("item", name))
             yield steps, function.__globals__[name], guarded
 
     def _attributes(self, kind: Kind, value: Any) -> Iterator[Child]:
-        loads = self.mentions.loads
+        names = self.mentions.names
         guarded = Follow.GUARDED
         if isinstance(value, ModuleType | type):
-            source = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
-            owner = _owner(getattr(source, "__file__", None) or _STANDARD[0])
-            owner = "user" if getattr(source, "__name__", "") == "__main__" else owner
+            module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
+            owner = module_owner(module)
             if owner == "framework" and not hasattr(value, "forward"):
                 return
             guarded = Follow.GUARDED if owner == "user" else Follow.UNGUARDED
@@ -239,18 +194,22 @@ class Survey:
         elif not is_plain_tensor(value):
             yield (("object", _Held(type(value))),), type(value), Follow.GUARDED
         is_module = isinstance(value, torch.nn.Module)
-        every = is_record(value) or (kind == "object" and isinstance(value, torch.Tensor))
+        # Triton's objects, such as a `constexpr`, are read by code that the survey does not enter.
+        every = is_record(value) or type(value).__module__.startswith("triton.")
+        every |= kind == "object" and (
+            isinstance(value, torch.Tensor) or self.mentions.computes_names
+        )
         table: Path = (("attribute", "__dict__"),)
         for name, child in list(getattr(value, "__dict__", {}).items()):
             if is_module and name in _MODULE_TABLES:
                 lists_all = type(value).__module__.startswith("torch.nn.modules.container")
-                lists_all |= not _LIST_CHILDREN.isdisjoint(loads)
+                lists_all |= self.mentions.computes_names
                 if lists_all:
                     yield (*table, ("item", name)), child, Follow.GUARDED
                     continue
                 for key, member in child.items():
-                    yield (*table, ("item", name), ("item", key)), member, _if_named(key in loads)
-            elif name in loads or every or (is_module and name in _MODULE_HOOKS):
+                    yield (*table, ("item", name), ("item", key)), member, _if_named(key in names)
+            elif name in names or every or _is_implicit(name, child):
                 yield (*table, ("item", name)), child, guarded
             elif not name.startswith("__") and not isinstance(value, ModuleType | type):
                 yield (*table, ("item", name)), child, Follow.IF_WIDE
@@ -259,7 +218,7 @@ class Survey:
                 yield (
                     (("attribute", name),),
                     getattr(value, name),
-                    _if_named(every or name in loads),
+                    _if_named(every or name in names),
                 )
 
     def holder(self, path: Path) -> int:
@@ -267,6 +226,18 @@ class Survey:
         sightings = (self.sightings.get(path[:end]) for end in range(len(path), 0, -1))
         holders = (each for each in sightings if each and each.kind not in ("constant", "tensor"))
         return next((id(each.value) for each in holders), 0)
+
+    def is_log(self, path: Path, earlier: Survey) -> bool:
+        """Whether a changed value is a variable that is only ever added to, as a count of calls is.
+
+        As in `jax.jit`, such a log sees only the calls that are traced.
+        """
+        now, before = self.sightings[path], earlier.sightings.get(path)
+        if path[0] in (*ARGS, *KWARGS) or now.kind == "tensor":
+            return False
+        if before and now.kind == before.kind == "sequence" and now.summary < before.summary:
+            return False
+        return self.mentions.reads[last_name(path)] <= 1
 
     def changed_since(self, earlier: Survey) -> list[Path]:
         """The guarded paths whose values differ, outermost only."""
@@ -353,6 +324,12 @@ def _is_unchanged(before: Sighting, now: Sighting) -> bool:
     if now.kind == "tensor" or "same" in (before.kind, now.kind):
         return before.value is now.value
     return bool(before.summary == now.summary)
+
+
+def _is_implicit(name: str, member: Any) -> bool:
+    """Whether Python or torch uses an attribute although no code names it."""
+    is_operator = name.startswith("__") and isinstance(member, FunctionType)
+    return name in _CALLED_BY_MODULES or (is_operator and name not in _NOT_OPERATORS)
 
 
 def _slots(kind: type) -> list[str]:

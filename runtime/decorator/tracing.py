@@ -19,21 +19,23 @@ from opt_fuse.frontends.capture.trace import CaptureError, Ref, Trace
 from opt_fuse.frontends.nesting import leaves, map_leaves
 from opt_fuse.runtime.decorator import first_use
 from opt_fuse.runtime.decorator.guards import Guard, check_lookups, input_paths, write_guard
-from opt_fuse.runtime.decorator.surroundings import ARGS, KWARGS, Mentions, Path, Survey, last_name
+from opt_fuse.runtime.decorator.mentions import Mentions
+from opt_fuse.runtime.decorator.surroundings import Path, Survey, last_name
 from opt_fuse.runtime.devices import LaunchSite, launch_site
 from opt_fuse.runtime.disk_cache import optimize_cached
 from opt_fuse.runtime.eager import Evaluation, evaluate_launches
 from opt_fuse.runtime.program import Program
+from opt_fuse.targets.gpus import Gpu
 
 
 @dataclass(frozen=True)
 class Options:
     target: str | None
-    fusion: str
     executor: str
     verify: bool
     strict: bool
-    inline_asm: bool
+    passes: dict[str, Any]
+    """The keywords of `Program.optimize`."""
 
 
 @dataclass(eq=False, slots=True)
@@ -122,7 +124,7 @@ class FirstCall:
         """Leave the call unanswered, but not with tensors that it keeps still unfilled."""
         recorder = self.recorder
         if recorder is not None and recorder.escaped():
-            with device_for(recorder.gpu, self.call.device):
+            with self._stage(recorder.gpu):
                 recorder.go_live()
 
     def _trace(self, strict: bool, may_tune: bool) -> tuple[Recorder, Survey, list[Path]]:
@@ -134,7 +136,7 @@ class FirstCall:
         self.after, self.changed = survey, survey.changed_since(before)
         if recorder.obstacle is not None:
             raise recorder.obstacle
-        self._check_state(survey, recorder)
+        self._check_state(before, survey, recorder)
         if not trace.saw_launch and all(each.whole.bytes for each in trace.inputs):
             raise CaptureError("it launched no Triton kernel")
         if (paths := input_paths(survey, trace)) is None:
@@ -144,6 +146,10 @@ class FirstCall:
             raise CaptureError("it uses a tensor that a later call could not look up again")
         check_lookups(survey)
         return recorder, survey, paths
+
+    def _stage(self, gpu: Gpu) -> contextlib.AbstractContextManager[Any]:
+        device = self.call.device
+        return device_for(gpu, device) if self.site is None else on_device(device)
 
     def _survey(self, wide: bool = False) -> Survey:
         return Survey(self.call.function, self.call.args, self.call.kwargs, self.mentions, wide)
@@ -160,18 +166,16 @@ class FirstCall:
             launcher = Launcher(
                 _launch, may_tune and site.has_clock and not site.is_capturing(), strict
             )
-        with device_for(gpu, call.device):
+        with self._stage(gpu):
             self.recorder = Recorder(gpu, call.device, launcher)
             self.function_raised = True
             self.recorder.record(call.function, call.args, call.kwargs)
             self.function_raised = False
         return self.recorder
 
-    def _check_state(self, survey: Survey, recorder: Recorder) -> None:
+    def _check_state(self, before: Survey, survey: Survey, recorder: Recorder) -> None:
         for path in self.changed:
-            # A variable that is only ever added to is a log. As in `jax.jit`, it sees only traces.
-            is_log = path[0] not in (*ARGS, *KWARGS) and self.mentions.loads[last_name(path)] <= 1
-            if not is_log or survey.sightings[path].kind == "tensor":
+            if not survey.is_log(path, before):
                 what = survey.holder(path), last_name(path)
                 raise ChangesState(f"each call changes {last_name(path)}", None, what)
         if kept := recorder.escaped():
@@ -179,11 +183,11 @@ class FirstCall:
 
     def _choose(self, original: Program, inputs: Sequence[torch.Tensor]) -> Program:
         options, site = self.call.options, self.site
-        fused = optimize_cached(original, options.fusion, options.inline_asm)
+        fused = optimize_cached(original, **options.passes)
         if site is None or not options.verify or str(fused) == str(original):
             return fused
         with on_device(self.call.device), torch.no_grad():
-            return first_use.verify(original, fused, options.fusion, inputs, site)
+            return first_use.verify(original, fused, options.passes["fusion"], inputs, site)
 
     def fallback(self) -> Entry:
         """An entry that sends calls like this one to the original function."""
@@ -201,7 +205,7 @@ class FirstCall:
         trace, inputs = recorder.trace, recorder.input_tensors
         if entry is not None and entry.run is not None and not recorder.is_live:
             return entry.assemble(entry.run(*inputs))
-        with device_for(recorder.gpu, self.call.device):
+        with self._stage(recorder.gpu):
             recorder.go_live()
         given = {buffer.whole: tensor for buffer, tensor in zip(trace.inputs, inputs, strict=True)}
         tensors = [given[ref] if ref in given else ref.tensor() for ref in trace.returned]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from opt_fuse.runtime.program import capture as capture
     from opt_fuse.runtime.program import load as load
     from opt_fuse.runtime.program import parse as parse
+    from opt_fuse.runtime.tuner import tune as tune
     from opt_fuse.targets.gpus import add_gpus as add_gpus
     from opt_fuse.targets.ranking import rank_tiles as rank_tiles
     from opt_fuse.targets.tiles import Tile as Tile
@@ -36,6 +37,7 @@ _MODULE_OF = {
     "load": "runtime.program",
     "parse": "runtime.program",
     "rank_tiles": "targets.ranking",
+    "tune": "runtime.tuner",
 }
 """Each public name is imported on first use, so that the tools load neither torch nor Triton."""
 

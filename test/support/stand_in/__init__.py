@@ -11,7 +11,6 @@ wrong order, width, grid, device or scratch pointer gives a wrong value or an er
 import contextlib
 import ctypes
 import functools
-import gc
 import itertools
 import threading
 from dataclasses import dataclass
@@ -78,6 +77,8 @@ class StandIn:
         for name, callback in self._callbacks.items():
             self._set(name, ctypes.cast(callback, ctypes.c_void_p).value)
         self.set_evaluating(self.evaluate)
+        self._compiled = []
+        triton.knobs.runtime.jit_cache_hook = lambda fn, **_: self._compiled.append(fn.jit_function)
         self._outer = driver._active
         driver.set_active(self._triton_driver())
         return self
@@ -86,9 +87,9 @@ class StandIn:
         driver.set_active(self._outer)
         self._set("on_launch", 0)
         # Triton keeps binaries and limits by device number, and the next stand-in may differ.
-        for kernel in gc.get_objects():
-            if issubclass(type(kernel), triton.JITFunction):
-                kernel.device_caches.clear()
+        triton.knobs.runtime.jit_cache_hook = None
+        for kernel in self._compiled:
+            kernel.device_caches.clear()
         triton.compiler.compiler.max_shared_mem.cache_clear()
         if self.errors:
             raise self.errors[0]

@@ -6,6 +6,7 @@ import math
 import re
 import struct
 import threading
+import weakref
 
 import numpy as np
 import torch
@@ -20,11 +21,17 @@ from opt_fuse.runtime.host_evaluator import bytes_at
 _evaluating = threading.Lock()
 
 
+_old = {}
+
+
 def live_objects(kind):
-    """Instances that Python holds, youngest first."""
-    for generation in range(3):
+    """Instances that Python holds. Searching the whole heap is slow, and so comes last."""
+    for generation in (0, 1):
         yield from (each for each in gc.get_objects(generation) if issubclass(type(each), kind))
-    yield from (each for each in gc.get_objects() if issubclass(type(each), kind))
+    yield from (each for reference in _old.get(kind, ()) if (each := reference()) is not None)
+    found = [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    _old[kind] = [weakref.ref(each) for each in found]
+    yield from found
 
 
 def compiled_kernel_at(image):

@@ -1,0 +1,168 @@
+"""What cannot be replayed runs as it was written: once a call, with one warning."""
+
+import functools
+import types
+import warnings
+
+import pytest
+import torch
+from launch_kernels import chain, integers, scale, scale_kernel, subtract
+
+import opt_fuse
+from opt_fuse import CaptureError, FallbackWarning, Program
+
+PACKED = {}
+
+
+@functools.cache
+def hidden_table():
+    return torch.full((8,), 3, dtype=torch.int32)
+
+
+def by_identity(x):
+    return chain(x, PACKED.setdefault(id(x), x + 1))
+
+
+def call_repeatedly(function, inputs):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [function(*each) for each in inputs]
+    assert [each.category for each in caught] == [FallbackWarning]
+    assert caught[0].filename == __file__
+    return results, str(caught[0].message)
+
+
+CASES = {
+    "item": (lambda x: scale(x, scale(x).max().item()), lambda x: x * x.max() * 2),
+    "condition": (
+        lambda x: scale(x, 2 if scale(x)[0] > 0 else 3),
+        lambda x: x * (3 - (x[0] > 0) * 1),
+    ),
+    "tolist": (lambda x: scale(x, scale(x + 1).tolist()[1]), lambda x: x * (x[1] + 1) * 2),
+    "not known without": (lambda x: scale(x[scale(x) > 0]), lambda x: x[x > 0] * 2),
+    "data_ptr": (lambda x: scale(x, len([x.data_ptr(), 0])), lambda x: x * 2),
+    "could not look up": (lambda x: chain(x, hidden_table()), lambda x: x * 2 - 3),
+    "launched no Triton kernel": (lambda x: x + 1, lambda x: x + 1),
+}
+
+
+@pytest.mark.parametrize("reason", CASES)
+def test_it_runs_the_original_and_says_why(reason):
+    function, oracle = CASES[reason]
+    inputs = [(integers(8, seed=seed),) for seed in range(5)]
+    results, message = call_repeatedly(opt_fuse.fuse(function), inputs)
+    assert reason in message
+    for result, (x,) in zip(results, inputs, strict=True):
+        assert torch.equal(result, oracle(x))
+    with pytest.raises(CaptureError, match=reason):
+        opt_fuse.fuse(function, strict=True)(*inputs[0])
+
+
+def test_effects_before_the_obstacle_happen_once():
+    calls = []
+
+    def function(x):
+        calls.append(1)
+        scale(x, out=x).add_(1)
+        return x.sum().item()
+
+    x = torch.zeros(8, dtype=torch.int32)
+    results, _ = call_repeatedly(opt_fuse.fuse(function), [(x,)] * 3)
+    assert results == [8, 24, 56] and len(calls) == 3
+
+
+def test_a_function_that_advances_its_own_state():
+    def step(state, x):
+        state.position += 1
+        return scale(x, state.position)
+
+    state, x = types.SimpleNamespace(position=1), integers(8)
+    results, message = call_repeatedly(opt_fuse.fuse(step), [(state, x)] * 4)
+    assert [result[0] // x[0] for result in results] == [2, 3, 4, 5]
+    assert "changes position" in message
+
+
+def test_a_function_that_drains_a_queue():
+    factors, x = [5, 4, 3, 2], integers(8)
+    results, _ = call_repeatedly(opt_fuse.fuse(lambda x: scale(x, factors.pop())), [(x,)] * 4)
+    assert [result[0] // x[0] for result in results] == [2, 3, 4, 5]
+
+
+def test_a_function_that_keeps_its_tensors():
+    history = []
+
+    def function(x):
+        history.append(scale(x))
+        return history[-1] + 1
+
+    inputs = [(integers(8, seed=seed),) for seed in range(4)]
+    call_repeatedly(opt_fuse.fuse(function), inputs)
+    assert torch.equal(torch.stack(history), torch.stack([x * 2 for (x,) in inputs]))
+
+
+def test_a_table_keyed_by_identity():
+    first, second = integers(8), integers(8, seed=1)
+    PACKED.update({id(first): first + 1})
+    results, message = call_repeatedly(opt_fuse.fuse(by_identity), [(first,), (second,)])
+    assert torch.equal(results[1], second - 1) and "identity" in message
+
+
+def test_an_object_that_is_returned():
+    function = opt_fuse.fuse(lambda x: types.SimpleNamespace(y=scale(x)))
+    inputs = [(integers(8, seed=seed),) for seed in range(4)]
+    results, _ = call_repeatedly(function, inputs)
+    assert all(torch.equal(each.y, x * 2) for each, (x,) in zip(results, inputs, strict=True))
+
+
+def test_gradients_flow_and_no_grad_still_fuses():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: scale(x))
+        backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+    weight = torch.ones(8, requires_grad=True)
+    function = opt_fuse.fuse(lambda x: Double.apply(Double.apply(x * weight)))
+    x = integers(8).float()
+    results, message = call_repeatedly(function, [(x,)] * 2)
+    sum(results).sum().backward()
+    assert torch.equal(weight.grad, x * 8) and "needs gradients" in message
+    with torch.no_grad():
+        assert torch.equal(function(x), x * 4)
+    assert function.cache_info() == (2, 2, 1)
+
+
+def test_a_failure_inside_the_compiler(monkeypatch):
+    def fail(*args, **kwargs):
+        raise KeyError("a fault in a pass")
+
+    monkeypatch.setattr(Program, "optimize", fail)
+    x, y = integers(11), integers(11, seed=1)
+    results, message = call_repeatedly(opt_fuse.fuse(chain), [(x, y)] * 2)
+    assert all(torch.equal(each, x * 2 - y) for each in results) and "a fault in a pass" in message
+    with pytest.raises(KeyError):
+        opt_fuse.fuse(chain, strict=True)(x, y)
+
+
+def test_the_functions_own_errors_are_its_own():
+    @opt_fuse.fuse
+    def function(x, fail):
+        scale(x, out=x)
+        if fail:
+            raise IndexError("mine")
+        scale_kernel[(1,)](x, x, 2, 8, 1, BLOCK=33)
+
+    x = integers(8)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(IndexError, match="mine"):
+            function(x, True)
+        with pytest.raises(Exception, match="power of 2"):
+            function(x, False)
+    assert torch.equal(x, integers(8) * 4)
+
+
+def test_the_environment_variable_turns_it_off(monkeypatch):
+    function, x = opt_fuse.fuse(lambda x: subtract(scale(x), x)), integers(8)
+    monkeypatch.setenv("OPT_FUSE_DISABLE", "1")
+    assert torch.equal(function(x), x) and function.cache_info().traces == 0
+    monkeypatch.setenv("OPT_FUSE_DISABLE", "0")
+    assert torch.equal(function(x), x) and function.cache_info().traces == 1

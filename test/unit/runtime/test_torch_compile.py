@@ -1,0 +1,92 @@
+"""`torch.compile(fullgraph=True)` around a fused function."""
+
+import pytest
+import torch
+from launch_kernels import chain, integers, scale, subtract
+
+import opt_fuse
+
+fused_chain = opt_fuse.fuse(chain, fusion="always", strict=True)
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+    fused_chain.cache_clear()
+
+
+def compiled(function, backend="aot_eager"):
+    return torch.compile(function, fullgraph=True, backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_more_sizes_than_dynamo_would_recompile_for(backend):
+    function = compiled(lambda x, y: fused_chain(x + 1, y=y, factor=len(x)) + 3, backend)
+    for n in range(2, 12):
+        x, y = integers(n), integers(n, seed=1)
+        assert torch.equal(function(x, y), (x + 1) * n - y + 3)
+    assert fused_chain.cache_info() == (10, 10, 0)
+
+
+def test_the_fused_function_itself():
+    x, y = integers(8).float(), integers(8, seed=1).float()
+    function = compiled(fused_chain, "eager")
+    for factor in (0.5, 1.5, 2.5):
+        assert torch.equal(function(x, y, factor), x * factor - y)
+
+
+def test_in_place_writes_are_ordered_with_the_graph():
+    @opt_fuse.fuse(strict=True)
+    def step(x, out):
+        return {"out": scale(x, out=out), "more": [subtract(out, x), None]}
+
+    def outer(x, out):
+        before = out + 0
+        result = step(x, out)
+        return before, result["out"] + 1, result["more"][0], result["more"][1]
+
+    x, out = integers(8), integers(8, seed=1)
+    before, after, more, none = compiled(outer)(x, out)
+    assert torch.equal(before, integers(8, seed=1)) and torch.equal(out, x * 2)
+    assert torch.equal(after, x * 2 + 1) and torch.equal(more, x) and none is None
+
+
+def test_the_state_of_modules_and_closures():
+    bias = integers(8, seed=2)
+
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", integers(8, seed=1))
+
+        @opt_fuse.fuse(strict=True)
+        def accumulate(self, x):
+            subtract(self.total, chain(x, bias), out=self.total)
+
+        def forward(self, x):
+            self.total += 1
+            bias.add_(2)
+            self.accumulate(x)
+            return self.total * 1
+
+    module, x = Layer(), integers(8)
+    function = compiled(module)
+    for _ in range(2):
+        expected, next_bias = module.total + 1 - (x * 2 - bias - 2), bias + 2
+        assert torch.equal(function(x), expected) and torch.equal(module.total, expected)
+        assert torch.equal(bias, next_bias)
+        module.total = integers(8, seed=3)
+
+
+def test_a_result_that_is_a_view():
+    function = opt_fuse.fuse(lambda x: (scale(x).view(2, 4), scale(x)[2:]), strict=True)
+    x = integers(8)
+    results = compiled(lambda x: [each + 1 for each in function(x)])(x)
+    for result, expected in zip(results, (x.view(2, 4) * 2, x[2:] * 2), strict=True):
+        assert torch.equal(result, expected + 1)
+
+
+def test_what_cannot_be_fused_is_left_to_dynamo():
+    function = opt_fuse.fuse(lambda x: x + 1)
+    with pytest.warns(opt_fuse.FallbackWarning, match="launched no Triton kernel"):
+        assert torch.equal(compiled(lambda x: function(x) * 2)(integers(8)), integers(8) * 2 + 2)
