@@ -22,17 +22,23 @@ class VersionSet:
     python: str | None
     """None stands for the newest that is installed."""
     torch: str
-    packages: tuple[str, ...]
+    packages: str
+    flax: str
+    """Qwix imports it, and each release of it works with only a few of JAX's."""
 
 
 SETS = {
     "pinned": VersionSet(
-        "3.11", "torch==2.13.0", ("triton==3.7.1", "jax==0.10.2", "jaxlib==0.10.2")
+        "3.11", "torch==2.13.0", "triton==3.7.1 jax==0.10.2 jaxlib==0.10.2", "flax==0.12.8"
     ),
+    # Triton 3.6's interpreter, which some tests compare with, fails on a later NumPy.
     "oldest": VersionSet(
-        "3.12", "torch==2.11.0", ("triton==3.6.0", "jax==0.11.2", "jaxlib==0.11.2")
+        "3.12",
+        "torch==2.11.0",
+        "triton==3.6.0 jax==0.11.2 jaxlib==0.11.2 numpy<2.4",
+        "flax==0.12.12",
     ),
-    "newest": VersionSet(None, "torch", ("triton", "jax", "jaxlib", "ml_dtypes", "numpy")),
+    "newest": VersionSet(None, "torch", "triton jax jaxlib ml_dtypes numpy", "flax"),
 }
 
 
@@ -59,10 +65,11 @@ def prepare(versions: VersionSet, folder: Path) -> None:
     for arguments in (
         ["--upgrade", versions.torch, "-r", "requirements/test.txt"],
         # torch asks for a Triton of its own, so ours goes in after it.
-        ["--upgrade", "--no-warn-conflicts", *versions.packages],
+        ["--upgrade", *versions.packages.split()],
         ["--no-deps", "-r", "requirements/corpus.txt", "--editable", "."],
+        ["--upgrade", "--no-deps", versions.flax],
     ):
-        pip = [folder / "bin" / "python", "-m", "pip", "install", "--quiet"]
+        pip = [folder / "bin" / "python", "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
         subprocess.run([*pip, *arguments], cwd=ROOT, check=True)
 
 

@@ -52,6 +52,8 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     vars(arguments).update(switches)
     if sum([bool(passes), arguments.pass_pipeline is not None, arguments.run_reproducer]) > 1:
         parser.error("give only one of --pass-pipeline, --run-reproducer and passes as flags")
+    if arguments.allow_fold_qdq and (passes or arguments.pass_pipeline is not None):
+        parser.error("--allow-fold-qdq changes the default pipeline; in your own, name fold-qdq")
     if arguments.version:
         print(_versions())
         parser.exit()
@@ -85,6 +87,11 @@ def build_parser() -> argparse.ArgumentParser:
         help="fuse where a gain is predicted (the default), wherever it is legal, or nowhere",
     )
     add("--emit", choices=EMIT_KINDS, default="mlir", help="the program, or each kernel compiled")
+    add(
+        "--allow-fold-qdq",
+        action="store_true",
+        help="add fold-qdq, which changes bits, to the default pipeline",
+    )
     add("--no-inline-asm", action="store_true", help="put no inline assembly into kernels")
     add("--version", action="store_true", help="print the versions of opt-fuse, jaxlib and Triton")
 

@@ -97,7 +97,7 @@ class _Session:
         if arguments.pass_pipeline is not None:
             return registry.parse_pipeline(arguments.pass_pipeline, defaults)
         named = [registry.build_pass(name, text, defaults) for name, text in arguments.passes]
-        return named or default_pipeline(**defaults)
+        return named or default_pipeline(fold_qdq=arguments.allow_fold_qdq, **defaults)
 
     def _read(self) -> str:
         try:

@@ -76,6 +76,11 @@ def test_fusion_is_the_default_of_each_named_pass_and_an_option_overrides_it(opt
     assert groups("--fuse-epilogue=fusion=always", "--fusion=never") == 2
 
 
+def test_fold_qdq_runs_only_when_it_is_allowed(opt_fuse, small):
+    assert "fold-qdq" not in opt_fuse(small, "--dump-pass-pipeline").err
+    assert ",fold-qdq" in opt_fuse(small, "--dump-pass-pipeline", "--allow-fold-qdq").err
+
+
 def test_no_inline_asm_reaches_the_passes(opt_fuse, example):
     assert "inline_asm" in opt_fuse(example).out
     assert "inline_asm" not in opt_fuse(example, "--no-inline-asm").out
