@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from opt_fuse.dialects_ext.formats import F32
 from opt_fuse.passes.analysis.bounds import Bound, union
-from opt_fuse.passes.analysis.expr import Dot, Expr, Op, Reduce, Write, nodes
+from opt_fuse.passes.analysis.expr import Const, Dot, Expr, Op, Reduce, Write, nodes
 
 _IEEE_PRECISION = "2"
 """`ieee` among the input precisions of `tt.dot`. It is the default."""
@@ -34,13 +34,18 @@ def _name(node: Expr) -> str:
 
 def _introduced(node: Expr) -> Bound:
     """The freedom that the contract gives this one node."""
-    if isinstance(node, Op) and node.contract:
+    if isinstance(node, Op) and node.contract and not any(map(_is_zero, node.operands)):
         return Bound.of("contraction", 2, node.format)
     if isinstance(node, Reduce) and node.combiner == "arith.addf":
         return Bound.of("sum", node.axis.size, node.format)
     if isinstance(node, Dot) and node.format.is_float:
         return Bound.of(_kind_of_dot(node), node.axis.size, node.format)
     return Bound()
+
+
+def _is_zero(node: Expr) -> bool:
+    """Contracting with an add of zero, which is how Triton negates, changes no bit."""
+    return isinstance(node, Const) and node.number == 0
 
 
 def _kind_of_dot(dot: Dot) -> str:
