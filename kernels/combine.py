@@ -136,7 +136,7 @@ def _segments(
     block: int,
     stand_in: torch.Tensor | None = None,
 ) -> list[Segment]:
-    """With a `stand_in`, empty tensors give ones. It takes their place, but is not read for them."""
+    """With a `stand_in`, empty tensors give ones. It takes their place, but is not read."""
     segments, start = [], 0
     for tensor, size in zip(tensors, sizes, strict=True):
         ones = stand_in is not None and not tensor.numel()

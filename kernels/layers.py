@@ -19,7 +19,7 @@ from opt_fuse.kernels.layout import (
 
 
 @triton.jit
-def rms_norm_rows(
+def rms_norm_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
@@ -53,7 +53,7 @@ def rms_norm_rows(
 
 
 @triton.jit
-def silu_mul_tiles(
+def silu_mul_kernel(
     gate: tl.tensor,
     up: tl.tensor,
     out: tl.tensor,
@@ -88,7 +88,7 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6) -> torch.
     settings = launcher.settings("rows", columns)
     block_rows, block_columns = row_tile(rows, columns, settings["block"])
     launcher.launch(
-        rms_norm_rows,
+        rms_norm_kernel,
         count_blocks(rows, block_rows) if columns else 0,
         settings,
         *(x, weight, out, rows, *x.stride(), *weight.stride(), float(eps)),
@@ -111,7 +111,7 @@ def silu_mul(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     settings = launcher.settings("silu_mul")
     block_rows, block_columns = row_tile(rows, columns, settings["block"])
     launcher.launch(
-        silu_mul_tiles,
+        silu_mul_kernel,
         count_blocks(rows, block_rows) * count_blocks(columns, block_columns),
         settings,
         *(gate, up, out, rows, columns, *gate.stride(), *up.stride()),

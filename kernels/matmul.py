@@ -62,7 +62,7 @@ def _store_tile(
 
 
 @triton.jit
-def matmul_fp8_rows(
+def matmul_fp8_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
     weight: tl.tensor,
@@ -90,7 +90,7 @@ def matmul_fp8_rows(
 
 
 @triton.jit
-def matmul_fp8_blocks(
+def matmul_blocks_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
     weight: tl.tensor,
@@ -121,7 +121,7 @@ def matmul_fp8_blocks(
 
 
 @triton.jit
-def matmul_int4_groups(
+def matmul_int4_kernel(
     x: tl.tensor,
     packed: tl.tensor,
     scales: tl.tensor,
@@ -147,8 +147,8 @@ def matmul_int4_groups(
         codes = tl.reshape(halves & 15, (BLOCK_N, BLOCK_K)) - INT4_ZERO
         group = tl.cast(step, row.dtype) // (GROUP // BLOCK_K)
         scale = tl.load(scales + group * strides[2][1], column < n).to(tl.float32)
-        right = (codes.to(tl.float32) * scale[:, None]).to(left.dtype)
-        total = tl.dot(left, right.T, total)
+        # Codes are exact in 16 bits, so scaling the sum instead of the weight rounds nothing.
+        total = tl.fma(tl.dot(left, codes.to(tl.float32).to(left.dtype).T), scale[None, :], total)
     _store_tile(out, total, row, column, m, n)
 
 
@@ -169,7 +169,7 @@ def matmul_fp8_rowwise(
     settings = launcher.settings("matmul_fp8", len(operands[0]))
     out = torch.empty((*x.shape[:-1], len(weight)), dtype=out_dtype, device=x.device)
     terms = min(launcher.gpu.arch.imprecise_fp8_terms, _IMPRECISE_TERMS, settings["block_k"])
-    _launch(launcher, matmul_fp8_rows, settings, operands, out, IMPRECISE_TERMS=terms)
+    _launch(launcher, matmul_fp8_kernel, settings, operands, out, IMPRECISE_TERMS=terms)
     return out
 
 
@@ -190,12 +190,12 @@ def matmul_fp8_blockwise(
     operands = (as_rows(x), as_rows(x_scales), weight, weight_scales)
     settings = {**launcher.settings("matmul_fp8", len(operands[0])), "block_k": FP8_BLOCK}
     out = torch.empty((*x.shape[:-1], len(weight)), dtype=out_dtype, device=x.device)
-    _launch(launcher, matmul_fp8_blocks, settings, operands, out)
+    _launch(launcher, matmul_blocks_kernel, settings, operands, out)
     return out
 
 
 def matmul_int4(x: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """`x @ weight.T` for a result of `quantize_int4`. The weight is rounded to the type of `x`."""
+    """`x @ weight.T` for a result of `quantize_int4`, summed in f32, in the type of `x`."""
     check_tensor("x", x, (torch.bfloat16, torch.float16), min_ndim=1)
     check_tensor("packed", packed, [torch.uint8], ndim=2)
     check_tensor("scales", scales, FLOATS, ndim=2)
@@ -213,7 +213,7 @@ def matmul_int4(x: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor) -> 
     settings = dict(launcher.settings("matmul_int4", len(operands[0])))
     settings["block_k"] = min(settings["block_k"], group)
     out = torch.empty((*x.shape[:-1], n), dtype=x.dtype, device=x.device)
-    _launch(launcher, matmul_int4_groups, settings, operands, out, GROUP=group)
+    _launch(launcher, matmul_int4_kernel, settings, operands, out, GROUP=group)
     return out
 
 

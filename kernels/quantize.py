@@ -38,7 +38,7 @@ def _scale_and_reciprocal(amax: tl.tensor, LARGEST: tl.constexpr) -> tuple[tl.te
 
 
 @triton.jit
-def quantize_fp8_rows(
+def quantize_rows_kernel(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -70,7 +70,7 @@ def quantize_fp8_rows(
 
 
 @triton.jit
-def quantize_fp8_blocks(
+def quantize_blocks_kernel(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -99,7 +99,7 @@ def quantize_fp8_blocks(
 
 
 @triton.jit
-def quantize_int4_groups(
+def quantize_int4_kernel(
     weight: tl.tensor,
     packed: tl.tensor,
     scales: tl.tensor,
@@ -138,7 +138,7 @@ def quantize_fp8_rowwise(
     settings = launcher.settings("rows", columns)
     block_rows, block_columns = row_tile(rows, columns, settings["block"])
     launcher.launch(
-        quantize_fp8_rows,
+        quantize_rows_kernel,
         count_blocks(rows, block_rows),
         settings,
         *(x, codes, scales, rows, *x.stride()),
@@ -170,7 +170,7 @@ def quantize_fp8_blockwise(
     settings = launcher.settings("square_groups" if square else "groups")
     tile_rows = block_rows if square else row_tile(rows, FP8_BLOCK, settings["block"])[0]
     launcher.launch(
-        quantize_fp8_blocks,
+        quantize_blocks_kernel,
         count_blocks(rows, tile_rows) * groups,
         settings,
         *(x, codes, scales, rows, columns, *x.stride()),
@@ -200,7 +200,7 @@ def quantize_int4(weight: torch.Tensor, group_size: int = 128) -> tuple[torch.Te
     settings = launcher.settings("int4_groups")
     block_rows, _ = row_tile(rows, group_size, settings["block"])
     launcher.launch(
-        quantize_int4_groups,
+        quantize_int4_kernel,
         count_blocks(rows, block_rows) * (columns // group_size),
         settings,
         *(weight, packed, scales, rows, columns, *weight.stride()),

@@ -76,7 +76,7 @@ def _select(block: tl.tensor, segments: tl.tuple) -> tuple[tl.tuple, tl.tuple]:
 
 @triton.jit
 def _where(condition: tl.tensor, these: tl.tuple, those: tl.tuple) -> tl.tuple:
-    chosen = ()
+    chosen: tl.tuple = ()
     for each in tl.static_range(len(these)):
         chosen += (tl.where(condition, these[each].to(tl.int64), those[each]),)
     return chosen

@@ -75,7 +75,7 @@ TABLE: tuple[Row, ...] = (
          num_stages=3),
     _row("matmul_int4", DEFAULT, block_m=64, block_n=64, block_k=64, num_warps=4, num_stages=3),
     _row("matmul_int4", AMD, 16, block_n=64, num_stages=2),
-    _row("matmul_int4", AMD, block_k=128, num_stages=2),
+    _row("matmul_int4", AMD, block_k=128, num_stages=2, matrix_instr_nonkdim=16),
 
     _row("combine_inputs", DEFAULT, tables=32, thread_elements=8, thread_unaligned=8, num_warps=4),
     _row("combine_inputs", AMD, thread_elements=32),

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import library_references as reference
 import torch
 
+import library_references as reference
 import opt_fuse
 from opt_fuse import kernels
 
@@ -19,14 +19,13 @@ class Case:
     """Plain torch, with the same arguments."""
     tolerance: float = 0
     """As a share of the largest expected value. With 0, the values must be equal."""
-    wide_stores: bool = True
 
     def capture(self, target):
         return opt_fuse.capture(self.call, *self.arguments, target=target)
 
-    def check(self):
-        """Raise unless the library agrees with the reference."""
-        results = self.call(*self.arguments), self.expected(*self.arguments)
+    def check(self, call=None):
+        """Raise unless the library, or this stand-in for its call, agrees with the reference."""
+        results = (call or self.call)(*self.arguments), self.expected(*self.arguments)
         actual, expected = ([each] if torch.is_tensor(each) else each for each in results)
         for got, wanted in zip(actual, expected, strict=True):
             if self.tolerance:
@@ -76,7 +75,9 @@ def cases(m, n, k, target, device="meta", tables=32):
         Case("mul, scalar", lambda x: kernels.mul(x, 1.1), (x,), lambda x: x * 1.1),
         Case("mul, contiguous", kernels.mul, (x, y), torch.mul),
         Case("mul, contiguous f32", kernels.mul, (scales(m, k), scales(m, k)), torch.mul),
-        Case("mul, int8 by f32", kernels.mul, (make(m, k, dtype=torch.int8), scales(m, k)), torch.mul),
+        Case(
+            "mul, int8 by f32", kernels.mul, (make(m, k, dtype=torch.int8), scales(m, k)), torch.mul
+        ),
         Case("mul, by a row", kernels.mul, (x, make(k)), torch.mul),
         Case("mul, by a column", kernels.mul, (x, make(m, 1)), torch.mul),
         Case("mul, narrow rows", kernels.mul, (x.view(-1, 64), make(64)), torch.mul),
@@ -96,7 +97,9 @@ def cases(m, n, k, target, device="meta", tables=32):
             )
             for rows in (1, 128)
         ),
-        Case("quantize_int4", kernels.quantize_int4, (x,), lambda x: reference.quantize_int4(x, 128)),
+        Case(
+            "quantize_int4", kernels.quantize_int4, (x,), lambda x: reference.quantize_int4(x, 128)
+        ),
         Case(
             "matmul_fp8_rowwise",
             kernels.matmul_fp8_rowwise,
@@ -115,7 +118,7 @@ def cases(m, n, k, target, device="meta", tables=32):
             "matmul_int4",
             kernels.matmul_int4,
             (x, make(n, k // 2, dtype=torch.uint8), scales(n, k // 128)),
-            lambda x, *packed: x.float() @ reference.dequantize_int4(*packed, x.dtype).float().T,
+            lambda x, *packed: x.float() @ reference.dequantize_int4(*packed).T,
             tolerance=1e-4,
         ),
         Case(

@@ -97,10 +97,10 @@ def quantize_int4(weight, group):
     return codes[:, 0::2] + 16 * codes[:, 1::2], scales
 
 
-def dequantize_int4(packed, scales, dtype):
+def dequantize_int4(packed, scales):
     codes = torch.stack([packed % 16, packed // 16], -1).flatten(1).float() - 8
     group = codes.shape[1] // max(scales.shape[1], 1)
-    return (codes * scales.repeat_interleave(group, 1)).to(dtype)
+    return codes * scales.repeat_interleave(group, 1)
 
 
 def matmul(x, weight, unit=2.0**-24):

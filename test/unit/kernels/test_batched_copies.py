@@ -1,11 +1,11 @@
-import library_references as reference
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from library_references import assert_same, examples, random_tensor, tensors
 
+import library_references as reference
 import opt_fuse
+from library_references import assert_same, examples, random_tensor, tensors
 from opt_fuse import kernels
 
 INTEGERS = [torch.int32, torch.int64]

@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from library_references import assert_same, examples, random_tensor, tensors
 
 import opt_fuse
+from library_references import assert_same, examples, random_tensor, tensors
 from opt_fuse import kernels
 
 DTYPES = [

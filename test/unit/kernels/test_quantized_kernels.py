@@ -1,11 +1,11 @@
-import library_references as reference
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from library_references import FLOATS, assert_rounds, assert_same, examples, random_tensor, tensors
 
+import library_references as reference
 import opt_fuse
+from library_references import FLOATS, assert_rounds, assert_same, examples, random_tensor, tensors
 from opt_fuse import kernels
 
 E4M3 = st.sampled_from([torch.float8_e4m3fn, torch.float8_e4m3fnuz])
@@ -70,7 +70,7 @@ def test_int4_matmul_is_within_the_error_of_an_f32_sum(data, m, n, group, groups
     x = data.draw(tensors([m, group * groups], FLOATS[:2]))
     packed = data.draw(tensors([n, group * groups // 2], [torch.uint8]))
     scales = data.draw(tensors([n, groups], FLOATS)) / 64
-    weight = reference.dequantize_int4(packed, scales, x.dtype)
+    weight = reference.dequantize_int4(packed, scales)
     assert_rounds(kernels.matmul_int4(x, packed, scales), *reference.matmul(x, weight))
 
 
