@@ -18,14 +18,19 @@ import numpy as np
 from scipy.optimize import least_squares, minimize
 
 from matmul_timings import Measured, best_times, is_held_out, read_measured, stack
+from opt_fuse import Tile
+from opt_fuse.passes.analysis import expr
+from opt_fuse.passes.analysis.group import groups_of
+from opt_fuse.passes.analysis.workload import instructions_of
 from opt_fuse.targets import correction
 from opt_fuse.targets.constants import FITTED_FILE, FITTED_VERSION, Constants
 from opt_fuse.targets.cost_model import estimate
 from opt_fuse.targets.footprint import Array
 from opt_fuse.targets.gpus import Gpu, gpu_named
 from opt_fuse.targets.search_space import search_space
+from w8a8_programs import capture_layer, with_tile
 
-UNMEASURED = ("launch_microseconds", "l2_latency_clocks")
+UNMEASURED = ("launch_microseconds", "l2_latency_clocks", "prologue_scale", "prologue_stall")
 AMD_CONSTANTS = (
     "dram_efficiency",
     "l2_bytes_per_clock",
@@ -163,6 +168,25 @@ def fit_amd(folder: Path, gpu: Gpu, start: Constants) -> dict[str, Any]:
     return {"constants": asdict(solve(errors, list(AMD_CONSTANTS), start)), "correction": {}}
 
 
+def calibrate_prologue(gpu: Gpu) -> float:
+    """No timing has a fused prologue, so this compares compiled loops with the table of ops."""
+    program, tile = capture_layer(4096, 4096, 4096, gpu.name), Tile(64, 64, 128, 4, 2)
+    fused, plain = (
+        with_tile(program, tile, how).compile()[-1].listing for how in ("always", "auto")
+    )
+    in_loops = [sum(map(len, listing.loops)) for listing in (fused, plain)]
+    elements = tile.block_m * tile.block_k / (tile.num_warps * gpu.arch.warp_size)
+    compiled = (in_loops[0] - in_loops[1]) / elements
+    raised = with_tile(program, tile, "always", without=["emit-kernels"])
+    with raised.module.context:
+        (group,) = groups_of(raised.host)
+    counted = instructions_of(expr.nodes([group.computation.dots[0].lhs])) / 4096**2
+    print(
+        f"{gpu.name}: the quantizer has {compiled:.1f} instructions an element; the table counts {counted:.1f}"
+    )
+    return round(compiled / counted, 2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the folder of timings")
@@ -173,6 +197,8 @@ def main() -> None:
         gpu.arch.family: fit_nvidia(measured, gpu) for gpu in map(gpu_named, ("a100", "h100"))
     }
     families["gfx942"] = fit_amd(arguments.folder, gpu_named("mi300x"), Constants())
+    for family, entry in families.items():
+        entry["constants"]["prologue_scale"] = calibrate_prologue(gpu_named(family))
     document = {"version": FITTED_VERSION, "families": families}
     arguments.output.write_text(json.dumps(document, indent=1) + "\n")
     print(f"wrote {arguments.output}")

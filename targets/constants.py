@@ -18,7 +18,7 @@ FITTED_VERSION = 1
 class Constants:
     """One family of architectures. The defaults are the priors, where a fit starts."""
 
-    launch_microseconds: float = 3.0
+    launch_microseconds: float = 2.0
     """Assumed: timings of single kernels cannot tell a launch from the timer's own overhead."""
     dram_efficiency: float = 0.85
     dram_run_bytes: float = 8.0
@@ -64,6 +64,8 @@ class Constants:
     """How much more of shared memory a dot reads without matrix instructions."""
     prologue_scale: float = 1.0
     """Compiled instructions for each that the table of scalar ops counts."""
+    prologue_stall: float = 2.0
+    """Assumed: clocks for each instruction of a prologue, when a scheduler has one warp."""
     spill_exponent: float = 1.0
     unit_overlap: float = 3.0
     """The sharpness of `smooth_max` among a core's units, within a trip, and against DRAM."""

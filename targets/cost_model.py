@@ -23,7 +23,7 @@ from opt_fuse.targets.footprint import (
     held_rows,
 )
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.problems import Matmul, Operand
+from opt_fuse.targets.problems import WIDENING_INSTRUCTIONS, Matmul, Operand
 
 SHARED_BYTES_PER_CLOCK = 128
 PARTIAL_SUM_BYTES = 4
@@ -56,6 +56,8 @@ class _Work:
     """The wait for memory, which other programs and other stages can fill."""
     in_turn: Array = 0
     """Further clocks in which the program's own units cannot overlap."""
+    prologue: Array = 0
+    """Issue clocks of chains of dependent instructions, which few warps cannot keep busy."""
 
 
 def matrix_teraops(problem: Matmul, gpu: Gpu) -> float:
@@ -78,10 +80,12 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
     sweep = _sweep_trip(problem, tiles, gpu, fit) if sweeps else None
     ends = _start_and_end(problem, tiles, gpu, fit)
 
+    def sweeping(resident: Array) -> Array:
+        return trips * _clocks(sweep, resident, tiles.num_warps, fit) if sweep else 0
+
     def wave(resident: Array) -> Array:
         loop = trips * _clocks(trip, resident, tiles.num_warps, fit)
-        before = trips * _clocks(sweep, resident, tiles.num_warps, fit) if sweep else 0
-        return before + visits * (loop + _clocks(ends, resident, tiles.num_warps, fit))
+        return sweeping(resident) + visits * (loop + _clocks(ends, resident, tiles.num_warps, fit))
 
     on_busiest_core = np.ceil(programs / gpu.cores)
     full_waves, left = np.divmod(on_busiest_core, use.resident)
@@ -98,7 +102,9 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
     memory = dram_microseconds(traffic, gpu, fit)
     second_launch = fit.launch_microseconds + 2 * fit.latency_clocks / (gpu.clock_ghz * 1e3)
     launch = fit.launch_microseconds + is_split * second_launch
-    total = launch + smooth_max(fit.memory_overlap, compute, memory)
+    # No program reads the other operand until the first wave has finished its sweeps.
+    opening = sweeping(np.minimum(on_busiest_core, use.resident)) / (gpu.clock_ghz * 1e3)
+    total = launch + opening + smooth_max(fit.memory_overlap, compute - opening, memory)
     return Estimate(total, launch, memory, compute, on_busiest_core / use.resident, trips, use)
 
 
@@ -113,9 +119,10 @@ def smooth_max(sharpness: float, *terms: Array) -> Array:
 
 def _clocks(work: _Work, resident: Array, warps: Array, fit: Constants) -> Array:
     """The time in which each of `resident` programs on one core does `work` once."""
-    units = smooth_max(fit.unit_overlap, work.matrix, work.shared, work.vector)
+    units = smooth_max(fit.unit_overlap, work.matrix, work.shared, work.vector + work.prologue)
     # A warp issues on one scheduler, and waits for its own results.
     alone = (work.matrix + fit.stall_factor * work.vector) * np.maximum(1, SCHEDULERS / warps)
+    alone = alone + work.prologue * np.maximum(1, fit.prologue_stall * SCHEDULERS / warps)
     alone = alone + fit.shared_stall * work.shared + fit.barrier_clocks + work.in_turn
     return smooth_max(fit.trip_overlap, resident * units, resident * work.l2, alone, work.latency)
 
@@ -133,7 +140,7 @@ def _dot_trip(problem: Matmul, tiles: Tiles, use: Footprint, gpu: Gpu, fit: Cons
 
     instructions = fit.loop_instructions * tiles.num_warps * arch.warp_size
     instructions = instructions + problem.group_instructions * rows * columns
-    shared_bytes, l2, in_turn, stages_ahead = 0, 0, 0, tiles.num_stages - 1
+    shared_bytes, l2, in_turn, prologue, stages_ahead = 0, 0, 0, 0, tiles.num_stages - 1
     rhs_readers = np.where(use.grouped, rows / 64, use.warps_m)
     for operand, block, size, readers in (
         (problem.lhs, tiles.block_m, problem.m, use.warps_n),
@@ -149,14 +156,13 @@ def _dot_trip(problem: Matmul, tiles: Tiles, use: Footprint, gpu: Gpu, fit: Cons
         if operand.instructions and operand.bits < problem.dot_bits:
             # Each warp widens what it reads, unless the instruction reads shared memory itself.
             copies = np.where(use.grouped, 1, readers)
-            instructions = instructions + fit.widening * operand.instructions * elements * copies
+            each = operand.instructions + (fit.widening - 1) * WIDENING_INSTRUCTIONS
+            instructions = instructions + each * elements * copies
             again = np.where(use.grouped, fit.restaging * dot_bytes * (1 + readers), 0)
             shared_bytes = shared_bytes + elements * (loaded * (1 + copies) + again)
             in_turn = in_turn + use.grouped * fit.restaging_clocks
         else:
-            instructions = instructions + _map_instructions(
-                operand.instructions, elements, tiles, gpu
-            )
+            prologue = prologue + _map_clocks(operand.instructions, elements, tiles, gpu)
             again = loaded + dot_bytes if operand.instructions else 0
             reads = readers if has_matrix else readers * fit.scalar_dot_reads
             shared_bytes = shared_bytes + elements * (loaded + again + dot_bytes * reads)
@@ -167,25 +173,25 @@ def _dot_trip(problem: Matmul, tiles: Tiles, use: Footprint, gpu: Gpu, fit: Cons
     bare = fit.latency_clocks + fit.load_drain * l2
     piped = bare / np.maximum(stages_ahead, 1) ** fit.stage_exponent
     latency = np.where(stages_ahead < 1, fit.unpipelined_factor * bare + matrix, piped)
-    return _Work(matrix, shared, instructions / arch.vector_lanes, l2, latency, in_turn)
+    return _Work(matrix, shared, instructions / arch.vector_lanes, l2, latency, in_turn, prologue)
 
 
 def _sweep_trip(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> _Work:
     """The loops that reduce an operand's rows, which every program runs for itself."""
-    instructions, l2, sweeps = 0, 0, 0
+    instructions, prologue, l2, sweeps = 0, 0, 0, 0
     for operand, block, size in (
         (problem.lhs, tiles.block_m, problem.m),
         (problem.rhs, tiles.block_n, problem.n),
     ):
         block = held_rows(block, size)
         elements = block * tiles.block_k
-        instructions += _map_instructions(operand.sweep_instructions, elements, tiles, gpu)
+        prologue += _map_clocks(operand.sweep_instructions, elements, tiles, gpu)
         instructions += operand.sweeps * _load_instructions(operand, elements, fit)
         l2 += operand.sweeps * _l2_clocks(operand, block, size, tiles.block_k, fit)
         sweeps += operand.sweeps
     ahead = np.maximum(tiles.num_stages - 1, 1) if gpu.arch.async_copy else 1
     latency = sweeps * fit.l2_latency_clocks / ahead
-    return _Work(0, 0, instructions / gpu.arch.vector_lanes, l2, latency)
+    return _Work(0, 0, instructions / gpu.arch.vector_lanes, l2, latency, prologue=prologue)
 
 
 def _start_and_end(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> _Work:
@@ -199,9 +205,10 @@ def _start_and_end(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> _
     return _Work(0, 0, instructions / gpu.arch.vector_lanes, l2, latency)
 
 
-def _map_instructions(each: float, elements: Array, tiles: Tiles, gpu: Gpu) -> Array:
+def _map_clocks(each: float, elements: Array, tiles: Tiles, gpu: Gpu) -> Array:
     """Threads that outnumber a tile's pairs of elements repeat one another's work."""
-    return each * np.maximum(elements, 2 * tiles.num_warps * gpu.arch.warp_size)
+    lanes = np.maximum(elements, 2 * tiles.num_warps * gpu.arch.warp_size)
+    return each * lanes / gpu.arch.vector_lanes
 
 
 def _load_instructions(operand: Operand, elements: Array, fit: Constants) -> Array:

@@ -66,6 +66,8 @@ def detect(sources: Sequence[Source] | None = None) -> Gpu | None:
             return card.with_cores(seen.cores or card.cores // _parts(seen))
     if seen.arch is None:
         return None
+    if seen.arch in ARCHITECTURES and not seen.product and gpu_named(seen.arch).cores == seen.cores:
+        return gpu_named(seen.arch)
     what = f"{seen.product or 'the GPU'} ({seen.arch})"
     if seen.arch not in ARCHITECTURES:
         valid = ", ".join(ARCHITECTURES)

@@ -11,6 +11,8 @@ from opt_fuse.dialects_ext.formats import FORMATS
 
 VECTOR_BYTES = 16
 """The widest load, and so the most alignment that matters."""
+WIDENING_INSTRUCTIONS = 2
+"""For each element, to unpack a narrow operand and convert it to the dot's type."""
 
 
 class InvalidProblem(OptFuseError, ValueError):
@@ -132,7 +134,6 @@ _TYPES: dict[str, tuple[int, str]] = {
     "float64": (64, "float64"),
 }
 LAYOUTS = ("NN", "NT", "TN", "TT")
-_WIDENING_INSTRUCTIONS = {4: 3.0, 8: 2.0, 16: 1.0, 32: 1.0}
 
 
 def dot_kind(type_name: str) -> str:
@@ -154,7 +155,7 @@ def plain_matmul(m: int, n: int, k: int, lhs: object, rhs: object, layout: str) 
         bits = row[0]
         row_bits = (k if along_k else other_size) * bits
         vector_bytes = max(1, math.gcd(row_bits, 8 * VECTOR_BYTES) // 8)
-        widening = _WIDENING_INSTRUCTIONS[bits] if bits < _KIND_BITS[kind] else 0
+        widening = WIDENING_INSTRUCTIONS + (bits < 8) if bits < _KIND_BITS[kind] else 0
         return Operand(bits, along_k, vector_bytes, widening)
 
     left, right = operand(types[0], layout[0] == "N", m), operand(types[1], layout[1] == "T", n)

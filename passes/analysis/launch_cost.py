@@ -4,13 +4,41 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from opt_fuse.dialects_ext.bindings import ir, walk
+from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.formats import shape_of
+from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of
+from opt_fuse.passes.analysis.group import Buffer, Computation
+from opt_fuse.passes.analysis.workload import bytes_moved, describe
+from opt_fuse.passes.raise_kernels import LaunchRaiser
+from opt_fuse.passes.remarks import Refusal
+from opt_fuse.targets.constants import constants_for
+from opt_fuse.targets.cost_model import dram_microseconds, matrix_teraops
+from opt_fuse.targets.footprint import Tiles
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.problems import Matmul
+from opt_fuse.targets.problems import Matmul, Problem
+from opt_fuse.targets.ranking import best_tile, predict
 from opt_fuse.targets.tiles import ImpossibleTile, Tile
+
+
+@dataclass(frozen=True)
+class LaunchCost:
+    bytes: int
+    """The least that it reads and writes."""
+    operations: int
+    """Two for each product of its dots. With no dot, its scalar instructions."""
+    seconds: float
+    """A prediction."""
+    bound: str
+    """The largest part of that: "launch", "memory" or "compute"."""
+    peak: float
+    """The most of its kind of operation that the GPU does in a second."""
+    tile: Tile | None
 
 
 def authors_tile(
@@ -34,3 +62,64 @@ def authors_tile(
         )
     except ImpossibleTile:
         return None
+
+
+def launch_costs(module: ir.Module, gpu: Gpu) -> list[LaunchCost]:
+    """One for each launch, in order, whether its kernel is an author's or was emitted."""
+    host = HostFunction.find(module)
+    if host is None:
+        return []
+    raiser, kernels = LaunchRaiser(host), kernels_of(module)
+    known: dict[tuple[object, ...], LaunchCost] = {}
+    costs = []
+    with module.context, ir.Location.unknown():
+        for launch in host.launches:
+            try:
+                storages, writes = raiser(launch)
+                computation = Computation(tuple(map(Buffer.of, storages)), writes)
+                problem = describe(computation, gpu) if writes else None
+            except Refusal:
+                problem = None
+            if problem is None:
+                costs.append(_cost_of_operands(host, launch, gpu))
+                continue
+            key = (computation, launch.kernel_name, launch.grid, repr(launch.options))
+            if key not in known:
+                tile = _tile_of(launch, kernels[launch.kernel_name], problem, gpu)
+                known[key] = _cost(problem, bytes_moved(computation), tile, gpu)
+            costs.append(known[key])
+    return costs
+
+
+def _tile_of(launch: Launch, kernel: ir.Operation, problem: Problem, gpu: Gpu) -> Tile | None:
+    if emitted := get_attribute(launch.op, "fuse.tile"):
+        return Tile.from_dict(emitted)
+    if isinstance(problem, Matmul):
+        return authors_tile(kernel, launch.options | {"grid": launch.grid}, problem, gpu)
+    return None
+
+
+def _cost(problem: Problem, moved: int, tile: Tile | None, gpu: Gpu) -> LaunchCost:
+    """An author's kernel with no dot has no tile to read, and counts as well tiled."""
+    predicted = predict(problem, Tiles.of([tile or best_tile(problem, gpu)[0]]), gpu)
+    parts = {"launch": predicted.launch, "memory": predicted.memory, "compute": predicted.compute}
+    bound = max(parts, key=lambda name: np.max(parts[name]))
+    peak = matrix_teraops(problem, gpu) * 1e12 if isinstance(problem, Matmul) else _vector_peak(gpu)
+    seconds = float(predicted.microseconds[0]) / 1e6
+    return LaunchCost(moved, problem.operations, seconds, bound, peak, tile)
+
+
+def _cost_of_operands(host: HostFunction, launch: Launch, gpu: Gpu) -> LaunchCost:
+    """A launch that cannot be raised is taken to touch each of its operands once."""
+    views = {view for value in launch.operands if (view := host.view(value))}
+    moved = sum(min(math.prod(v.shape) * v.format.bytes, v.end - v.offset) for v in views)
+    fit = constants_for(gpu)
+    memory = dram_microseconds(moved, gpu, fit)
+    bound = "memory" if memory > fit.launch_microseconds else "launch"
+    return LaunchCost(
+        moved, 0, (fit.launch_microseconds + memory) / 1e6, bound, _vector_peak(gpu), None
+    )
+
+
+def _vector_peak(gpu: Gpu) -> float:
+    return gpu.cores * gpu.arch.vector_lanes * gpu.clock_ghz * 1e9

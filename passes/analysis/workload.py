@@ -24,9 +24,18 @@ from opt_fuse.passes.analysis.schedule import (
 )
 from opt_fuse.targets.constants import constants_for
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.problems import VECTOR_BYTES, Matmul, Operand, Problem, Rowwise, dot_kind
+from opt_fuse.targets.problems import (
+    VECTOR_BYTES,
+    WIDENING_INSTRUCTIONS,
+    Matmul,
+    Operand,
+    Problem,
+    Rowwise,
+    dot_kind,
+)
 from opt_fuse.targets.store import Key
 
+_ASSEMBLY_INSTRUCTIONS = 3
 _IEEE_PRECISION = "2 : i32"
 _MASKING = ("arith.select", "arith.andi")
 """These come and go with whether a tile divides M, so they say nothing of which problem it is."""
@@ -74,6 +83,8 @@ def instructions_of(nodes: Iterable[Expr]) -> int:
         if isinstance(node, Op) and scalar_ops.is_scalar_op(node.name):
             attributes = {name: text.strip('"') for name, text in node.attributes}
             total += scalar_ops.cost(node.name, attributes, node.format) * _values(node)
+        elif isinstance(node, Op):
+            total += _ASSEMBLY_INSTRUCTIONS * _values(node)
         elif isinstance(node, Reduce):
             total += _values(node) * node.axis.size
     return total
@@ -242,6 +253,10 @@ class _DotWork:
         )
         if not loads:
             return operand
+        if operand.bits < side.format.bits:
+            operand = replace(
+                operand, instructions=max(operand.instructions, WIDENING_INSTRUCTIONS)
+            )
         main = max(loads, key=lambda access: access.bytes)
         along_k = main.is_contiguous_along(self.dot.axis) or not main.is_contiguous_along(axis)
         return replace(operand, along_k=along_k, vector_bytes=main.vector_bytes)

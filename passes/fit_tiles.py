@@ -1,0 +1,123 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from opt_fuse.dialects_ext.bindings import erase, ir
+from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of
+from opt_fuse.passes.analysis import bounds
+from opt_fuse.passes.analysis.group import Buffer, Computation
+from opt_fuse.passes.analysis.workload import describe
+from opt_fuse.passes.emit_kernels import GroupEmitter, drop_unused
+from opt_fuse.passes.framework import HostPass, Policy, target_name
+from opt_fuse.passes.group_builder import create_group
+from opt_fuse.passes.raise_kernels import LaunchRaiser
+from opt_fuse.passes.remarks import Reason, Refusal, Report
+from opt_fuse.targets.compile import CompiledLaunch, compile_kernel
+from opt_fuse.targets.gpus import Gpu, gpu_named
+from opt_fuse.targets.problems import Problem
+from opt_fuse.targets.ranking import predict, ranked_space
+from opt_fuse.targets.tiles import Tile
+
+MOST_TRIES = 8
+SMALLER = 0.85
+"""The next tile is the best that is estimated to need at most this much of what ran out."""
+
+NO_TILE_FITS = Reason(
+    "no-tile-fits",
+    "Every tile that was tried spills registers, or needs more than the GPU has.",
+    'Use `fusion="auto"` or `"never"`, so that each kernel holds less',
+)
+
+
+def complaint(compiled: CompiledLaunch) -> str | None:
+    """Why a compiled kernel should give way, if it should."""
+    spills = compiled.spill_bytes and f"spills {compiled.spill_bytes} bytes a thread"
+    return compiled.excess or spills or None
+
+
+def misfits(host: HostFunction, gpu: Gpu) -> list[tuple[Launch, CompiledLaunch]]:
+    """Compile the emitted launches, and list those that spill or cannot be launched."""
+    kernels, found = kernels_of(host.module), []
+    for launch in host.launches:
+        if "fuse.tile" in launch.op.attributes:
+            compiled = compile_kernel(kernels[launch.kernel_name], gpu, launch.options)
+            found += [(launch, compiled)] if complaint(compiled) else []
+    return found
+
+
+@dataclass(frozen=True)
+class FitTiles(HostPass):
+    """Compile each emitted kernel, and replace a tile that spills or exceeds the GPU by the next.
+
+    This is the only pass that compiles, so it is not in the default pipeline. A program runs it on
+    a copy of itself when it is compiled or launched.
+    """
+
+    name = "fit-tiles"
+
+    def run(self, host: HostFunction, report: Report) -> None:
+        gpu = gpu_named(target_name(host.op))
+        raiser, emitter = LaunchRaiser(host), GroupEmitter(host)
+        tried: set[str] = set()
+        for launch, compiled in misfits(host, gpu):
+            fault = f"@{launch.kernel_name} {complaint(compiled)}"
+            tries = [(launch, compiled)]
+            try:
+                tries += _tries(host, launch, compiled, raiser, emitter)
+            except Refusal as refusal:
+                report.missed(launch.op, refusal, f"{fault}, and cannot be tiled again")
+            kept, best = min(tries, key=lambda each: (bool(each[1].excess), each[1].spill_bytes))
+            tile = Tile.from_dict(get_attribute(kept.op, "fuse.tile"))
+            if left := complaint(best):
+                report.missed(
+                    kept.op, NO_TILE_FITS(f"the best of {len(tries)} tiles, {tile}, {left}"), fault
+                )
+            else:
+                report.passed(kept.op, "gave-way", f"{fault}, so it gives way to the tile {tile}")
+            tried.update(each.kernel_name for each, _ in tries)
+            for each, _ in tries:
+                if each is not kept:
+                    erase(each.op)
+        if tried:
+            drop_unused(host, tried)
+
+
+def _tries(
+    host: HostFunction,
+    launch: Launch,
+    compiled: CompiledLaunch,
+    raiser: LaunchRaiser,
+    emitter: GroupEmitter,
+) -> Iterator[tuple[Launch, CompiledLaunch]]:
+    """Emit the launch again beside itself, with smaller and smaller tiles, until one fits."""
+    storages, writes = raiser(launch)
+    problem = describe(Computation(tuple(map(Buffer.of, storages)), writes), compiled.gpu)
+    tile: Tile | None = Tile.from_dict(get_attribute(launch.op, "fuse.tile"))
+    fusion = Policy(get_attribute(launch.op, "fuse.fusion", Policy.AUTO))
+    kept = {
+        name: launch.op.attributes[name]
+        for name in launch.op.attributes
+        if name == bounds.ATTRIBUTE
+    }
+    for _ in range(MOST_TRIES):
+        if not (tile and complaint(compiled) and (tile := _next(tile, compiled, problem))):
+            return
+        with ir.InsertionPoint(launch.op), launch.op.location:
+            group = create_group(storages, writes, [launch.kernel_name], **kept)
+        again = emitter(group, tile, fusion)
+        kernel = kernels_of(host.module)[again.kernel_name]
+        yield again, (compiled := compile_kernel(kernel, compiled.gpu, again.options))
+
+
+def _next(failed: Tile, compiled: CompiledLaunch, problem: Problem) -> Tile | None:
+    gpu = compiled.gpu
+    space = ranked_space(problem, gpu)
+    theirs, its = (predict(problem, tiles, gpu).footprint for tiles in (space, space.of([failed])))
+    if compiled.shared_bytes > gpu.arch.shared_bytes and its.shared_bytes[0]:
+        smaller = theirs.shared_bytes <= SMALLER * its.shared_bytes
+    else:
+        limit = SMALLER * its.registers / its.register_limit
+        smaller = theirs.registers / theirs.register_limit <= limit
+    return next(iter(space.where(smaller & (space.split_k == 1))), None)
