@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import erase, ir
-from opt_fuse.dialects_ext.builder import attribute, defining_op, get_attribute
+from opt_fuse.dialects_ext.builder import attribute, defining_op
 from opt_fuse.dialects_ext.host import HostFunction, Storage
 from opt_fuse.passes import policy
-from opt_fuse.passes.analysis import bounds, expr
-from opt_fuse.passes.analysis.dependences import Dependences, Step, meet
-from opt_fuse.passes.analysis.expr import Expr, Load, Param, Write
+from opt_fuse.passes.analysis import bounds
+from opt_fuse.passes.analysis.dependences import Dependences, Step
+from opt_fuse.passes.analysis.expr import Write
+from opt_fuse.passes.analysis.fills import with_known_zeros
 from opt_fuse.passes.analysis.group import Buffer, Computation, Group, renumber
 from opt_fuse.passes.analysis.merging import TOO_LARGE, merge
-from opt_fuse.passes.analysis.overlap import byte_range
 from opt_fuse.passes.analysis.schedule import schedule
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.group_builder import create_group
@@ -45,27 +45,25 @@ class FusionPass(HostPass):
 
     def fuse(self, host: HostFunction, dependences: Dependences, report: Report) -> None:
         refused: dict[tuple[Step, Step], Refusal] = {}
-        pending, merged_any = dependences.steps[::-1], False
-        while pending:
-            second = pending.pop()
-            partners = (
-                self.partners(second, dependences) if second.group and second in dependences else ()
-            )
-            for first in partners:
+
+        def grown(second: Step) -> Step | None:
+            for first in self.partners(second, dependences):
                 try:
                     if merged := self._try(host, dependences, first, second, report):
-                        pending.append(merged)
-                        merged_any = True
-                        break
+                        return merged
                 except Refusal as refusal:
                     refused[first, second] = refusal
-            if (
-                not pending and merged_any
-            ):  # A merge may have removed what stood between two others.
-                pending, merged_any = dependences.steps[::-1], False
+            return None
+
+        # A merge may remove what stood between two other groups, so go round until none is made.
+        count = None
+        while count != (count := len(dependences.steps)):
+            for step in dependences.steps:
+                while step.group and step in dependences and (merged := grown(step)):
+                    step = merged
         for (first, second), reason in refused.items():
             if first in dependences and second in dependences:
-                report.missed(second.op, reason, f"{first.label} and {second.label} stay apart")
+                report.apart(first.op, second.op, reason, f"{first.label} and {second.label}")
 
     def _try(
         self,
@@ -84,7 +82,13 @@ class FusionPass(HostPass):
             for step, part in zip((first, second), parts, strict=True)
             for write in part.computation.writes
         )
-        early, late = (_known_fills(host, dependences, s, storages) for s in (first, second))
+        early, late = (
+            renumber(
+                with_known_zeros(host, dependences, step),
+                dict(enumerate(map(storages.index, part.storages))),
+            )
+            for step, part in zip((first, second), parts, strict=True)
+        )
         try:
             writes = merge(early, late, needed)
             if not writes or not self.takes_result(writes, *parts):
@@ -101,45 +105,10 @@ class FusionPass(HostPass):
         report.passed(group.op, "fused", f"{first.label} and {second.label} are one kernel{why}")
         for step in (first, second):
             dependences.remove(step)
+            report.withdraw(step.op)
             erase(step.op)
         dependences.add(step := Step.of_group(group, place.position))
         return step
-
-
-def _known_fills(
-    host: HostFunction, dependences: Dependences, step: Step, storages: Sequence[Storage]
-) -> tuple[Write, ...]:
-    """A group's writes over the merged slots, with loads of freshly filled memory as numbers.
-
-    An atomic adds to a buffer of zeros. Once merged it need not read them, and cannot race on them.
-    """
-    group = step.group
-    assert group is not None
-
-    def rule(node: Expr) -> Expr:
-        if not isinstance(node, Load):
-            return node
-        storage, read = (
-            group.storages[node.buffer],
-            byte_range(node.offset, node.format, node.guards),
-        )
-        writers = (
-            s for s in dependences.before(step, storage) if meet(s.writes, {storage: [read]})
-        )
-        if (last := next(writers, None)) is None or last.op.name != "fuse.fill":
-            return node
-        view, number = host.view(last.op.operands[0]), get_attribute(last.op, "value")
-        assert view is not None
-        is_zero = repr(number) in ("0", "0.0")
-        covered = view.is_dense and view.offset <= read.start and read.stop <= view.end
-        return (
-            expr.const(0, node.format, Param)
-            if is_zero and covered and view.format.name != "f8E8M0FNU"
-            else node
-        )
-
-    writes = [replace(w, value=expr.rewrite(w.value, rule)) for w in group.computation.writes]
-    return renumber(writes, dict(enumerate(map(storages.index, group.storages))))
 
 
 def _replace(

@@ -64,6 +64,7 @@ class Report:
     remarks: list[Remark] = field(default_factory=list)
     counters: Counter[tuple[str, str]] = field(default_factory=Counter)
     pass_name: str = ""
+    _apart: dict[ir.Operation, dict[ir.Operation, Remark]] = field(default_factory=dict)
 
     def count(self, name: str, amount: int = 1) -> None:
         self.counters[self.pass_name, name] += amount
@@ -85,3 +86,19 @@ class Report:
         self.remarks.append(
             Remark("missed", self.pass_name, reason.name, message, where, reason.remedy)
         )
+
+    def apart(
+        self, first: ir.Operation, second: ir.Operation, refusal: Refusal, names: str
+    ) -> None:
+        """Say why two groups are not merged, unless an earlier pass has said so."""
+        if second not in self._apart.setdefault(first, {}):
+            self.missed(second, refusal, f"{names} stay apart")
+            self._apart[first][second] = self.remarks[-1]
+            self._apart.setdefault(second, {})[first] = self.remarks[-1]
+
+    def withdraw(self, group: ir.Operation) -> None:
+        """Take back why a group stayed apart from others, now that it is part of a new one."""
+        for other, remark in self._apart.pop(group, {}).items():
+            del self._apart[other][group]
+            self.remarks.remove(remark)
+            self.counters[remark.pass_name, remark.name] -= 1

@@ -115,15 +115,16 @@ class Dependences:
         start = bisect.bisect_right(touching, step.position, key=_position)
         return (touching[n] for n in range(start, len(touching)))
 
+    def last_writer(self, step: Step, storage: Storage, read: range) -> Step | None:
+        """The latest step before this one that may write some of these bytes."""
+        earlier = self.before(step, storage)
+        return next((other for other in earlier if meet(other.writes, {storage: [read]})), None)
+
     def producers(self, step: Step) -> list[Step]:
         """The last step to write each range that a step reads, latest first."""
-        found: dict[Step, None] = {}
-        for storage, ranges in step.reads.items():
-            for read in ranges:
-                earlier = self.before(step, storage)
-                if last := next((s for s in earlier if meet(s.writes, {storage: [read]})), None):
-                    found[last] = None
-        return sorted(found, key=_position, reverse=True)
+        reads = ((storage, read) for storage, ranges in step.reads.items() for read in ranges)
+        found = {self.last_writer(step, *read) for read in reads}
+        return sorted(filter(None, found), key=_position, reverse=True)
 
     def meeting_place(self, first: Step, second: Step) -> Step:
         """The one of two steps that the other can move to. Raises a `Refusal` if neither can."""

@@ -32,7 +32,7 @@ def _reduce(walker: Walker, reduce: ir.Operation, query: Query) -> Expr:
 
 
 def _combiner(block: ir.Block, number: int) -> str | None:
-    """The one op by which the body of a `tt.reduce` computes one of its results, if there is one."""
+    """The one op by which the body of a `tt.reduce` computes a result, if there is one."""
     values: dict[ir.Value, Expr] = {
         value: Load(format_of(value.type), -1, Index.of(value.arg_number))
         for value in block.arguments
