@@ -7,6 +7,7 @@ it. So those equations are never lowered here: they run later, where the functio
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,8 +103,16 @@ class Partition:
     def stablehlo(self) -> str:
         """The function from `arguments` to `results`."""
         specs = [variable.spec for variable in self.arguments]
-        traced = jax.jit(self._replay, keep_unused=True).trace(*specs)
-        return str(traced.lower(lowering_platforms=("cuda",)).as_text(debug_info=True))
+        has_64_bits = jax.config.jax_enable_x64
+
+        def lower() -> str:
+            with jax.enable_x64(has_64_bits):
+                traced = jax.jit(self._replay, keep_unused=True).trace(*specs)
+                return str(traced.lower(lowering_platforms=("cuda",)).as_text(debug_info=True))
+
+        # JAX keeps the caller's mesh and axes by thread, and this function belongs to neither.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(lower).result()
 
     def _inline(self, closed: Any, arguments: Sequence[Variable]) -> list[Variable]:
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())

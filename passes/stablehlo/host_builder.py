@@ -12,10 +12,11 @@ from opt_fuse.dialects_ext.builder import build, create, get_attribute
 from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.formats import I1, I8
 from opt_fuse.dialects_ext.host import HostFunction, Storage
-from opt_fuse.dialects_ext.host_ops import contiguous_strides, create_view
+from opt_fuse.dialects_ext.host_ops import contiguous_strides, create_fill, create_view
 from opt_fuse.dialects_ext.stablehlo import PACKED, create_xla_op
 from opt_fuse.passes.analysis.combiners import identity
 from opt_fuse.passes.analysis.expr import (
+    Const,
     Expr,
     Reduce,
     Write,
@@ -142,9 +143,13 @@ class HostBuilder:
                 value = rewrite(values[root], functools.partial(self._in_two_steps, root.shape))
                 buffer = self._allocate(root)
                 if self._is_packed(root):
-                    value = _packed(value, root, buffer.type.shape)
-                writes.append(self._write(buffer, value))
-            self._add_group(writes, last.name)
+                    writes.append(self._write(buffer, _packed(value, root, buffer.type.shape)))
+                elif isinstance(value, Const):
+                    create_fill(buffer, value.number)
+                else:
+                    writes.append(self._write(buffer, value))
+            if writes:
+                self._add_group(writes, last.name)
 
     def _in_two_steps(self, shape: Sequence[int], node: Expr) -> Expr:
         """Give a long reduction with few results, such as a per-tensor scale, a first group.

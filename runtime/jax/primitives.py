@@ -135,11 +135,7 @@ def _batch_fused(axis: Any, arrays: Any, axes: Any, *, jaxpr: Any, options: Opti
 def _differentiate_fused(primals: Any, tangents: Any, *, jaxpr: Any, options: Options) -> Any:
     """The values come from the kernels, and the derivatives from the original."""
     moving = [n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def original(*arrays: Any) -> Any:
-        given = dict(enumerate(primals)) | dict(zip(moving, arrays, strict=True))
-        return core.jaxpr_as_fun(jaxpr)(*given.values())
-
+    original = _of_some(jaxpr, primals, moving)
     _, derivatives = jax.jvp(original, [primals[n] for n in moving], [tangents[n] for n in moving])
     return fused_p.bind(*primals, jaxpr=jaxpr, options=options), [
         ad.Zero(aval.to_tangent_aval()) if derivative.dtype == jax.dtypes.float0 else derivative
@@ -147,6 +143,26 @@ def _differentiate_fused(primals: Any, tangents: Any, *, jaxpr: Any, options: Op
     ]
 
 
+def _transpose_fused(cotangents: Any, *arrays: Any, jaxpr: Any, options: Options) -> Any:
+    linear = [n for n, array in enumerate(arrays) if ad.is_undefined_primal(array)]
+    transposed = jax.linear_transpose(
+        _of_some(jaxpr, arrays, linear), *(arrays[n].aval for n in linear)
+    )
+    results = dict(zip(linear, transposed([*map(ad.instantiate_zeros, cotangents)]), strict=True))
+    return [results.get(n) for n in range(len(arrays))]
+
+
+def _of_some(jaxpr: Any, arrays: Sequence[Any], positions: Sequence[int]) -> Callable[..., Any]:
+    """The original as a function of some of its arguments, with the others held."""
+
+    def original(*chosen: Any) -> Any:
+        given = dict(enumerate(arrays)) | dict(zip(positions, chosen, strict=True))
+        return core.jaxpr_as_fun(jaxpr)(*given.values())
+
+    return original
+
+
+ad.primitive_transposes[fused_p] = _transpose_fused
 batching.fancy_primitive_batchers[fused_p] = _batch_fused
 ad.primitive_jvps[fused_p] = _differentiate_fused
 

@@ -101,6 +101,12 @@ def test_the_gradient_is_the_original_s():
         np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-4)
 
 
+def test_a_linear_function_transposes():
+    x = normal(4, 8, dtype=np.float32)
+    (result,) = jax.linear_transpose(always(lambda x: (x * 3).sum(0)), x)(x[0])
+    assert_same_bits(result, jnp.stack(4 * [x[0] * 3]))
+
+
 def test_export_round_trips_for_all_three_platforms():
     function = jax.jit(lambda x: FUSED(x, W))
     exported = jax.export.export(function, platforms=["cpu", "cuda", "rocm"])(X)
@@ -151,6 +157,15 @@ def test_a_row_parallel_layer():
         layer = sharded(function, P(None, "model"), P("model"), P())
         assert launches(layer, x, w) == 1
         assert_close(jax.jit(layer)(x, w), expected, steps=1)
+
+
+def test_under_a_mesh_with_explicit_axes():
+    with jax.set_mesh(jax.make_mesh((8,), ("data",))):
+        x = jax.device_put(X, P("data"))
+        by_rows = jax.shard_map(always(lambda x: x.max(1)), out_specs=P("data"))
+        for function in (by_rows, always(lambda x: x.max(1))):
+            assert launches(function, x) == 1
+            assert_same_bits(function(x), np.asarray(X).max(1))
 
 
 def test_what_cannot_be_imported_stays_with_xla_and_says_where():

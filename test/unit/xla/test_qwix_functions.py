@@ -3,7 +3,9 @@
 import re
 
 import jax
+import numpy as np
 import pytest
+import qwix
 from jax import numpy as jnp
 
 import opt_fuse.jax
@@ -15,6 +17,7 @@ from qwix_functions import (
     assert_close,
     assert_same_bits,
     layer_case,
+    normal,
     quantize_groups,
 )
 
@@ -71,6 +74,21 @@ def test_nan_and_infinity_spread_as_in_qwix():
     function, (x, weights) = layer_case("w8a8", 37, 203, 101)
     x = x.at[0, 5].set(jnp.nan).at[1, 7].set(jnp.inf)
     assert_same_bits(always(function)(x, weights), function(x, weights))
+
+
+@pytest.mark.parametrize(("dtype", "qtype"), [(np.float32, jnp.int8), (np.float16, jnp.int4)])
+def test_other_types_against_numpy(dtype, qtype):
+    """Eager JAX is no oracle here: XLA multiplies by the reciprocal of a constant."""
+
+    def layer(x, w):
+        return qwix.dot(qwix.quantize(x, qtype, channelwise_axes=[0]), w)
+
+    x, limits = np.asarray(normal(5, 70, dtype=dtype)), jnp.iinfo(qtype)
+    w = qwix.quantize(normal(70, 9, dtype=dtype), qtype, channelwise_axes=[1])
+    scale = abs(x).max(1, keepdims=True) / dtype(limits.max + 0.5)
+    codes = np.rint(x / scale).clip(limits.min, limits.max).astype(np.int32)
+    product = (codes @ np.asarray(w.qvalue).astype(np.int32)).astype(dtype)
+    assert_same_bits(always(layer)(x, w), product * scale * np.asarray(w.scale))
 
 
 def lowered_and_compiled(name, m, platform, target):
