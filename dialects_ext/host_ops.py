@@ -15,7 +15,7 @@ from opt_fuse.dialects_ext.formats import Format, format_of
 from opt_fuse.dialects_ext.host import layout_of, span
 
 HOST_OPS = {
-    "fuse.bitcast": "The memory of a memref, from its first element, as a flat one of another type.",
+    "fuse.bitcast": "A memref's memory, from its first element, as a flat memref of another type.",
     "fuse.descriptor": (
         "A tensor descriptor with the shape and strides of a memref. `padding` is `zero` or `nan`."
         " A launch passes the sizes (i32) and the strides (i64) after it."

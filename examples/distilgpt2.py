@@ -118,9 +118,8 @@ def main(argv=None):
         identical = torch.equal(expected.view(torch.uint8), logits.view(torch.uint8))
         same &= identical
         phase, text = "decode" if step else "prompt", repr(tokenizer.decode(token))
-        print(
-            f"{phase:<8}{text:<16}{f'{unfused} -> {fused}':<12}{'identical' if identical else 'DIFFER'}"
-        )
+        counts, verdict = f"{unfused} -> {fused}", "identical" if identical else "DIFFER"
+        print(f"{phase:<8}{text:<16}{counts:<12}{verdict}")
     print(arguments.prompt + tokenizer.decode([token for token, _, _ in after]))
     return 0 if same else 1
 

@@ -125,7 +125,7 @@ def dequantize(
     w_scale: torch.Tensor,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`product * x_scale[:, None] * w_scale + bias` in float32, rounded to the type of `x_scale`."""
+    """`product * x_scale[:, None] * w_scale + bias` in float32, rounded to `x_scale`'s type."""
     m, n = product.shape
     if w_scale.shape != (n,) or (bias is not None and bias.shape != (n,)):
         raise ValueError(f"expected {n} weight scales and as many biases, one for each feature")

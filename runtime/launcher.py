@@ -77,7 +77,8 @@ class _Writer:
         source.line(f"hook = {refer(knobs.runtime)}.launch_enter_hook")
         source.line("hooked = getattr(hook, 'calls', hook)")
         # The operators were recorded below autograd and autocast.
-        guards = f"with {refer(torch._C._AutoDispatchBelowAutograd)}(), {refer(torch._C._DisableAutocast)}()"
+        modes = torch._C._AutoDispatchBelowAutograd, torch._C._DisableAutocast
+        guards = "with " + ", ".join(f"{refer(mode)}()" for mode in modes)
         calls_torch = any(op.name == "fuse.torch" for op in steps)
         with source.block(guards) if calls_torch else contextlib.nullcontext():
             for op in steps:

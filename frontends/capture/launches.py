@@ -109,7 +109,12 @@ _texts_lock = threading.RLock()
 def _triton_ir(source: Any, options: Any, gpu: Gpu) -> str:
     function = source.fn
     # The hash leaves out the file, which the locations name, and the types of the constants.
-    key = (source.hash(), function.fn.__code__.co_filename, repr(source.constants), repr(options))
+    key: tuple[Any, ...] = (
+        source.hash(),
+        function.fn.__code__.co_filename,
+        repr(source.constants),
+        repr(options),
+    )
     key += tuple(
         repr(scope.get(name)) for (name, _), (_, scope) in function.used_global_vals.items()
     )
@@ -266,7 +271,7 @@ def _run_elsewhere(what: str) -> Replacement:
     return replacement
 
 
-def _with_subclasses(base: type) -> Iterator[type]:
+def _with_subclasses(base: Any) -> Iterator[Any]:
     yield base
     for subclass in base.__subclasses__():
         yield from _with_subclasses(subclass)

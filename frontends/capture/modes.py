@@ -28,14 +28,18 @@ _KNOWN_EXTENSIONS = ("torch", "triton", "jaxlib", "optree")
 
 @contextlib.contextmanager
 def watching(recorder: Recorder) -> Iterator[None]:
-    with intercept_launches(recorder), _Operators(recorder), _Methods(recorder):
-        with _watching_extensions(recorder):
-            yield
+    with (
+        intercept_launches(recorder),
+        _Operators(recorder),
+        _Methods(recorder),
+        _watching_extensions(recorder),
+    ):
+        yield
 
 
 @contextlib.contextmanager
 def _watching_extensions(recorder: Recorder) -> Iterator[None]:
-    """A C++ extension can launch kernels that no mode sees. Only a profiler's hook sees it called."""
+    """A C++ extension can launch kernels that no mode sees. Only a profiler sees it called."""
 
     def hook(frame: FrameType, event: str, function: Any) -> None:
         if (
@@ -82,7 +86,7 @@ class _Operators(operators.EagerDispatchMode):
             return self.recorder.operator(func, args, kwargs)
 
 
-class _Methods(TorchFunctionMode):
+class _Methods(TorchFunctionMode):  # type: ignore[misc]
     """Sees the tensor methods that reach memory without going through an operator."""
 
     def __init__(self, recorder: Recorder) -> None:

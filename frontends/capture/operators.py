@@ -25,7 +25,7 @@ _FILLS: dict[str, Callable[[Sequence[Any]], Any]] = {
 }
 
 
-class EagerDispatchMode(TorchDispatchMode):
+class EagerDispatchMode(TorchDispatchMode):  # type: ignore[misc]
     """A dispatch mode that does not cost the seconds of importing Dynamo."""
 
     @classmethod

@@ -108,7 +108,7 @@ def _replacements() -> Iterator[tuple[Any, str, Replacement]]:
 PRETENCE: ThreadPatches[_PretendDriver] = ThreadPatches(_replacements)
 
 
-class _PretendTensors(TorchFunctionMode):
+class _PretendTensors(TorchFunctionMode):  # type: ignore[misc]
     """`is_cuda` is true, and whatever is sent to "cuda" stays on `device`."""
 
     def __init__(self, device: torch.device) -> None:

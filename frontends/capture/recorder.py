@@ -152,8 +152,10 @@ class Recorder:
             with untraced():
                 launcher.run(kernel, args, kwargs, grid)
         elif launcher is not None:
-            given = self.refs((args, kwargs))
-            self._postponed.append(lambda: launcher.run(kernel, *tensors(given), grid))
+            args, kwargs = self.refs((args, kwargs))
+            self._postponed.append(
+                lambda: launcher.run(kernel, tensors(args), tensors(kwargs), grid)
+            )
 
     def _record_launch(self, kernel: Any, args: Any, kwargs: dict[str, Any], grid: Any) -> Any:
         call = describe_launch(kernel, args, kwargs, grid, self.gpu)
@@ -170,7 +172,8 @@ class Recorder:
             return self._literal(args[0])
         if self.obstacle is None and name in operators.ALLOCATIONS:
             return self._allocated(operator(*args, **kwargs))
-        given = self.refs((args, kwargs)) if self.obstacle is None else None
+        if self.obstacle is None:
+            self.refs((args, kwargs))
         if self.obstacle is None and (operator.is_view or torch.Tag.inplace_view in operator.tags):
             return self._view(operator, args, kwargs)
         meta = self._meta_run(operator, args, kwargs) if self.obstacle is None else None
@@ -182,13 +185,14 @@ class Recorder:
             return self._view(operator, args, kwargs)
         for tensor, twin in meta.resized():
             self._view(torch.ops.aten.resize_.default, (tensor, twin.shape), {})
-            given = self.refs((args, kwargs))
         result = map_leaves(lambda each: self._placeholder(each, meta), meta.result)
         fresh = [
             None if meta.aliased(twin) is not None else self.refs(tensor)
             for twin, tensor in zip(outputs, leaves(result, torch.Tensor), strict=True)
         ]
-        step = TorchStep(user_line(), operator, *given, self.refs(mutated), fresh)
+        step = TorchStep(
+            user_line(), operator, self.refs(args), self.refs(kwargs), self.refs(mutated), fresh
+        )
         self._add(_simplified(step), lambda: _run_step(step))
         return result
 

@@ -61,7 +61,7 @@ class Ref:
 
     @property
     def bytes(self) -> int:
-        return span(self.shape, self.strides) * self.dtype.itemsize
+        return span(self.shape, self.strides) * int(self.dtype.itemsize)
 
     @property
     def identity(self) -> tuple[Any, ...]:

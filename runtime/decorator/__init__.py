@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import opt_fuse.frontends.capture  # noqa: F401 (it says what to install if torch is missing)
 
@@ -25,8 +25,8 @@ from opt_fuse.frontends.capture.launches import INTERCEPTION
 from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.trace import tensor_arguments
 from opt_fuse.passes.framework import Policy
-from opt_fuse.runtime.decorator.shapes import NoLaunches, has_no_values, shapes_only
 from opt_fuse.runtime.decorator.mentions import Mentions
+from opt_fuse.runtime.decorator.shapes import NoLaunches, has_no_values, shapes_only
 from opt_fuse.runtime.decorator.tracing import Call, ChangesState, Entry, FirstCall, Options
 from opt_fuse.runtime.disk_cache import optimize_cached
 from opt_fuse.runtime.program import EXECUTORS, Program, check_choice
@@ -80,7 +80,7 @@ class Fused:
         """Forget every signature, so that the next calls trace again."""
         with self._lock:
             self._entries: dict[Any, tuple[Entry, ...]] = {}
-            """By a key that is cheap and rough. A value is replaced whole, so readers need no lock."""
+            """By a cheap, rough key. A value is replaced whole, so readers need no lock."""
             self._mentions = Mentions()
             self._traces = 0
             self._state_changes: Counter[Any] = Counter()
@@ -143,7 +143,8 @@ class Fused:
         key = _key(call.args, call.kwargs)
         self._traces += 1
         first = FirstCall(call, self._mentions)
-        entry, fault = None, None
+        entry = None
+        fault: Exception | None = None
         try:
             entry = first.compile()
         except ChangesState as change:
@@ -246,10 +247,6 @@ def _key(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     return tuple(key)
 
 
-@overload
-def fuse(function: Callable[..., Any], /, **options: Any) -> Fused: ...
-@overload
-def fuse(**options: Any) -> Callable[[Callable[..., Any]], Fused]: ...
 def fuse(
     function: Callable[..., Any] | None = None,
     /,

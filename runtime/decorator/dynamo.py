@@ -14,6 +14,7 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
@@ -25,8 +26,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opt_fuse.frontends.capture.trace import CaptureError, Ref
 from opt_fuse.frontends.nesting import leaves
-from opt_fuse.runtime.decorator.shapes import shapes_only
 from opt_fuse.runtime.decorator.mentions import Mentions
+from opt_fuse.runtime.decorator.shapes import shapes_only
 from opt_fuse.runtime.decorator.surroundings import Path
 from opt_fuse.runtime.decorator.tracing import Call, FirstCall
 
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from opt_fuse.runtime.decorator import Fused
 
 _CONSTANT, _TENSOR, _NUMBER, _STATE, _FRESH = range(5)
+_Route = tuple[tuple[str, Any], ...]
 
 
 @dataclass
@@ -58,7 +60,7 @@ class _Site:
 class _Plan:
     name: str
     """Tells programs apart in the keys of torch's caches, which outlive the process."""
-    state: list[Path]
+    state: list[_Route]
     """Where the tensors lie that the function finds by itself. They follow the arguments'."""
     written: list[int]
     results: list[tuple[int, Any]]
@@ -101,7 +103,7 @@ def call_in_graph(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     inputs = tensors + [_follow(path, fused, args, kwargs) for path in plan.state]
     read = [each for position, each in enumerate(inputs) if position not in plan.written]
     written = [inputs[position] for position in plan.written]
-    fresh = plan.operator(read, written, numbers, key, str(plan.name))
+    fresh = plan.operator(read, written, numbers, key, plan.name)
     fresh = (fresh,) if len(plan.layouts) == 1 else fresh
     results = [
         fresh[value] if kind == _FRESH else inputs[value] if kind == _TENSOR else value
@@ -110,7 +112,7 @@ def call_in_graph(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     return _pytree.tree_unflatten(results, plan.structure)
 
 
-def _follow(path: Path, fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _follow(path: _Route, fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     value: Any = None
     in_table = False
     for how, key in path:
@@ -118,12 +120,24 @@ def _follow(path: Path, fused: Fused, args: Sequence[Any], kwargs: dict[str, Any
             value = args if key == "args" else kwargs if key == "kwargs" else fused.__wrapped__
         elif how == "object":
             value = key.value
+        elif how == "call":
+            value = key()
         elif how == "item":
             value = getattr(value, key) if in_table else value[key]
         elif key != "__dict__":
             value = getattr(value, key)
         in_table = how == "attribute" and key == "__dict__"
     return value
+
+
+def _traceable(path: Path, fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> _Route:
+    """Dynamo reads a variable of a closure reliably only through a function that shares it."""
+    cells = [index for index, step in enumerate(path) if step == ("attribute", "cell_contents")]
+    if not cells:
+        return path
+    cell = _follow(path[: cells[-1]], fused, args, kwargs)
+    reader = FunctionType((lambda: cell).__code__, globals(), closure=(cell,))
+    return (("call", reader), *path[cells[-1] + 1 :])
 
 
 @torch.compiler.assume_constant_result
@@ -193,15 +207,12 @@ def _plan(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> _Plan:
 
     return _Plan(
         hashlib.sha256(str(program).encode()).hexdigest()[:16],
-        [
-            tuple((how, int(key) if isinstance(key, int) else key) for how, key in path)
-            for path in paths[trace.argument_count :]
-        ],
+        [_traceable(path, fused, args, kwargs) for path in paths[trace.argument_count :]],
         program.parameters.written,
         [source(leaf) for leaf in flat],
         structure,
         [(ref.shape, ref.strides, ref.dtype, bool(ref.offset)) for ref in fresh],
-        _operator(len(fresh)),
+        _operator(len(fresh), bool(program.parameters.written)),
     )
 
 
@@ -265,10 +276,12 @@ _LIBRARY = torch.library.Library("opt_fuse", "FRAGMENT")
 
 
 @functools.cache
-def _operator(count: int) -> Any:
+def _operator(count: int, writes: bool) -> Any:
     """The operator with that many results: torch cannot functionalize one that returns a list."""
-    name = f"call_{count}"
-    parameters = "Tensor[] read, Tensor(a!)[] written, SymInt[] numbers, str site, str name"
+    name = f"call_{'in_place_' * writes}{count}"
+    parameters = (
+        f"Tensor[] read, Tensor{'(a!)' * writes}[] written, SymInt[] numbers, str site, str name"
+    )
     results = ", ".join(["Tensor"] * count)
     _LIBRARY.define(f"{name}({parameters}) -> ({results})", tags=(torch.Tag.needs_exact_strides,))
     _LIBRARY.impl(name, _run, "CompositeExplicitAutograd")

@@ -244,9 +244,9 @@ class Survey:
         changed: list[Path] = []
         for path, now in self.sightings.items():
             before = earlier.sightings.get(path)
-            if now.is_guarded and not any(path[: len(each)] == each for each in changed):
-                if before is None or not _is_unchanged(before, now):
-                    changed.append(path)
+            differs = now.is_guarded and (before is None or not _is_unchanged(before, now))
+            if differs and not any(path[: len(each)] == each for each in changed):
+                changed.append(path)
         return changed
 
 

@@ -17,11 +17,11 @@ from dataclasses import dataclass
 
 import torch
 import triton
-from stand_in.kernels import LoadedKernel, compiled_kernel_at, torch_extent
-from stand_in.library import ON_FUNCTION, ON_LAUNCH, ON_LOAD, library_path, load_library
 from triton.runtime import driver
 
 from opt_fuse.targets.gpus import gpu_named
+from stand_in.kernels import LoadedKernel, compiled_kernel_at, torch_extent
+from stand_in.library import ON_FUNCTION, ON_LAUNCH, ON_LOAD, library_path, load_library
 
 _LAUNCH_FAILED = 719
 _handles = itertools.count(1)

@@ -9,6 +9,11 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from scipy.spatial import distance
+from torch.nn.functional import scaled_dot_product_attention as attention
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import opt_fuse
 from launch_kernels import (
     chain,
     descriptor_kernel,
@@ -17,11 +22,6 @@ from launch_kernels import (
     scale_kernel,
     subtract,
 )
-from scipy.spatial import distance
-from torch.nn.functional import scaled_dot_product_attention as attention
-from triton.tools.tensor_descriptor import TensorDescriptor
-
-import opt_fuse
 from opt_fuse import CaptureError
 
 

@@ -11,9 +11,9 @@ import weakref
 import pytest
 import torch
 import triton.language as tl
-from launch_kernels import chain, integers, layer, linear_oracle, scale, scale_kernel, subtract
 
 import opt_fuse
+from launch_kernels import chain, integers, layer, linear_oracle, scale, scale_kernel, subtract
 from opt_fuse.kernels import w8a8
 
 fuse = functools.partial(opt_fuse.fuse, fusion="always", strict=True)

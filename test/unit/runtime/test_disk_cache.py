@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
-from launch_kernels import chain, integers
 
 import opt_fuse
+from launch_kernels import chain, integers
 from opt_fuse import Program
 from opt_fuse.runtime import disk_cache
 from opt_fuse.runtime.disk_cache import cache_key, optimize_cached

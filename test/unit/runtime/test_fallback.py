@@ -6,9 +6,9 @@ import warnings
 
 import pytest
 import torch
-from launch_kernels import chain, integers, scale, scale_kernel, subtract
 
 import opt_fuse
+from launch_kernels import chain, integers, scale, scale_kernel, subtract
 from opt_fuse import CaptureError, FallbackWarning, Program
 
 PACKED = {}

@@ -8,6 +8,9 @@ import sys
 import pytest
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import opt_fuse
 from launch_kernels import (
     chain,
     descriptor_kernel,
@@ -19,14 +22,11 @@ from launch_kernels import (
     scale_kernel,
     subtract,
 )
-from stand_in import StandIn
-from triton.tools.tensor_descriptor import TensorDescriptor
-
-import opt_fuse
 from opt_fuse import FallbackWarning, Program
 from opt_fuse.kernels import w8a8
 from opt_fuse.runtime.decorator.first_use import MismatchError
 from opt_fuse.tools import fuse_run
+from stand_in import StandIn
 
 fuse = functools.partial(opt_fuse.fuse, executor="triton", fusion="always", strict=True)
 X, Y = integers(40), integers(40, seed=1)

@@ -8,9 +8,9 @@ import sys
 import numpy as np
 import pytest
 import torch
-from launch_kernels import chain, integers, layer, linear_oracle, scale, subtract
 
 import opt_fuse
+from launch_kernels import chain, integers, layer, linear_oracle, scale, subtract
 from opt_fuse import ArgumentError, InvalidProgram
 from opt_fuse.kernels import w8a8
 from opt_fuse.runtime.evaluator import MemoryLimit

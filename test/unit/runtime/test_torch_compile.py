@@ -1,10 +1,12 @@
 """`torch.compile(fullgraph=True)` around a fused function."""
 
+import functools
+
 import pytest
 import torch
-from launch_kernels import chain, integers, scale, subtract
 
 import opt_fuse
+from launch_kernels import chain, integers, scale, subtract
 
 fused_chain = opt_fuse.fuse(chain, fusion="always", strict=True)
 
@@ -15,13 +17,13 @@ def fresh_dynamo():
     fused_chain.cache_clear()
 
 
-def compiled(function, backend="aot_eager"):
-    return torch.compile(function, fullgraph=True, backend=backend)
+@pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def compiled(request):
+    return functools.partial(torch.compile, fullgraph=True, backend=request.param)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_more_sizes_than_dynamo_would_recompile_for(backend):
-    function = compiled(lambda x, y: fused_chain(x + 1, y=y, factor=len(x)) + 3, backend)
+def test_more_sizes_than_dynamo_would_recompile_for(compiled):
+    function = compiled(lambda x, y: fused_chain(x + 1, y=y, factor=len(x)) + 3)
     for n in range(2, 12):
         x, y = integers(n), integers(n, seed=1)
         assert torch.equal(function(x, y), (x + 1) * n - y + 3)
@@ -30,12 +32,12 @@ def test_more_sizes_than_dynamo_would_recompile_for(backend):
 
 def test_the_fused_function_itself():
     x, y = integers(8).float(), integers(8, seed=1).float()
-    function = compiled(fused_chain, "eager")
+    function = torch.compile(fused_chain, fullgraph=True, backend="eager")
     for factor in (0.5, 1.5, 2.5):
         assert torch.equal(function(x, y, factor), x * factor - y)
 
 
-def test_in_place_writes_are_ordered_with_the_graph():
+def test_in_place_writes_are_ordered_with_the_graph(compiled):
     @opt_fuse.fuse(strict=True)
     def step(x, out):
         return {"out": scale(x, out=out), "more": [subtract(out, x), None]}
@@ -51,7 +53,7 @@ def test_in_place_writes_are_ordered_with_the_graph():
     assert torch.equal(after, x * 2 + 1) and torch.equal(more, x) and none is None
 
 
-def test_the_state_of_modules_and_closures():
+def test_the_state_of_modules_and_closures(compiled):
     bias = integers(8, seed=2)
 
     class Layer(torch.nn.Module):
@@ -78,7 +80,7 @@ def test_the_state_of_modules_and_closures():
         module.total = integers(8, seed=3)
 
 
-def test_a_result_that_is_a_view():
+def test_a_result_that_is_a_view(compiled):
     function = opt_fuse.fuse(lambda x: (scale(x).view(2, 4), scale(x)[2:]), strict=True)
     x = integers(8)
     results = compiled(lambda x: [each + 1 for each in function(x)])(x)
@@ -86,7 +88,7 @@ def test_a_result_that_is_a_view():
         assert torch.equal(result, expected + 1)
 
 
-def test_what_cannot_be_fused_is_left_to_dynamo():
+def test_what_cannot_be_fused_is_left_to_dynamo(compiled):
     function = opt_fuse.fuse(lambda x: x + 1)
     with pytest.warns(opt_fuse.FallbackWarning, match="launched no Triton kernel"):
         assert torch.equal(compiled(lambda x: function(x) * 2)(integers(8)), integers(8) * 2 + 2)

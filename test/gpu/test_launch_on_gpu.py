@@ -1,0 +1,152 @@
+"""Capture, fusion and the decorator on a real NVIDIA or AMD GPU."""
+
+import concurrent.futures
+import functools
+import json
+import runpy
+
+import pytest
+
+torch = pytest.importorskip("torch")
+if not torch.cuda.is_available():
+    pytest.skip("these tests launch kernels, and there is no GPU", allow_module_level=True)
+
+from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
+
+import opt_fuse  # noqa: E402
+from launch_kernels import (  # noqa: E402
+    chain,
+    descriptor_kernel,
+    device_descriptor_kernel,
+    integers,
+    layer,
+    linear_oracle,
+    scale,
+    subtract,
+)
+from opt_fuse.kernels import w8a8  # noqa: E402
+from opt_fuse.tools import fuse_run  # noqa: E402
+
+fuse = functools.partial(opt_fuse.fuse, fusion="always", strict=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "shape", [(1, 4096, 4096), (16, 512, 1024), (128, 512, 1024), (37, 101, 203)]
+)
+def test_the_fused_chain_gives_the_originals_bits(shape, dtype):
+    tensors = layer(*shape, dtype, "cuda")
+    expected = w8a8.linear(*tensors)
+    # The GPU's division is approximate, so a few of its codes are one step from torch's.
+    oracle = linear_oracle(*tensors).float()
+    assert (expected.cpu() - oracle).abs().max() <= 0.02 * oracle.abs().max()
+    program = opt_fuse.parse(str(opt_fuse.capture(w8a8.linear, *tensors).optimize("always")))
+    assert program.launch_count == 1
+    assert torch.equal(program.run(*tensors), expected)
+
+
+def test_fuse_run_checks_and_times_the_example(root, tmp_path, capsys):
+    example, times = root / "examples" / "w8a8_decode.mlir", tmp_path / "times.json"
+    assert fuse_run.main([str(example), "--check", "--bench", f"--json={times}"]) == 0
+    assert "evaluator" not in capsys.readouterr().out
+    assert [row["graph_us"] > 0 for row in json.loads(times.read_text())["rows"]] == [True] * 2
+
+
+@pytest.mark.parametrize("fusion", ["auto", "always"])
+def test_the_decorator_checks_each_layout_on_first_use(fusion):
+    x, w, w_scale = layer(40, 256, 512, device="cuda")
+    w, linear = w[:, :256].contiguous(), fuse(w8a8.linear, fusion=fusion)
+    for each in [
+        x[:1, :256],
+        x[:, :256],
+        x[:3, 1:257],
+        x[:1, :256].expand(3, 256),
+        x[:0, :256],
+    ] * 2:
+        assert torch.equal(linear(each, w, w_scale), w8a8.linear(each, w, w_scale))
+
+
+def test_torch_operators_literals_and_writes_in_place():
+    def function(x, y):
+        padded = torch.zeros(41, dtype=x.dtype, device=x.device)
+        scale(x.flip(0), out=padded[1:])
+        padded[0] = 3
+        y[:3] += subtract(padded[[0, 5, 7]], torch.tensor([1, 2, 3], dtype=x.dtype).to(x.device))
+        return padded.view(torch.int16)[1::2]
+
+    x, fused = integers(40).cuda(), fuse(function)
+    y, expected = integers(40, seed=1).cuda(), integers(40, seed=1).cuda()
+    for _ in range(2):
+        assert torch.equal(fused(x, y), function(x, expected)) and torch.equal(y, expected)
+
+
+def test_descriptors_and_scratch_memory():
+    def function(x):
+        from_host, on_device = x.new_empty(8, 16), x.new_empty(8, 16)
+        descriptor_kernel[(1,)](TensorDescriptor.from_tensor(x, [8, 16]), from_host)
+        device_descriptor_kernel[(1,)](x, on_device)
+        return from_host, on_device
+
+    x = integers(12, 16).cuda()
+    expected = torch.cat([x[8:], x.new_zeros(4, 16)]) + 1
+    assert all(torch.equal(each, expected) for each in opt_fuse.capture(function, x).run(x))
+
+
+def test_the_evaluator_takes_gpu_tensors():
+    x, y = integers(40).cuda(), integers(40, seed=1).cuda()
+    expected = x * 2 - y
+    function = fuse(lambda x, y: subtract(scale(x), y, out=y) + 0, executor="evaluator")
+    assert torch.equal(function(x, y), expected) and torch.equal(y, expected)
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_graph_capture(is_warm):
+    x, w, w_scale = layer(2, 256, 512, device="cuda")
+    linear = fuse(w8a8.linear)
+    (linear if is_warm else w8a8.linear)(x, w, w_scale)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = linear(x, w, w_scale)
+    x.mul_(-3)
+    graph.replay()
+    assert torch.equal(y, w8a8.linear(x, w, w_scale))
+    assert linear.cache_info().signatures == is_warm
+
+
+def test_eight_threads_on_their_own_streams():
+    function = fuse(chain)
+
+    def work(thread):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x, y = integers(1000, seed=thread).cuda(), integers(1000).cuda()
+            expected = x * 2**10 - y * (2**10 - 1)
+            for _ in range(10):
+                x = function(x, y)
+            return torch.equal(x, expected)
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_a_second_gpu():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("there is only one GPU")
+    function = fuse(chain)
+    for device in ("cuda:1", "cuda:0", "cuda:1"):
+        x, y = integers(40).to(device), integers(40, seed=1).to(device)
+        assert torch.equal(function(x, y), x * 2 - y) and torch.cuda.current_device() == 0
+
+
+def test_torch_compile():
+    x, w, w_scale = layer(4, 256, 512, device="cuda")
+    linear = fuse(w8a8.linear)
+    compiled = torch.compile(lambda x: -linear(-x, w, w_scale), fullgraph=True)
+    for m in (2, 3):
+        assert torch.equal(compiled(x[:m]), w8a8.linear(x[:m], w, w_scale))
+
+
+def test_the_benchmarks_contenders_give_right_values(root):
+    benchmark = runpy.run_path(str(root / "benchmarks" / "w8a8_on_gpu.py"))
+    names = [name for name in benchmark["contenders"]() if "torch" not in name]
+    results = benchmark["run"](benchmark["present_site"](), [2], 256, 512, names)
+    assert [row.get("note") for row in results.rows] == [None] * len(names)
