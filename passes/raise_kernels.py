@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opt_fuse.dialects_ext.bindings import erase, ir
+from opt_fuse.dialects_ext.bindings import erase, ir, walk
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.formats import format_of
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
@@ -15,9 +15,16 @@ from opt_fuse.passes.analysis.raising.launch import (
     LaunchShape,
     raise_launch,
 )
-from opt_fuse.passes.framework import HostPass, Policy
+from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.group_builder import create_group
-from opt_fuse.passes.remarks import Refusal, Report
+from opt_fuse.passes.remarks import Reason, Refusal, Report
+from opt_fuse.targets.gpus import gpu_named
+
+NATIVE_MX = Reason(
+    "native-mx",
+    "The GPU has an instruction for `tt.dot_scaled`, and a merged kernel would use a 16-bit dot.",
+    'Use `fusion="always"` to merge it anyway',
+)
 
 
 class LaunchRaiser:
@@ -70,12 +77,21 @@ class RaiseKernels(HostPass):
     fusion: Policy = Policy.AUTO
 
     def run(self, host: HostFunction, report: Report) -> None:
-        raiser = LaunchRaiser(host)
+        raiser, gpu = LaunchRaiser(host), gpu_named(target_name(host.op))
+        native_mx = {
+            name: op
+            for name, kernel in kernels_of(host.module).items()
+            if gpu.arch.microscaling and self.fusion is Policy.AUTO
+            for op in walk(kernel)
+            if op.name == "tt.dot_scaled"
+        }
         for launch in host.launches:
             emitted_under = get_attribute(launch.op, "fuse.fusion")
             if emitted_under and (self.fusion is not Policy.ALWAYS or emitted_under == "always"):
                 continue
             try:
+                if (dot := native_mx.get(launch.kernel_name)) is not None:
+                    raise NATIVE_MX(f"{gpu.name} multiplies its MX operands directly", dot)
                 storages, writes = raiser(launch)
             except Refusal as refusal:
                 report.missed(launch.op, refusal, f"@{launch.kernel_name} runs as it was")

@@ -60,6 +60,8 @@ class Architecture:
     tf32x3: bool = False
     imprecise_fp8_terms: int = 0
     """Triton's default for how many products an fp8 dot adds in reduced precision."""
+    microscaling: bool = False
+    """Whether the matrix units apply the scales of the MX formats themselves."""
     buffer_loads: bool = False
     """Whether `tt.pointer_range` on an argument selects cheaper loads."""
 
@@ -121,9 +123,14 @@ _SM_90 = replace(
     imprecise_fp8_terms=2**30,
 )
 _SM_100 = replace(
-    _SM_90, name="sm_100", default_card="b200", accumulator_columns=512, imprecise_fp8_terms=0
+    _SM_90,
+    name="sm_100",
+    default_card="b200",
+    accumulator_columns=512,
+    imprecise_fp8_terms=0,
+    microscaling=True,
 )
-_SM_120 = replace(_SM_89, name="sm_120", descriptors=True)
+_SM_120 = replace(_SM_89, name="sm_120", descriptors=True, microscaling=True)
 _GFX90A = Architecture(
     "gfx90a",
     "hip",
@@ -157,6 +164,7 @@ _GFX950 = replace(
     _GFX90A,
     name="gfx950",
     default_card="mi350x",
+    microscaling=True,
     shared_bytes=160 * KIB,
     core_shared_bytes=160 * KIB,
     fp8="ocp",
