@@ -71,10 +71,9 @@ def main():
     if not rows:
         parser.error(f"no chain matches; they are {', '.join(CHAINS)}")
     seconds, megabytes, refusals = zip(*rows, strict=True)
-    print(
-        f"\n{refusals.count('')} of {len(rows)} launches raise. The slowest takes {max(seconds):.2f} s "
-        f"(budget {BUDGET_SECONDS}), and the largest {max(megabytes):.0f} MB (budget {BUDGET_MEGABYTES})."
-    )
+    print(f"\n{refusals.count('')} of {len(rows)} launches raise.")
+    print(f"The slowest takes {max(seconds):.2f} s, of a budget of {BUDGET_SECONDS}.")
+    print(f"The largest takes {max(megabytes):.0f} MB, of a budget of {BUDGET_MEGABYTES}.")
     return int(max(seconds) > BUDGET_SECONDS or max(megabytes) > BUDGET_MEGABYTES)
 
 

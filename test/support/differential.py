@@ -53,3 +53,12 @@ def mismatches(expected, actual, guarantees):
         compare(expected[key], actual[key], promised.get(key, Guarantee(*key))) for key in expected
     )
     return [mismatch for mismatch in found if mismatch]
+
+
+def refusals(program):
+    """The remarks that say why a launch was not raised, or why two were not merged."""
+    return [
+        remark
+        for remark in program.remarks
+        if remark.kind == "missed" and remark.pass_name.startswith(("raise-", "fuse-"))
+    ]

@@ -53,8 +53,8 @@ def main():
     launches = sum(outcome.original.launch_count for outcome in outcomes)
     wrong = sum(bool(outcome.mismatches) for outcome in outcomes)
     print(
-        f"\n{len(shorter)} of {len(chains)} chains, from {len(packages)} packages, lose launches at "
-        f"every M, and {len(single)} go down to 1.\n{raised} of {launches} launches raise. "
+        f"\n{len(shorter)} of {len(chains)} chains, from {len(packages)} packages, lose launches "
+        f"at every M, and {len(single)} go down to 1.\n{raised} of {launches} launches raise. "
         f"{wrong} results are wrong, and {len(chains) - len(whole)} chains fail."
     )
     return int(bool(wrong or len(whole) < len(chains)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import opt_fuse
-from differential import mismatches, outputs
+from differential import mismatches, outputs, refusals
 from opt_fuse.dialects_ext.host import HostFunction
 from opt_fuse.dialects_ext.reader import clone_module
 from opt_fuse.frontends.capture import pretend_gpu
@@ -58,7 +58,7 @@ class Outcome:
 
     @property
     def refusals(self):
-        return [remark for remark in self.optimized.remarks if remark.kind == "missed"]
+        return refusals(self.optimized)
 
 
 def measure(chain, data, fusion="always"):

@@ -59,6 +59,7 @@ def campaign(options):
     check(Choices(0))  # Children inherit the imports that these two make.
     importlib.import_module("torch._dynamo")
     gc.freeze()
+    gc.set_threshold(100_000)
     with contextlib.suppress(KeyboardInterrupt):
         seeds = range(options.seed, options.seed + count)
         for seed, verdict, seconds in verdicts(seeds, options.compile_every, options.jobs):
@@ -67,7 +68,7 @@ def campaign(options):
                 last_line = "".join(verdict.detail.strip().splitlines()[-1:])
                 print(f"seed {seed}: {verdict.failure}: {last_line[:200]}", flush=True)
             if summary.counts["programs"] % 500 == 0:
-                print(str(summary).splitlines()[0], file=sys.stderr, flush=True)
+                print("; ".join(str(summary).splitlines()[:4]), file=sys.stderr, flush=True)
             if time.monotonic() > deadline:
                 break
     print(summary, flush=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import opt_fuse
-from differential import mismatches, outputs
+from differential import mismatches, outputs, refusals
 from fuzzer.chains import generate
 from opt_fuse.dialects_ext.reader import clone_module
 from opt_fuse.passes.framework import Policy
@@ -53,7 +53,10 @@ class Settings:
     @staticmethod
     def draw(choices, program):
         choices.scope = "settings."
-        without_fp8 = () if "float8" in program.source() else ("a100", "mi300x")
+        source = program.source()
+        # Two targets lack this kind of fp8, and AMD lacks `rint` in Triton 3.6.
+        targets = ["h100", "h100", "b200", "mi350x"] + ["a100", "mi300x"] * ("float8" not in source)
+        targets = [name for name in targets if not (name.startswith("mi") and ".rint" in source)]
         tile = ""
         if choices.chance("forced", 3):
             blocks = (choices.pick(axis, 32, 16, 64, 128) for axis in "mn")
@@ -66,7 +69,7 @@ class Settings:
             )
         return Settings(
             choices.pick("fusion", *["always"] * 7, "auto"),
-            choices.pick("target", "h100", "h100", "b200", "mi350x", *without_fp8),
+            choices.pick("target", *targets),
             tile,
             not tile and choices.chance("text", 16),
         )
@@ -103,11 +106,7 @@ def _run(program, verdict, settings, compile):
         optimized = settings.optimize(original)
         guarantees = optimized.guarantees
     verdict.before, verdict.after = original.launch_count, optimized.launch_count
-    verdict.refusals = [
-        f"{remark.pass_name}:{remark.name}"
-        for remark in optimized.remarks
-        if remark.kind == "missed" and remark.pass_name.startswith(("raise", "fuse"))
-    ]
+    verdict.refusals = [remark.name for remark in refusals(optimized)]
     if settings.through_text:
         with _stage("reading the text back"):
             text = str(optimized)
@@ -134,7 +133,11 @@ def _run(program, verdict, settings, compile):
     if compile:
         with _stage("compiling"):
             excesses = [launch.excess for launch in optimized.compile() if launch.excess]
-        if excesses and not settings.tile and not any(launch.excess for launch in original.compile()):
+        if (
+            excesses
+            and not settings.tile
+            and not any(launch.excess for launch in original.compile())
+        ):
             raise _Failure("cannot launch", excesses[0])
 
 

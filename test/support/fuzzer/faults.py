@@ -14,7 +14,9 @@ def dropped_rounding():
 
     def skip_round_trip(node):
         match node:
-            case expr.Op(name="arith.extf", operands=[expr.Op(name="arith.truncf", operands=[wide])]):
+            case expr.Op(
+                name="arith.extf", operands=[expr.Op(name="arith.truncf", operands=[wide])]
+            ):
                 return wide if wide.format is node.format else node
         return node
 

@@ -104,8 +104,8 @@ def normalize(program, value, place):
 
 
 _ROUNDING = {
-    "even": "libdevice.rint({x})",
-    "nearby": "libdevice.nearbyint({x})",
+    "even": "libdevice.nearbyint({x})",
+    "rint": "libdevice.rint({x})",
     "away": "libdevice.round({x})",
     "up": "tl.floor({x} + 0.5)",
     "signed": "{x} + tl.where({x} < 0, -0.5, 0.5)",

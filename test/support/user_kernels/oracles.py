@@ -60,7 +60,3 @@ def assert_exact(program, arguments, expected):
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-
-
-def refusals(program):
-    return [remark for remark in program.remarks if remark.kind == "missed"]

@@ -17,7 +17,7 @@ def scale_of(peak):
 
 @triton.jit
 def encode(x, scale):
-    return libdevice.rint(x.to(tl.float32) / scale).to(tl.int8)
+    return libdevice.nearbyint(x.to(tl.float32) / scale).to(tl.int8)
 
 
 @triton.jit
@@ -173,8 +173,8 @@ def _asymmetric(X, Q, S, Z, K, BLOCK: tl.constexpr):
     x = tl.load(X + row * K + k, k < K).to(tl.float32)
     low = tl.min(tl.where(k < K, x, float("inf")))
     scale = (tl.max(tl.where(k < K, x, float("-inf"))) - low) / 255.0
-    zero = -128 - libdevice.rint(low / scale).to(tl.int32)
-    q = tl.minimum(libdevice.rint(x / scale).to(tl.int32) + zero, 127)
+    zero = -128 - libdevice.nearbyint(low / scale).to(tl.int32)
+    q = tl.minimum(libdevice.nearbyint(x / scale).to(tl.int32) + zero, 127)
     tl.store(Q + row * K + k, q, k < K)
     tl.store(S + row, scale)
     tl.store(Z + row, zero)

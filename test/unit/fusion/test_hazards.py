@@ -5,9 +5,9 @@ import inspect
 import pytest
 import torch
 
-from differential import copies
+from differential import copies, refusals
 from user_kernels import maps, matmuls, oracles, quantizers
-from user_kernels.oracles import assert_equal, assert_exact, fused, layer, normal, refusals
+from user_kernels.oracles import assert_equal, assert_exact, fused, layer, normal
 
 SHAPES = pytest.mark.parametrize("shape", [(1, 96, 96), (37, 203, 203)], ids=str)
 

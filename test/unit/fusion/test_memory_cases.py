@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import opt_fuse
+from differential import refusals
 from user_kernels import maps, matmuls, oracles, quantizers
 from user_kernels.oracles import assert_equal, assert_exact, codes, fused, layer, normal
 
@@ -111,7 +112,7 @@ def test_lanes_outside_a_buffer_that_reach_no_store_are_neither_refused_nor_read
         torch.ones(2, 3),
     )
     program = fused(linear, *arguments)
-    assert not oracles.refusals(program)
+    assert not refusals(program)
     assert_equal(program.run(*arguments), torch.full((1, 3), 64 * 127.0))
 
 
@@ -121,7 +122,7 @@ def test_lanes_outside_a_buffer_that_reach_a_store_are_refused():
 
     program = opt_fuse.capture(too_far, normal(4, 64), normal(3, 64)).optimize("always")
     assert program.launch_count == 2
-    assert any("bounds" in remark.name for remark in oracles.refusals(program))
+    assert any("bounds" in remark.name for remark in refusals(program))
 
 
 @pytest.mark.parametrize("shape", [(0, 40, 64), (3, 0, 64)], ids=str)
