@@ -120,16 +120,17 @@ def _run(program, verdict, settings, compile):
     # The generator knows what each output depends on, so a loose guarantee cannot hide a fault.
     # The evaluator contracts nothing, so only a sum whose order matters may change a bit.
     matrices = {"result": program.results, "argument": program.arguments}
-    loosened = []
-    for guarantee in guarantees:
-        buffer = matrices[guarantee.kind][guarantee.position].buffer
-        if not guarantee.exact and not buffer.may_be_bounded:
-            raise _Failure("needless bound", str(guarantee))
-        loosened += [guarantee] * (buffer.reordered and not guarantee.exact)
+    bounded = {
+        each: matrices[each.kind][each.position].buffer for each in guarantees if not each.exact
+    }
+    loosened = [guarantee for guarantee, buffer in bounded.items() if buffer.reordered]
     verdict.bitwise = not loosened
     if found := mismatches(expected, actual, loosened):
         kind = "wrong bits" if found[0].guarantee.exact else "out of bound"
         raise _Failure(kind, "\n".join(map(str, found)))
+    for guarantee, buffer in bounded.items():
+        if not buffer.may_be_bounded:
+            raise _Failure("needless bound", str(guarantee))
     if compile:
         with _stage("compiling"):
             excesses = [launch.excess for launch in optimized.compile() if launch.excess]

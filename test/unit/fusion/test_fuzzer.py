@@ -1,4 +1,4 @@
-"""A short seeded run of the fuzzer, and the proof that it can fail. `make fuzz` runs it for longer."""
+"""A short seeded run of the fuzzer, and the proof that it can fail."""
 
 import os
 from unittest import mock
