@@ -12,17 +12,15 @@ class Chain:
     packages: tuple[str, ...]
     build: Callable[[Inputs], tuple[Callable, tuple]]
     """Imports the packages, and returns a function and its arguments."""
-    fewest: int
-    """The launches that are left under `always`."""
 
 
 CHAINS: dict[str, Chain] = {}
 
 
-def chain(*packages, fewest=1):
+def chain(*packages):
     def register(build):
         name = build.__name__.replace("_", "-")
-        CHAINS[name] = Chain(name, packages, build, fewest)
+        CHAINS[name] = Chain(name, packages, build)
         return build
 
     return register

@@ -130,7 +130,7 @@ class Program:
         slices = ", ".join(f"{each.start}:{each.stop}:{each.step}" for each in (rows, columns))
         return self.view(
             matrix,
-            f"[{rows.start}:{rows.stop}:{rows.step}, {columns.start}:{columns.stop}:{columns.step}]",
+            f"[{slices}]",
             shape=(len(rows), len(columns)),
             strides=(down * rows.step, across * columns.step),
             offset=matrix.offset + down * rows.start + across * columns.start,

@@ -19,7 +19,7 @@ def check(name, m):
             pytest.skip(f"{package} is not installed")
     outcome = measure(chain, Inputs(m, 256, 256))
     assert not [str(mismatch) for mismatch in outcome.mismatches]
-    assert outcome.optimized.launch_count <= chain.fewest, outcome.refusals
+    assert outcome.optimized.launch_count == 1, outcome.refusals
     return outcome
 
 
