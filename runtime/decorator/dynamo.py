@@ -9,6 +9,8 @@ that the graph orders its own work around it.
 
 from __future__ import annotations
 
+import ctypes
+import enum
 import functools
 import hashlib
 import itertools
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from opt_fuse.runtime.decorator import Fused
 
 _CONSTANT, _TENSOR, _NUMBER, _STATE, _FRESH = range(5)
+_PLAIN = (bool, str, enum.Enum, torch.dtype, torch.device)
 _Route = tuple[tuple[str, Any], ...]
 
 
@@ -81,7 +84,7 @@ _numbers = itertools.count()
 
 def call_in_graph(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     flat, structure = _pytree.tree_flatten((args, kwargs))
-    key = _open_site(fused)
+    key = _open_site(id(fused))
     tensors, numbers, kinds = [], [], []
     for leaf in flat:
         if isinstance(leaf, torch.Tensor):
@@ -91,9 +94,12 @@ def call_in_graph(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> 
             numbers.append(leaf)
             kinds.append(_NUMBER)
         else:
-            _add_constant(
-                key, symbolic_shapes.guard_scalar(leaf) if isinstance(leaf, float) else leaf
-            )
+            if isinstance(leaf, float):
+                _add_constant(key, symbolic_shapes.guard_scalar(leaf))
+            elif leaf is None or isinstance(leaf, _PLAIN):
+                _add_constant(key, leaf)
+            else:
+                _add_object(key, id(leaf))
             kinds.append(_CONSTANT)
     _set_structure(key, tuple(kinds), _pytree.tree_unflatten([0] * len(flat), structure))
     _examine(key, tensors, numbers)
@@ -141,15 +147,25 @@ def _traceable(path: Path, fused: Fused, args: Sequence[Any], kwargs: dict[str, 
 
 
 @torch.compiler.assume_constant_result
-def _open_site(fused: Fused) -> str:
+def _open_site(identity: int) -> str:
     key = f"site{next(_numbers)}"
-    setattr(_sites, key, _Site(fused))
+    setattr(_sites, key, _Site(_object_at(identity)))
     return key
 
 
 @torch.compiler.assume_constant_result
 def _add_constant(key: str, value: Any) -> None:
     getattr(_sites, key).constants.append(value)
+
+
+@torch.compiler.assume_constant_result
+def _add_object(key: str, identity: int) -> None:
+    getattr(_sites, key).constants.append(_object_at(identity))
+
+
+def _object_at(identity: int) -> Any:
+    """Dynamo in torch 2.11 hands over no object, only the `id` of one that it holds and guards."""
+    return ctypes.cast(identity, ctypes.py_object).value
 
 
 @torch.compiler.assume_constant_result
