@@ -67,7 +67,7 @@ def silu_mul_kernel(
     BLOCK_COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    row, column = tile_ranges(columns, BLOCK_ROWS, BLOCK_COLUMNS, WIDE)
+    row, column = tile_ranges((columns - 1) // BLOCK_COLUMNS + 1, BLOCK_ROWS, BLOCK_COLUMNS, WIDE)
     mask = (row < rows) & (column < columns)
     gates = tl.load(gate + row * gate_row_stride + column * gate_column_stride, mask)
     ups = tl.load(up + row * up_row_stride + column * up_column_stride, mask)

@@ -82,10 +82,12 @@ def block_range(block: tl.tensor, SIZE: tl.constexpr, WIDE: tl.constexpr) -> tl.
 
 @triton.jit
 def tile_ranges(
-    columns: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, WIDE: tl.constexpr
+    across: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, WIDE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """This program's rows and columns. The grid is flat, as its other axes end at 65,535."""
-    across = (columns - 1) // BLOCK_COLUMNS + 1
+    """This program's rows and columns, among tiles that lie `across` to a row.
+
+    The grid is flat, because its other axes end at 65,535.
+    """
     row = block_range(tl.program_id(0) // across, BLOCK_ROWS, WIDE)
     column = block_range(tl.program_id(0) % across, BLOCK_COLUMNS, WIDE)
     return row[:, None], column[None, :]

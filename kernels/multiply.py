@@ -167,19 +167,21 @@ def _launch_real(
     settings = launcher.settings("mul_2d" if len(outer) == 1 else "mul_nd", columns)
     block = _block(settings, warp_size, streams)
     block_rows, block_columns = row_tile(rows, columns, block, settings["block_columns"])
+    across = count_blocks(columns, block_columns)
     row_strides = [tuple(axis.strides[operand] for axis in outer) for operand in (0, 1)]
     launcher.launch(
         mul_strided,
-        count_blocks(rows, block_rows) * count_blocks(columns, block_columns),
+        count_blocks(rows, block_rows) * across,
         settings,
         *((a, b, None) if _is_tensor(b) else (a, None, b)),
-        *(out, rows, columns, tuple(axis.size for axis in outer) or None),
+        *(out, rows, columns, across, tuple(axis.size for axis in outer) or None),
         *(strides if any(strides) else None for strides in row_strides),
         *(stride or None for stride in inner.strides),
         ROUND_B=round_b,
         BLOCK_ROWS=block_rows,
         BLOCK_COLUMNS=block_columns,
         EVEN=rows % block_rows == 0 and columns % block_columns == 0,
+        ONE_RUN=len(outer) > 1 and outer[0].size % block_rows == 0,
         WIDE=wide,
     )
 

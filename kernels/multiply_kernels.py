@@ -98,6 +98,19 @@ def _load_tile(
     return value
 
 
+@triton.jit
+def _row_offsets(
+    row: tl.tensor, across: tl.tensor, sizes: tl.tuple, strides: tl.tuple, ONE_RUN: tl.constexpr
+) -> tl.tensor:
+    """With ONE_RUN a tile's rows lie along one axis, so only the first needs dividing."""
+    if ONE_RUN:
+        first = (tl.program_id(0) // across).to(row.dtype) * row.shape[0]
+        offsets = strided_offset(first, sizes, strides) + (row - first) * strides[0]
+    else:
+        offsets = strided_offset(row, sizes, strides)
+    return offsets
+
+
 @triton.jit(do_not_specialize=["number"])
 def mul_strided(
     a: tl.tensor,
@@ -106,6 +119,7 @@ def mul_strided(
     out: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
+    across: tl.tensor,
     row_sizes: tl.tuple,
     a_row_strides: tl.tuple,
     b_row_strides: tl.tuple,
@@ -115,14 +129,18 @@ def mul_strided(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     EVEN: tl.constexpr,
+    ONE_RUN: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     """A tile of the innermost axis by all the others. With two axes in all, nothing divides."""
     dtype: tl.constexpr = out.dtype.element_ty
-    row, column = tile_ranges(columns, BLOCK_ROWS, BLOCK_COLUMNS, WIDE)
+    row, column = tile_ranges(across, BLOCK_ROWS, BLOCK_COLUMNS, WIDE)
     row_mask, column_mask = (row < rows) | EVEN, (column < columns) | EVEN
-    a_row = None if a_row_strides is None else strided_offset(row, row_sizes, a_row_strides)
-    b_row = None if b_row_strides is None else strided_offset(row, row_sizes, b_row_strides)
+    a_row, b_row = None, None
+    if a_row_strides is not None:
+        a_row = _row_offsets(row, across, row_sizes, a_row_strides, ONE_RUN)
+    if b_row_strides is not None:
+        b_row = _row_offsets(row, across, row_sizes, b_row_strides, ONE_RUN)
     left = _load_tile(a, a_row, row_mask, column, a_column_stride, column_mask, dtype)
     right = _load_tile(
         number if b is None else b, b_row, row_mask, column, b_column_stride, column_mask, dtype

@@ -84,7 +84,8 @@ def quantize_blocks_kernel(
     GROUP: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    row, column = tile_ranges(columns, BLOCK_ROWS, GROUP, WIDE)
+    groups = (columns - 1) // GROUP + 1
+    row, column = tile_ranges(groups, BLOCK_ROWS, GROUP, WIDE)
     mask = (row < rows) & (column < columns)
     values = tl.load(x + row * row_stride + column * column_stride, mask, 0.0).to(tl.float32)
     amax = tl.max(tl.abs(values), 1, keep_dims=True)
@@ -93,7 +94,6 @@ def quantize_blocks_kernel(
         tl.store(scales + tl.program_id(0), scale)
     else:
         scale, reciprocal = _scale_and_reciprocal(amax, LARGEST)
-        groups = (columns - 1) // GROUP + 1
         tl.store(scales + row * groups + tl.program_id(0) % groups, scale, row < rows)
     tl.store(codes + row * columns + column, values * reciprocal, mask)
 
@@ -111,13 +111,13 @@ def quantize_int4_kernel(
     GROUP: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    row, column = tile_ranges(columns, BLOCK_ROWS, GROUP, WIDE)
+    groups = (columns - 1) // GROUP + 1
+    row, column = tile_ranges(groups, BLOCK_ROWS, GROUP, WIDE)
     source = weight + row * row_stride + column * column_stride
     values = tl.load(source, row < rows, 0.0).to(tl.float32)
     scale, reciprocal = _scale_and_reciprocal(tl.max(tl.abs(values), 1, keep_dims=True), 7.0)
     codes = (values * reciprocal + _ROUNDER - _ROUNDER).to(tl.int32) + INT4_ZERO
     low, high = tl.split(tl.reshape(codes, (BLOCK_ROWS, GROUP // 2, 2)))
-    groups = columns // GROUP
     group = row * groups + tl.program_id(0) % groups
     pair = group * (GROUP // 2) + tl.arange(0, GROUP // 2)[None, :]
     tl.store(packed + pair, (low | high << 4).to(tl.uint8), row < rows)

@@ -46,8 +46,10 @@ TABLE: tuple[Row, ...] = (
     _row("mul_2d", "sm_90", 8, num_warps=8),
     _row("mul_2d", "sm_90", 512, thread_bytes=32),
     _row("mul_2d", "sm_90", thread_bytes=64),
-    _row("mul_2d", AMD, block_columns=2048),
+    _row("mul_2d", AMD, block_columns=2048, thread_bytes=32),
     _row("mul_nd", DEFAULT, block_columns=1024, thread_bytes=16, num_warps=4),
+    _row("mul_nd", "sm_90", thread_bytes=64),
+    _row("mul_nd", AMD, block_columns=2048, thread_bytes=32),
 
     # Kernels that reduce along rows. `block` elements to a program, in as many rows as fit.
     _row("rows", DEFAULT, 1024, block=2048, num_warps=4),

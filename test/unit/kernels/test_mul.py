@@ -79,7 +79,16 @@ def test_axes_collapse_to_the_simplest_path():
     assert evaluation.launches == ["mul_contiguous", "mul_scalar", "mul_strided"]
     assert all(product.stride() == image.stride() for product in products)
     per_channel = opt_fuse.capture(kernels.mul, image, torch.ones(8, 1, 1))
-    assert "remsi" not in str(per_channel).replace("arith.remsi", "", 1), "only the tile's column"
+    assert "arith.remsi" not in str(per_channel), "two axes need no division"
+
+
+@pytest.mark.parametrize("middle", [64, 63])
+def test_tiles_within_one_axis_and_across_several(middle):
+    a, b = (
+        random_tensor([3, middle, 2, 256], torch.int32)[:, :, 0],
+        torch.arange(768).view(3, 1, -1),
+    )
+    assert_same(kernels.mul(a, b), a * b)
 
 
 @pytest.mark.parametrize(
