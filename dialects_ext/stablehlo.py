@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir, new_context, stablehlo
 from opt_fuse.dialects_ext.builder import create
@@ -58,6 +61,12 @@ def _module_of_exported(data: bytes) -> bytes:
         return data[start + 4 : start + 4 + read("<I", start)]
     except struct.error:
         return b""
+
+
+def pack_nibbles(array: Any) -> Any:
+    """The bytes in which XLA holds an array of 4-bit integers."""
+    nibbles = np.pad(array.astype(np.int8).ravel(), (0, array.size % 2))
+    return nibbles[::2] & 15 | nibbles[1::2] << 4
 
 
 def create_xla_op(text: str, reads: Sequence[ir.Value], writes: Sequence[ir.Value]) -> ir.Operation:

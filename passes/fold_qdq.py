@@ -26,8 +26,8 @@ class FoldQdq(HostPass):
     """Turn a dot of dequantized operands into a dot of their codes that is scaled afterwards.
 
     This changes rounding, so the default pipeline leaves it out. It works on groups: run it after
-    `raise-kernels` or `import-stablehlo`. The codes are int8, narrower integers or fp8. Scales, zero
-    points and offsets may be per tensor, per row, per channel or per group.
+    `raise-kernels` or `import-stablehlo`. The codes are int8, narrower integers or fp8. Scales,
+    zero points and offsets may be per tensor, per row, per channel or per group.
     """
 
     name = "fold-qdq"

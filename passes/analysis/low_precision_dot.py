@@ -70,14 +70,14 @@ def fold(dot: Dot, gpu: Gpu) -> Folded:
 
     outer = Axis(f"{dot.axis.name}.group", ceil_div(length, group))
     inner = Axis(f"{dot.axis.name}.term", group)
-    sides = [_in_groups(side, dot.axis, outer, inner) for side in (lhs, rhs)]
+    lhs, rhs = (_in_groups(side, dot.axis, outer, inner) for side in (lhs, rhs))
     is_whole = within([length - (outer.index + 1) * group])
     count = (
         const(group, I32)
         if length % group == 0
         else select(is_whole, const(group, I32), const(length % group, I32))
     )
-    total = expr.reduce("arith.addf", _group_sum(*sides, inner, count), outer)
+    total = expr.reduce("arith.addf", _group_sum(lhs, rhs, inner, count), outer)
 
     dropped = max((*lhs.dropped, *rhs.dropped, *_formats_of(dot)), key=step_of)
     when = f"each {group} terms" if outer.size > 1 else "afterwards"

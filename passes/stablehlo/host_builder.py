@@ -12,7 +12,7 @@ from opt_fuse.dialects_ext.builder import build, create, get_attribute
 from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.formats import I1, I8
 from opt_fuse.dialects_ext.host import HostFunction, Storage
-from opt_fuse.dialects_ext.host_ops import contiguous_strides, create_fill, create_view
+from opt_fuse.dialects_ext.host_ops import contiguous_strides, create_data, create_fill, create_view
 from opt_fuse.dialects_ext.stablehlo import PACKED, create_xla_op
 from opt_fuse.passes.analysis.combiners import identity
 from opt_fuse.passes.analysis.expr import (
@@ -35,6 +35,7 @@ from opt_fuse.passes.remarks import Report
 from opt_fuse.passes.stablehlo.elements import byte_of, compare, nibble
 from opt_fuse.passes.stablehlo.graph import Graph, Node, Tensor
 from opt_fuse.passes.stablehlo.grouping import Cluster, Grouping
+from opt_fuse.passes.stablehlo.literals import bytes_of_literal
 from opt_fuse.passes.stablehlo.tensors import at, axes_of, is_odd, position_in
 from opt_fuse.targets.gpus import Gpu
 
@@ -80,6 +81,10 @@ class HostBuilder:
                 for step in self._grouping.steps:
                     if isinstance(step, Cluster):
                         self._group(step)
+                    elif _is_literal(step):
+                        (tensor,) = step.results
+                        data = bytes_of_literal(tensor.attribute("value"), tensor.element)
+                        create_data(self._allocate(tensor), data)
                     else:
                         self._leave_with_xla(step)
                 create("func.return", [self._view(tensor) for tensor in graph.results])
@@ -193,6 +198,12 @@ class HostBuilder:
 
 def _allocate(type_: ir.Type) -> ir.Value:
     return build("memref.alloc", [], type_, operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]))
+
+
+def _is_literal(node: Node) -> bool:
+    literal = get_attribute(node.op, "value") if node.name == "constant" else None
+    is_dense = isinstance(literal, ir.DenseElementsAttr) and not literal.is_splat
+    return is_dense and node.results[0].is_storable and node.results[0].size > 0
 
 
 def _packing(tensor: Tensor) -> dict[str, Any]:

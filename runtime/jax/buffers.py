@@ -58,12 +58,11 @@ class Buffers:
             return _flat(whole, spec.dtype)[: math.prod(spec.shape)].reshape(spec.shape)
         if 0 in view.shape:
             return jnp.zeros(spec.shape, spec.dtype)
-        flat, start = _flat(whole, spec.dtype), view.offset // view.format.bytes
         if (order := _dense_order(view)) is None:
-            return flat[_offsets(view)]
-        shape = tuple(view.shape[axis] for axis in order)
+            return _flat(whole, spec.dtype)[_offsets(view)]
+        shape, start = tuple(view.shape[axis] for axis in order), view.offset // view.format.bytes
         if whole.shape != shape or whole.dtype != spec.dtype:
-            whole = flat[start : start + math.prod(shape)].reshape(shape)
+            whole = _flat(whole, spec.dtype)[start : start + math.prod(shape)].reshape(shape)
         return whole.transpose(np.argsort(order))
 
     def write(self, view: View, value: Any) -> None:

@@ -14,6 +14,7 @@ from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in, source_line
 from opt_fuse.dialects_ext.builder import create, get_attribute
 from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.formats import format_named
+from opt_fuse.dialects_ext.stablehlo import pack_nibbles
 from opt_fuse.runtime.jax.custom_call import is_packed
 
 _PACKED_TYPES = {"i4": jax.numpy.int4, "ui4": jax.numpy.uint4}
@@ -53,14 +54,8 @@ def run_xla_op(op: ir.Operation, arrays: Sequence[Any]) -> None:
         results = jax.jit(lambda *inputs: trace_xla_op(op, inputs))(*inputs)
     for destination, result in zip(arrays[count:], map(np.asarray, results), strict=True):
         destination[...] = (
-            pack(result).reshape(destination.shape) if is_packed(result.dtype) else result
+            pack_nibbles(result).reshape(destination.shape) if is_packed(result.dtype) else result
         )
-
-
-def pack(array: Any) -> Any:
-    """The bytes in which XLA holds an array of 4-bit integers."""
-    nibbles = np.pad(array.astype(np.int8).ravel(), (0, array.size % 2))
-    return nibbles[::2] & 15 | nibbles[1::2] << 4
 
 
 def _unpacked(array: Any, spec: Any) -> Any:

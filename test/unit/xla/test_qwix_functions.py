@@ -1,6 +1,7 @@
 """Real Qwix functions: one launch each, with eager Qwix's bits."""
 
 import re
+import runpy
 
 import jax
 import numpy as np
@@ -122,3 +123,9 @@ def test_a_gpu_gets_one_custom_call_that_does_not_spill(name, platform, target):
 @pytest.mark.parametrize("name", LAYERS)
 def test_nor_at_other_sizes(name, m, platform, target):
     lowered_and_compiled(name, m, platform, target)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:qwix")
+def test_the_flax_example(root, capsys):
+    runpy.run_path(str(root / "examples" / "flax_qwix.py"), run_name="__main__")
+    assert "fusion=always: 2 launches" in capsys.readouterr().out

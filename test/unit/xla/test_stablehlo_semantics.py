@@ -113,7 +113,14 @@ def test_exact_float_ops_match_numpy_down_to_subnormals(dtype):
     assert_same_bits(imported(lambda x, y: ops(jnp, x, y), x, y), expected)
 
 
-@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4, jnp.int8, jnp.uint8, jnp.int32])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        jnp.int4,
+        jnp.uint8,
+        *(pytest.param(t, marks=pytest.mark.slow) for t in (jnp.uint4, jnp.int8, jnp.int32)),
+    ],
+)
 def test_integer_ops_at_their_edges(dtype):
     limits = jnp.iinfo(dtype)
     edges = np.array([limits.min, limits.max, -1, 0, 1, 3, 4, 7, 8, 31, 32]).astype(dtype)
@@ -133,6 +140,19 @@ def test_index_changes():
         return rotated, padded, counted, lax.bitcast_convert_type(packed, jnp.int4).astype(jnp.int8)
 
     as_eager(changes, normal(3, 4, 10), np.arange(0, 255, 5, dtype=np.uint8))
+
+
+@pytest.mark.parametrize("count", [7, 301], ids=["printed as numbers", "printed as bytes"])
+def test_constants_in_a_file_need_no_xla(count):
+    numbers = np.resize([-8, 7, 0, 1.5, -3, 0.25], count)
+    dtypes = [jnp.bfloat16, FP8[0], np.float16, np.int8, jnp.int4, np.bool_]
+    constants = [numbers.astype(dtype) for dtype in dtypes]
+    constants[0][2], constants[1][2] = -np.inf, np.nan
+    x = np.ones(count, np.float32)
+    function = jax.jit(lambda x: [x * jnp.asarray(each).astype(x.dtype) for each in constants])
+    program = opt_fuse.parse(function.lower(x).as_text()).optimize()
+    assert "fuse.xla" not in str(program) and str(program).count("fuse.data") == len(dtypes)
+    assert_same_bits(list(program.run(x)), [each.astype(np.float32) for each in constants])
 
 
 def test_reductions_over_any_axes():
