@@ -48,7 +48,8 @@ def score_picks(folder: Path) -> bool:
             error = abs(predicted[0] / times[0] - 1)
             rows[one.target, one.operands].append((*(times.min() / picks), error))
     print(
-        "| GPU | operands | problems | first pick | best of five | worst decile | uncorrected | time error |"
+        "| GPU | operands | problems | first pick | best of five | worst decile | uncorrected "
+        "| time error |"
     )
     print("|---" * 8 + "|")
     met = True

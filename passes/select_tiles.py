@@ -20,7 +20,7 @@ from opt_fuse.targets.store import verdict_for
 from opt_fuse.targets.tiles import ImpossibleTile, Tile
 
 GAIN_TO_REPLACE = 1.3
-"""How much faster a new kernel must be predicted than an author's. The model errs by a fifth."""
+"""How much faster than an author's a new kernel must be predicted: the model errs by 20%."""
 
 CROSSWISE_OPERAND = Reason(
     "crosswise-operand",

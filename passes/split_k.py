@@ -10,7 +10,6 @@ from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import attribute, build
 from opt_fuse.dialects_ext.host import ALIGNMENT, Storage
 from opt_fuse.passes.analysis import bounds, expr
-from opt_fuse.passes.analysis.exactness import bounds_of
 from opt_fuse.passes.analysis.expr import Dot, Expr, Reduce, Write
 from opt_fuse.passes.analysis.group import Group
 from opt_fuse.passes.analysis.index import Axis, Index, join_digits
@@ -51,7 +50,7 @@ def split_k(group: Group, parts: int) -> tuple[Group, Group]:
     )
     schedule(finished)
 
-    moved = bounds.union([*bounds_of(group.computation.writes).values(), group.inherited_bound])
+    moved = group.inherited_bound
     with ir.InsertionPoint(group.op), group.op.location:
         storages = [*group.storages, *map(_allocate, partials)]
         first = create_group(storages, partials, [*group.names, "partial"])

@@ -72,7 +72,7 @@ def listing(asm: Mapping[str, Any]) -> Listing:
 
 def parse_sass(text: str) -> Listing:
     rows = _SASS_LINE.findall(text)
-    # Past the last exit lie a branch to itself, padding, and slow paths that are called or waited in.
+    # Past the last exit lie a branch to itself, padding, and rarely taken slow paths.
     while rows and rows[-1][2] != "EXIT":
         rows.pop()
     labels = {f"0x{int(row[0], 16):x}": position for position, row in enumerate(rows)}

@@ -35,12 +35,15 @@ def features(problem: Matmul, tiles: Tiles, predicted: Estimate) -> Array:
     use = predicted.footprint
     block_k = np.log2(np.clip(tiles.block_k, 16, 256) / 64)
     stages = np.clip(tiles.num_stages, 1, 5) - 3
+    rows, columns = np.clip(tiles.block_m, 16, 128), np.clip(tiles.block_n, 16, 128)
+    # A larger tile counts as the part of it that was measured, with that part's warps.
+    warps = tiles.num_warps * np.minimum(1, rows * columns / (tiles.block_m * tiles.block_n))
     traits = [
-        np.log2(np.clip(tiles.block_m, 16, 128) / 64),
-        np.log2(np.clip(tiles.block_n, 16, 128) / 64),
+        np.log2(rows / 64),
+        np.log2(columns / 64),
         block_k,
         block_k**2 / 2,
-        np.log2(np.clip(tiles.num_warps, 2, 8) / 4),
+        np.log2(np.clip(warps, 2, 8) / 4),
         stages,
         stages**2 / 2,
         np.log2(np.minimum(use.resident, 8) / 2),

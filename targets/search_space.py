@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opt_fuse.targets.footprint import Array, Tiles, footprint
+from opt_fuse.targets.footprint import Array, Tiles, footprint, has_matrix_instruction
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.problems import VECTOR_BYTES, Matmul
 from opt_fuse.targets.tiles import ImpossibleTile, Tile
@@ -40,6 +40,8 @@ def min_block_k(problem: Matmul, gpu: Gpu) -> int:
 def block_k_choices(problem: Matmul, gpu: Gpu) -> list[int]:
     smallest = min_block_k(problem, gpu)
     largest = min(covering(problem.k), MAX_K_TILE_BYTES * 8 / problem.dot_bits)
+    if not has_matrix_instruction(problem, gpu):
+        largest = min(largest, 32)  # Such a dot is unrolled, with its whole K tile in registers.
     if problem.k_group:
         # A longer tile would span two scales, and a shorter one breaks the pipeline at each group.
         return powers(max(smallest, min(covering(problem.k_group), largest)), 0)
@@ -89,9 +91,19 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
 
 
 def pressure(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
-    """The larger share that a tile needs of the shared memory and of the registers it may have."""
+    """The larger share that a tile needs of the shared memory and of the registers it may have.
+
+    It leaves room for a kernel with masks and 64-bit pointers, as most have that people write.
+    """
     use = footprint(problem, tiles, gpu)
-    return np.maximum(use.shared_bytes / gpu.arch.shared_bytes, use.registers / use.register_limit)
+    loaded_bits = (
+        tiles.block_m * problem.lhs.bits + tiles.block_n * problem.rhs.bits
+    ) * tiles.block_k
+    vectors = loaded_bits / (8 * VECTOR_BYTES * tiles.num_warps * gpu.arch.warp_size)
+    registers = (use.registers + 1.5 * vectors) * (
+        1 if has_matrix_instruction(problem, gpu) else 1.3
+    )
+    return np.maximum(use.shared_bytes / gpu.arch.shared_bytes, registers / use.register_limit)
 
 
 def _largest_split(problem: Matmul, gpu: Gpu) -> int:
@@ -108,10 +120,11 @@ def variations(tile: Tile, problem: Matmul, gpu: Gpu) -> Iterator[Tile]:
         yield from (replace(tile, group_m=rows) for rows in (1, 32))
     if "waves_per_eu" in arch.tile_options:
         yield from (replace(tile, waves_per_eu=waves) for waves in (2, 4))
-    if "matrix_instr_nonkdim" in arch.tile_options and min(tile.block_m, tile.block_n) >= 32:
-        # The 16-row instruction is twice as deep, and a K tile must hold one at least.
-        if tile.block_k >= 2 * arch.matrix_shapes.get(problem.dot_bits, (0, 0, 0))[2]:
-            yield replace(tile, matrix_instr_nonkdim=16)
+    # Triton already takes the 16-row instruction for a smaller tile. A short K tile starves it.
+    is_deep = tile.block_k >= 2 * arch.matrix_shapes.get(problem.dot_bits, (0, 0, 0))[2]
+    is_wide = min(tile.block_m, tile.block_n) >= 32
+    if "matrix_instr_nonkdim" in arch.tile_options and is_deep and is_wide:
+        yield replace(tile, matrix_instr_nonkdim=16)
     if "kpack" in arch.tile_options and tile.block_k >= 2 * min_block_k(problem, gpu):
         yield replace(tile, kpack=2)
     if arch.descriptors and _suits_descriptors(tile, problem):
@@ -134,7 +147,7 @@ def check_tile(tile: Tile, problem: Matmul, gpu: Gpu) -> None:
 
     arch = gpu.arch
     choices = block_k_choices(problem, gpu)
-    spans_groups = problem.k_group and tile.block_k > choices[-1]
+    spans_groups = problem.k_group and tile.block_k > max(covering(problem.k_group), *choices)
     if spans_groups or tile.block_k < min(min_block_k(problem, gpu), 256 // problem.dot_bits):
         fault = (
             f"the scale groups are {problem.k_group} long" if spans_groups else "its K is too short"

@@ -69,7 +69,7 @@ class Tile:
 
     @staticmethod
     def parse(text: str) -> Tile:
-        """A tile from text such as `64x64x128:num_warps=8:split_k=2`: 4 warps and 3 stages unless said."""
+        """Read a tile such as `64x64x128:split_k=2`, by default with 4 warps and 3 stages."""
         blocks, *settings = text.split(":")
         sizes = re.fullmatch(r"(\d+)x(\d+)x(\d+)", blocks)
         if not sizes or not all(re.fullmatch(r"\w+=\d+", each) for each in settings):

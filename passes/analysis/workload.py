@@ -59,7 +59,7 @@ class Access:
 
     @property
     def vector_bytes(self) -> int:
-        """The widest load that is aligned wherever it starts. A gapped one takes single elements."""
+        """The widest load that is always aligned. With gaps, that is one element."""
         steps = list(self.offset.terms.values())
         if 1 not in steps:
             return self.format.bytes

@@ -107,3 +107,16 @@ def optimized(program, fusion="auto", **options):
     module = clone_module(program.module)
     report = run_pipeline(module, default_pipeline(fusion, **options), program.target)
     return opt_fuse.Program(module, report.remarks)
+
+
+def layers_of(target):
+    """Every type that the target has, with and without scale groups, and the whole w8a8 chain."""
+    arch = gpu_named(target).arch
+    capture = functools.partial(capture_matmul, target=target)
+    layers = {
+        "x".join(types): functools.partial(capture, lhs=types[0], rhs=types[1])
+        for types in types_of(target)
+    }
+    for name in ("int8", *arch.fp8_formats[:1]):
+        layers[f"{name}-scaled"] = functools.partial(capture, lhs=name, rhs=name, scaled=True)
+    return layers | {"w8a8": functools.partial(capture_w8a8, target=target)}

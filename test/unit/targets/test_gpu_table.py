@@ -126,12 +126,12 @@ def test_tritons_driver_is_read(monkeypatch):
 
 NVML = """
 #include <string.h>
-typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
+typedef struct { char legacy[16]; unsigned domain, bus, device, id, sub; char bus_id[32]; } Pci;
 int nvmlInit_v2(void) { return 0; }
 int nvmlShutdown(void) { return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) { return index != 0; }
 int nvmlDeviceGetCudaComputeCapability(void *d, int *major, int *minor) { *major = 9; return 0; }
-int nvmlDeviceGetName(void *d, char *name, unsigned n) { strcpy(name, "Graphics Device"); return 0; }
+int nvmlDeviceGetName(void *d, char *name, unsigned n) { strcpy(name, "Device"); return 0; }
 int nvmlDeviceGetPciInfo_v3(void *d, Pci *pci) { pci->id = 0x233510DE; return 0; }
 """
 
