@@ -94,13 +94,12 @@ class Bound:
             return self
         if any(word in op_name for word in _ROUNDS_TO_INTEGER):
             return replace(self, rounded=_coarsest(self.rounded, I8))
+        # However a byte was made of a float, by bit tricks or in assembly, it holds a code.
+        grid = result if result.is_float or result is I8 else None
         if op_name.startswith(_KEEPS_A_STEP):
-            return replace(
-                self, rounded=_coarsest(self.rounded, result if result.is_float else None)
-            )
+            return replace(self, rounded=_coarsest(self.rounded, grid))
         packed = not result.is_float and (self.packed or op_name in ("arith.shli", "arith.muli"))
-        carried = _coarsest(self.carried, self.rounded)
-        return Bound(self.causes, result if result.is_float else None, carried, packed)
+        return Bound(self.causes, grid, _coarsest(self.carried, self.rounded), packed)
 
     def tolerance(self, stored: Format) -> float:
         """The distance allowed in an output of this format, relative to its largest element."""

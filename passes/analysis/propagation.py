@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from opt_fuse.dialects_ext.bindings import ir, ops_in
+from opt_fuse.dialects_ext.bindings import ir, ops_in, walk
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.formats import format_of, is_pointer
 from opt_fuse.passes.analysis.bounds import Bound, union
@@ -38,6 +38,8 @@ def bounds_written(
 
     Float atomics add a bound of their own, since even the original has no fixed order.
     """
+    if not any(read.values()) and not any(op.name in _ATOMICS for op in walk(kernel)):
+        return {}
     flow = _Flow(kernel, read, programs)
     while flow.changed:
         flow.changed = False
@@ -46,10 +48,18 @@ def bounds_written(
     return flow.written
 
 
+def _is_address(value: ir.Value) -> bool:
+    return is_pointer(value.type) or "tensordesc" in str(value.type)
+
+
 class _Flow:
     def __init__(self, kernel: ir.Operation, read: Mapping[int, Bound], programs: int) -> None:
         arguments = kernel.regions[0].blocks[0].arguments
-        self.facts = {value: _Fact(operands=frozenset({i})) for i, value in enumerate(arguments)}
+        self.facts = {
+            value: _Fact(operands=frozenset({i}))
+            for i, value in enumerate(arguments)
+            if _is_address(value)
+        }
         self.read = read
         self.programs = programs
         self.written: dict[int, Bound] = {}
@@ -105,9 +115,7 @@ class _Flow:
 
     @staticmethod
     def _after(op: ir.Operation, result: ir.Value, fact: _Fact) -> _Fact:
-        if is_pointer(result.type) or "tensordesc" in str(result.type) or op.name in _LAYOUT:
-            return fact
-        if not fact.bound:
+        if not fact.bound or op.name in _LAYOUT or _is_address(result):
             return fact
         name = get_attribute(op, "symbol", op.name)
         return _Fact(fact.bound.through(name, format_of(result.type)), fact.operands)

@@ -16,8 +16,10 @@ class Choices:
     def pick(self, name, *options):
         """One of the options, which go from simple to complex. Repeat one to favour it."""
         name = self.scope + name
-        if name in self.made and self.made[name][0] in options:
-            return self.made[name][0]
+        while name in self.made:
+            if self.made[name][0] in options:
+                return self.made[name][0]
+            name += "+"
         if self._fixed.get(name, self) in options:
             value = self._fixed[name]
         else:

@@ -3,7 +3,11 @@
 import contextlib
 from dataclasses import dataclass
 
+import triton
+
 from fuzzer.source import cdiv, triton_type
+
+HAS_BLOCK_POINTERS = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ def tile_ids(kernel, rows, columns):
     down, across = kernel.number("down", rows), kernel.number("across", columns)
     if order == "linear":
         return kernel.let("pid", f"{tile} // {across}"), kernel.let("pid", f"{tile} % {across}")
-    group = kernel.pick("group", 2, 3, 8)
+    group = kernel.pick("band", 2, 3, 8)
     if order == "swizzle2d":
         ids = f"{tile} // {across}, {tile} % {across}"
         kernel.line(f"pid_m, pid_n = tl.swizzle2d({ids}, {down}, {across}, {group})")
@@ -183,6 +187,8 @@ def store(kernel, matrix, row, column, value):
 def _block_access(kernel, matrix, row, column, writes):
     """A load or a store through a block pointer or a descriptor, if this author uses them."""
     style = kernel.pick("access", *["pointers"] * 6, "block", "descriptor", "host-descriptor")
+    if style == "block" and not HAS_BLOCK_POINTERS:
+        style = "pointers"
     shape = [row.block, column.block]
     starts = ", ".join(f"tl.cast({position.start}, tl.int32)" for position in (row, column))
     if style == "block":

@@ -47,6 +47,8 @@ def _elementwise(X, Y, Out, count, N, stride_m, stride_n, OP: tl.constexpr):
         x += y
     elif OP == "multiply":
         x *= y
+    elif OP == "multiply-add":
+        x = x * y + y
     elif OP == "silu":
         x = x * tl.sigmoid(x) * y
     else:
@@ -66,6 +68,10 @@ def add(x, y, out=None):
 
 def multiply(x, y, out=None):
     return _apply("multiply", x, y, out)
+
+
+def multiply_add(x, y):
+    return _apply("multiply-add", x, y, None)
 
 
 def silu_and_multiply(gate, up):

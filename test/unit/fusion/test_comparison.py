@@ -153,8 +153,8 @@ def test_each_kind_of_dot_gives_its_reason(dtype, reason):
 
 
 def test_only_a_multiply_and_add_within_one_kernel_may_contract():
-    x, ones = normal(4, 40, dtype=torch.float32), torch.ones(40)
+    x = normal(4, 40, dtype=torch.float32)
     (apart,) = guarantees_of(lambda x: maps.add(maps.multiply(x, x), x), x)
-    (together,) = guarantees_of(lambda x, s: maps.gelu(maps.add(x, x)), x, ones)
+    (together,) = guarantees_of(lambda x: maps.multiply_add(maps.add(x, x), x), x)
     assert apart.exact
     assert "free to fuse with an add" in str(together)

@@ -17,7 +17,7 @@ def check(name, m):
     for package in chain.packages:
         if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")
-    outcome = measure(chain, Inputs(m, 256, 256))
+    outcome = measure(chain, Inputs(m, 256, 512))
     assert not [str(mismatch) for mismatch in outcome.mismatches]
     assert outcome.optimized.launch_count == 1, outcome.refusals
     return outcome
