@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -79,7 +78,8 @@ class LaunchSite:
         return self.device.type == "cuda" or interface is not torch.cuda
 
 
-_loaded: weakref.WeakValueDictionary[tuple[Any, int, str], Any] = weakref.WeakValueDictionary()
+_loaded: dict[tuple[Any, int, str], Any] = {}
+"""Never unloaded, as in Triton: a graph may go on using a kernel after its program is gone."""
 
 
 def launch_site(device: torch.device | None = None) -> LaunchSite:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -99,7 +100,7 @@ class _Writer:
                 f"{self.tensor(views[0])}.fill_({self.refer(get_attribute(op, 'value'))})"
             )
         elif op.name == "fuse.data":
-            data = torch.tensor(list(data_of(op)), dtype=torch.uint8, device=self.site.device)
+            data = _on_device(data_of(op), self.site.device)
             literal = data.view(torch_dtype(views[0].format)).view(views[0].shape)
             self.source.line(f"{self.tensor(views[0])}.copy_({self.refer(literal)})")
         elif op.name == "fuse.torch":
@@ -204,6 +205,12 @@ class _Writer:
             return self.tensors[view]
         layout = (view.offset, torch_dtype(view.format), view.shape, view.strides)
         return f"{self.refer(view_from)}({base}, {', '.join(map(self.refer, layout))})"
+
+
+@functools.cache
+def _on_device(data: bytes, device: torch.device) -> torch.Tensor:
+    """Kept for good, since a graph may go on reading it after its program is gone."""
+    return torch.tensor(list(data), dtype=torch.uint8, device=device)
 
 
 def _laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

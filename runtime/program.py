@@ -213,7 +213,7 @@ class Program:
             return self._launchers[site]
 
     def all_inputs(self, given: Sequence[Any]) -> list[Any]:
-        inputs = nesting.leaves(given)
+        inputs = [each for each in nesting.leaves(given) if each is not None]
         with self.lock:
             found = sum("fuse.captured" in each for each in argument_attributes(self.host.op))
         passed = len(self.parameters.views) - found

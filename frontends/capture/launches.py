@@ -24,6 +24,7 @@ from opt_fuse.dialects_ext.shim import from_triton
 from opt_fuse.frontends.capture.addresses import pointed_tensor
 from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
 from opt_fuse.frontends.capture.trace import DescriptorArgument
+from opt_fuse.frontends.nesting import map_leaves
 from opt_fuse.targets.gpus import Gpu
 
 _KEPT_KERNELS = 512
@@ -249,7 +250,7 @@ def _tune(run: Any, tuner: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
         return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
 
     with untraced():
-        run(tuner, *map(scratch, args), **{name: scratch(value) for name, value in kwargs.items()})
+        run(tuner, *map_leaves(scratch, args), **map_leaves(scratch, kwargs))
 
 
 @contextlib.contextmanager

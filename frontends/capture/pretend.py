@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from triton.runtime.driver import DriverConfig
 
 from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
-from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.gpus import Gpu, gpu_named
 
 _REGISTERS_PER_CORE = 65536
 _THREADS_PER_CORE = 2048
@@ -137,12 +137,12 @@ class _PretendTensors(TorchFunctionMode):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def pretend_gpu(gpu: Gpu, device: torch.device | str = "cpu") -> Iterator[None]:
+def pretend_gpu(gpu: Gpu | str, device: torch.device | str = "cpu") -> Iterator[None]:
     """In this thread, answer questions about the GPU as `gpu` would.
 
     Libraries that ask at import can be imported inside it.
     """
-    device = torch.device(device)
+    gpu, device = gpu_named(gpu) if isinstance(gpu, str) else gpu, torch.device(device)
     with PRETENCE.applied(_PretendDriver(gpu, device)), _PretendTensors(device):
         yield
 

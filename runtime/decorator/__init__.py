@@ -150,7 +150,7 @@ class Fused:
         except ChangesState as change:
             fault = change if self._keeps_changing(key, change) else None
         except Exception as error:
-            if first.function_raised:
+            if first.is_beyond_help:
                 raise
             fault = error
         if fault is not None and self.options.strict:
@@ -158,7 +158,7 @@ class Fused:
             raise fault
         if fault is not None:
             entry = first.fallback()
-        result = first.answer(entry)
+        result = first.answer()
         if entry is not None:
             self._remember(key, entry)
         if fault is not None:

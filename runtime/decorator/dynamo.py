@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
+from torch._dynamo.comptime import comptime
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental import symbolic_shapes
 from torch.utils import _pytree
@@ -53,6 +54,11 @@ class _Site:
     plan: _Plan | None = None
     """None where Dynamo must trace the original function instead."""
     is_examined: bool = False
+    is_evaluated: bool = False
+    has_only_real_objects: bool = True
+    """An object that the graph makes does not exist until the graph has run."""
+    assigned: frozenset[str] = frozenset()
+    """The variables that the graph has set so far, which also happens only after it has run."""
 
     def arguments(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
         sources = {_CONSTANT: iter(self.constants), _TENSOR: iter(tensors), _NUMBER: iter(numbers)}
@@ -99,11 +105,16 @@ def call_in_graph(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> 
             elif leaf is None or isinstance(leaf, _PLAIN):
                 _add_constant(key, leaf)
             else:
+                comptime(_check_origin)
                 _add_object(key, id(leaf))
             kinds.append(_CONSTANT)
     _set_structure(key, tuple(kinds), _pytree.tree_unflatten([0] * len(flat), structure))
+    comptime(_note_assignments)
     _examine(key, tensors, numbers)
-    plan = getattr(_sites, key).plan
+    site = getattr(_sites, key)
+    plan = site.plan
+    if plan is None and site.is_evaluated:
+        return _outside_the_graph(fused, args, kwargs)
     if plan is None:
         return fused.__wrapped__(*args, **kwargs)
     inputs = tensors + [_follow(path, fused, args, kwargs) for path in plan.state]
@@ -160,7 +171,30 @@ def _add_constant(key: str, value: Any) -> None:
 
 @torch.compiler.assume_constant_result
 def _add_object(key: str, identity: int) -> None:
-    getattr(_sites, key).constants.append(_object_at(identity))
+    site = getattr(_sites, key)
+    site.constants.append(_object_at(identity) if site.has_only_real_objects else None)
+
+
+def _check_origin(context: Any) -> None:
+    site = getattr(_sites, context.get_local("key").as_python_constant())
+    leaf = context.get_local("leaf")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    site.has_only_real_objects &= leaf.source is not None
+
+
+def _note_assignments(context: Any) -> None:
+    site = getattr(_sites, context.get_local("key").as_python_constant())
+    effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    site.assigned = frozenset(
+        name
+        for owner, values in effects.store_attr_mutations.items()
+        for name, value in values.items()
+        if owner.source is not None and not value.is_tensor()
+    )
+
+
+@torch.compiler.disable
+def _outside_the_graph(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return fused(*args, **kwargs)
 
 
 def _object_at(identity: int) -> Any:
@@ -185,8 +219,10 @@ def _examine(key: str, tensors: list[Any], numbers: list[Any]) -> None:
         twins = [_zeros_like(each) for each in tensors]
     with unset_fake_temporarily(), _disable_current_modes():
         args, kwargs = site.arguments(twins, [_hint(each) for each in numbers])
+        call = Call(site.fused.__wrapped__, args, kwargs, site.fused.options)
+        site.is_evaluated = not call.launches
         try:
-            site.plan = _plan(site.fused, args, kwargs)
+            site.plan = _plan(site, call)
         except Exception as error:
             site.fused.fall_back(error)
 
@@ -202,9 +238,14 @@ def _zeros_like(fake: Any) -> torch.Tensor:
     return twin.requires_grad_(fake.requires_grad)
 
 
-def _plan(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> _Plan:
-    first = FirstCall(Call(fused.__wrapped__, args, kwargs, fused.options), Mentions())
-    trace, paths, program = first.rehearse()
+def _plan(site: _Site, call: Call) -> _Plan:
+    if not site.has_only_real_objects:
+        raise CaptureError("it is given an object that was made under torch.compile")
+    fused, args, kwargs = site.fused, call.args, call.kwargs
+    mentions = Mentions()
+    trace, paths, program = FirstCall(call, mentions).rehearse()
+    if late := site.assigned & {*mentions.names, "cell_contents"}:
+        raise CaptureError(f"it may read {min(late)}, which is set under torch.compile")
     inputs = [buffer.whole for buffer in trace.inputs]
     flat, structure = _pytree.tree_flatten(trace.result)
     fresh = [ref for ref in trace.returned if ref not in inputs]

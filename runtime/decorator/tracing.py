@@ -98,7 +98,9 @@ class FirstCall:
         self.mentions = mentions
         self.recorder: Recorder | None = None
         self.after: Survey | None = None
-        self.function_raised = False
+        self.is_beyond_help = False
+        """Whether an error must reach the caller, as the function's own errors do."""
+        self._answers: list[Any] = []
 
     def compile(self) -> Entry:
         """The entry that replays this call. Raises if there can be none."""
@@ -109,7 +111,12 @@ class FirstCall:
         with untraced():
             program = self._choose(original, recorder.input_tensors)
             run = _evaluating(program) if self.site is None else program.launcher(self.call.device)
-        return Entry(guard, run, _assembler(trace.result, trace.returned), program)
+        assemble = _assembler(trace.result, trace.returned)
+        if not recorder.is_live:
+            # Once the program has written an argument, the original cannot take over.
+            self.is_beyond_help = bool(program.parameters.written)
+            self._answers.append(assemble(run(*recorder.input_tensors)))
+        return Entry(guard, run, assemble, program)
 
     def rehearse(self) -> tuple[Trace, list[Path], Program]:
         """Trace a call on dummy arguments, running nothing. Raises if it cannot be replayed."""
@@ -168,9 +175,9 @@ class FirstCall:
             )
         with self._stage(gpu):
             self.recorder = Recorder(gpu, call.device, launcher)
-            self.function_raised = True
+            self.is_beyond_help = True
             self.recorder.record(call.function, call.args, call.kwargs)
-            self.function_raised = False
+            self.is_beyond_help = False
         return self.recorder
 
     def _check_state(self, before: Survey, survey: Survey, recorder: Recorder) -> None:
@@ -195,16 +202,16 @@ class FirstCall:
             return Entry(lambda function, args, kwargs: ())
         return Entry(write_guard(self.after, self.recorder.trace, (), self.changed, self.site))
 
-    def answer(self, entry: Entry | None) -> Any:
-        """This call's result: from the program if nothing has run yet, else from the function."""
+    def answer(self) -> Any:
+        """This call's result: from the program if that ran, else from the function."""
         recorder = self.recorder
+        if self._answers:
+            return self._answers.pop()
         if recorder is None:
             return self.call.run_original()
         if recorder.obstacle is not None:
             return recorder.live_result
         trace, inputs = recorder.trace, recorder.input_tensors
-        if entry is not None and entry.run is not None and not recorder.is_live:
-            return entry.assemble(entry.run(*inputs))
         with self._stage(recorder.gpu):
             recorder.go_live()
         given = {buffer.whole: tensor for buffer, tensor in zip(trace.inputs, inputs, strict=True)}

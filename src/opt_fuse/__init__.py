@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from opt_fuse.dialects_ext.errors import InvalidProgram as InvalidProgram
     from opt_fuse.dialects_ext.errors import OptFuseError as OptFuseError
     from opt_fuse.frontends.capture import CaptureError as CaptureError
+    from opt_fuse.frontends.capture import pretend_gpu as pretend_gpu
     from opt_fuse.runtime.arguments import ArgumentError as ArgumentError
     from opt_fuse.runtime.compile_hook import legalize_triton as legalize_triton
     from opt_fuse.runtime.decorator import FallbackWarning as FallbackWarning
@@ -36,6 +37,7 @@ _MODULE_OF = {
     "fuse": "runtime.decorator",
     "load": "runtime.program",
     "parse": "runtime.program",
+    "pretend_gpu": "frontends.capture",
     "rank_tiles": "targets.ranking",
     "tune": "runtime.tuner",
 }

@@ -142,6 +142,16 @@ def test_a_failure_inside_the_compiler(monkeypatch):
         opt_fuse.fuse(chain, strict=True)(x, y)
 
 
+def test_a_fused_program_that_fails_when_it_runs(monkeypatch):
+    def misplace(program, **options):
+        return opt_fuse.parse(str(program).replace("constant 13 : i32", "constant 31 : i32"))
+
+    monkeypatch.setattr(Program, "optimize", misplace)
+    x, y = integers(13), integers(13, seed=1)
+    results, _ = call_repeatedly(opt_fuse.fuse(chain), [(x, y)] * 2)
+    assert all(torch.equal(each, x * 2 - y) for each in results)
+
+
 def test_the_functions_own_errors_are_its_own():
     @opt_fuse.fuse
     def function(x, fail):

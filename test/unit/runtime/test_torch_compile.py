@@ -88,7 +88,24 @@ def test_a_result_that_is_a_view(compiled):
         assert torch.equal(result, expected + 1)
 
 
-def test_what_cannot_be_fused_is_left_to_dynamo(compiled):
-    function = opt_fuse.fuse(lambda x: x + 1)
-    with pytest.warns(opt_fuse.FallbackWarning, match="launched no Triton kernel"):
-        assert torch.equal(compiled(lambda x: function(x) * 2)(integers(8)), integers(8) * 2 + 2)
+def test_what_cannot_be_replayed_breaks_the_graph_on_the_cpu():
+    class Settings:
+        def __init__(self, factor):
+            self.factor = factor
+
+    settings, x = Settings(2), integers(8)
+    by_setting = opt_fuse.fuse(lambda x, settings: scale(x, settings.factor))
+    by_value = opt_fuse.fuse(lambda x: scale(x, x[0].item()))
+
+    def assigns(x):
+        settings.factor = 5
+        return by_setting(x + 0, settings) + 1
+
+    for function, factor, reason in [
+        (lambda x: by_value(x + 0) + 1, x[0], "item"),
+        (lambda x: by_setting(x + 0, Settings(3)) + 1, 3, "an object"),
+        (assigns, 5, "factor, which is set"),
+    ]:
+        torch.compiler.reset()
+        with pytest.warns(opt_fuse.FallbackWarning, match=reason):
+            assert torch.equal(torch.compile(function, backend="eager")(x), x * factor + 1)
