@@ -16,6 +16,8 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import torch
+
 import opt_fuse
 from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.frontends.capture import pretend_gpu

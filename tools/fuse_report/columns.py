@@ -88,7 +88,9 @@ def _measured(time: Time) -> str:
 
 _LAUNCHES = Column("launches", "launches")
 _BYTES = Column("bytes", "bytes", _bytes, meaning="the least that it moves to and from memory")
-_OPERATIONS = Column("operations", "operations", scaled, meaning="of its dots, or else its instructions")
+_OPERATIONS = Column(
+    "operations", "operations", scaled, meaning="of its dots, or else its instructions"
+)
 _PREDICTED = Column("predicted", "predicted_time", duration, meaning="time, by the cost model")
 _MEASURED = Column("measured", "measured_time", _measured, meaning="time: a profile's median")
 

@@ -113,12 +113,14 @@ def _labels(roofline: Roofline) -> Iterator[Element]:
         boxes = [
             (left, top, left + width, top + _LINE)
             for left in (x + 11, x - 11 - width)
-            for top in (y - _LINE / 2 + line * (_LINE + 1) for line in range(4))
+            for top in (y - _LINE / 2 + line * (_LINE + 1) for line in range(5))
             if left > _LEFT and left + width < _WIDTH and top + _LINE < _HEIGHT - _BOTTOM
         ]
         if box := next((b for b in boxes if not any(_meet(b, each) for each in taken)), None):
             taken.append(box)
             edge, anchor = (box[0], "start") if box[0] > x else (box[2], "end")
+            if box[1] > y:
+                yield tag("line", x1=x, y1=y + 7, x2=edge, y2=box[1] + 6, class_="leader")
             yield tag("text", name, x=edge, y=box[1] + 10, text_anchor=anchor, class_=point.when)
 
 

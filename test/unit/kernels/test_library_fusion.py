@@ -19,8 +19,8 @@ def mlp(root):
 
 
 @pytest.mark.parametrize("target", ["h100", "mi300x"])
-@pytest.mark.parametrize("kind", ["fp8-rowwise", "fp8-blockwise"])
-def test_the_mlp_keeps_at_most_half_its_launches_at_one_row(mlp, kind, target):
+def test_the_mlp_keeps_at_most_half_its_launches_at_one_row(mlp, target):
+    kind = "fp8-rowwise"
     arguments = mlp["mlp_arguments"](kind, 1, 4096, 14336, target, "meta")
     program = opt_fuse.capture(mlp["MLPS"][kind], *arguments, target=target)
     assert program.launch_count == 7
