@@ -14,7 +14,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo setup test test-unit test-lit test-slow test-gpu lint format docs \
-	check-install versions fuzz fuzz-reader check-division corpus clean
+	check-install versions fuzz fuzz-reader check-division corpus spills clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -78,6 +78,9 @@ fuzz-reader: setup ## Fuzz the reader and the version shim with mutated files
 
 check-division: setup ## Check bf16 division on all 2^32 pairs, against exact arithmetic
 	nice -n 19 env $(WITH_SUPPORT) -m exact_division $(ARGS)
+
+spills: setup ## Compile the picked tile for every target, type and layer shape
+	$(WITH_SUPPORT) -m spill_sweep $(ARGS)
 
 corpus: setup ## Replay the public kernels
 	$(WITH_SUPPORT) -m corpus $(ARGS)

@@ -181,9 +181,7 @@ def calibrate_prologue(gpu: Gpu) -> float:
     with raised.module.context:
         (group,) = groups_of(raised.host)
     counted = instructions_of(expr.nodes([group.computation.dots[0].lhs])) / 4096**2
-    print(
-        f"{gpu.name}: the quantizer has {compiled:.1f} instructions an element; the table counts {counted:.1f}"
-    )
+    print(f"{gpu.name}: {compiled:.1f} instructions an element compiled, {counted:.1f} counted")
     return round(compiled / counted, 2)
 
 

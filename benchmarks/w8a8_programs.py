@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import replace
 
 import torch
 
@@ -11,7 +10,6 @@ import opt_fuse
 from opt_fuse.dialects_ext.reader import clone_module
 from opt_fuse.kernels import w8a8
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
-from opt_fuse.passes.select_tiles import SelectTiles
 
 
 def capture_layer(m: int, n: int, k: int, target: str) -> opt_fuse.Program:
@@ -26,11 +24,7 @@ def with_tile(
     """The default pipeline, less the passes named in `without`, with one tile for every dot."""
     blocks = f"{tile.block_m}x{tile.block_n}x{tile.block_k}"
     text = f"{blocks}:num_warps={tile.num_warps}:num_stages={tile.num_stages}"
-    passes = [
-        replace(step, tile=text) if isinstance(step, SelectTiles) else step
-        for step in default_pipeline(fusion)
-        if step.name not in without
-    ]
+    passes = [step for step in default_pipeline(fusion, tile=text) if step.name not in without]
     module = clone_module(program.module)
     run_pipeline(module, passes, program.target)
     return opt_fuse.Program(module)

@@ -29,7 +29,7 @@ CROSSWISE_OPERAND = Reason(
 )
 EMULATED_FP8 = Reason(
     "emulated-fp8",
-    "A dot uses a kind of fp8 that the GPU does not have, so each element is converted in software.",
+    "A dot uses a kind of fp8 that the GPU does not have, so software converts each element.",
     "Quantize to the GPU's own kind",
 )
 

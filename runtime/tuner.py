@@ -138,8 +138,8 @@ class _Search:
         self.save(asked, verdicts)
         after = self.time(verdicts, "the result")
         self.progress.line(
-            f"{self.original.launch_count} -> {best.launch_count} launches on {self.bench.gpu.name}: "
-            f"{before:.1f} us as written, {after:.1f} us tuned"
+            f"{self.original.launch_count} -> {best.launch_count} launches "
+            f"on {self.bench.gpu.name}: {before:.1f} us as written, {after:.1f} us tuned"
         )
         return Tuned(best, after, before, tuple(self.log), tuple(self.rejected))
 

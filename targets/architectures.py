@@ -47,6 +47,8 @@ class Architecture:
     """The fields of a `Tile`, beyond warps and stages, that Triton takes as compile options."""
     matrix_warps: int = 1
     """How many warps issue one full-rate matrix instruction together."""
+    wide_matrix_side: int = 0
+    """The rows and columns of a larger instruction that Triton prefers where it fits, if any."""
     accumulator_columns: int = 0
     """The size of the memory that holds accumulators in place of registers, if there is one."""
     async_copy: bool = False
@@ -149,6 +151,7 @@ _GFX90A = Architecture(
     max_stages=2,
     min_block_m=16,
     tile_options=("waves_per_eu", "matrix_instr_nonkdim", "kpack"),
+    wide_matrix_side=32,
     float32_matrix=True,
     buffer_loads=True,
 )
@@ -180,6 +183,7 @@ _GFX1100 = replace(
     thread_registers=256,
     matrix_shapes={8: (16, 16, 16), 16: (16, 16, 16), 32: (16, 16, 16)},
     tile_options=("waves_per_eu",),
+    wide_matrix_side=0,
     float32_matrix=False,
 )
 

@@ -131,7 +131,9 @@ def _dot_trip(problem: Matmul, tiles: Tiles, use: Footprint, gpu: Gpu, fit: Cons
     arch, block_k = gpu.arch, tiles.block_k
     dot_bytes = problem.dot_bits / 8
     rows, columns = np.maximum(tiles.block_m, 16), np.maximum(tiles.block_n, 8 * use.warps_n)
-    efficiency = np.where(use.grouped, fit.group_matrix_efficiency, fit.warp_matrix_efficiency)
+    efficiency: Array = np.where(
+        use.grouped, fit.group_matrix_efficiency, fit.warp_matrix_efficiency
+    )
     has_matrix = has_matrix_instruction(problem, gpu)
     if not has_matrix:
         efficiency = fit.scalar_dot_efficiency
@@ -158,7 +160,7 @@ def _dot_trip(problem: Matmul, tiles: Tiles, use: Footprint, gpu: Gpu, fit: Cons
             copies = np.where(use.grouped, 1, readers)
             each = operand.instructions + (fit.widening - 1) * WIDENING_INSTRUCTIONS
             instructions = instructions + each * elements * copies
-            again = np.where(use.grouped, fit.restaging * dot_bytes * (1 + readers), 0)
+            again: Array = np.where(use.grouped, fit.restaging * dot_bytes * (1 + readers), 0)
             shared_bytes = shared_bytes + elements * (loaded * (1 + copies) + again)
             in_turn = in_turn + use.grouped * fit.restaging_clocks
         else:
@@ -178,7 +180,7 @@ def _dot_trip(problem: Matmul, tiles: Tiles, use: Footprint, gpu: Gpu, fit: Cons
 
 def _sweep_trip(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> _Work:
     """The loops that reduce an operand's rows, which every program runs for itself."""
-    instructions, prologue, l2, sweeps = 0, 0, 0, 0
+    instructions, prologue, l2, sweeps = 0.0, 0.0, 0.0, 0.0
     for operand, block, size in (
         (problem.lhs, tiles.block_m, problem.m),
         (problem.rhs, tiles.block_n, problem.n),
@@ -215,12 +217,18 @@ def _load_instructions(operand: Operand, elements: Array, fit: Constants) -> Arr
     return fit.load_instructions * elements * operand.bits / 8 / operand.vector_bytes
 
 
+def _run_bytes(operand: Operand, rows: Array, block_k: Array) -> Array:
+    """How many contiguous bytes a tile reads at a time."""
+    elements: Array = np.where(np.asarray(operand.along_k), block_k, rows)
+    return elements * operand.bits / 8
+
+
 def _l2_clocks(
     operand: Operand, block: Array, size: Array, block_k: Array, fit: Constants
 ) -> Array:
     """Short runs of contiguous bytes waste part of each transaction."""
     rows = np.minimum(block, size)
-    run = np.where(operand.along_k, block_k, rows) * operand.bits / 8
+    run = _run_bytes(operand, rows, block_k)
     moved = (rows + fit.padded_rows * (block - rows)) * block_k * operand.bits / 8
     return moved * (1 + fit.l2_run_bytes / run) / fit.l2_bytes_per_clock
 
@@ -245,7 +253,6 @@ def _dram_bytes(
     ):
         row_bytes = problem.k * operand.bits / 8
         missed = 1 - 1 / (1 + (np.minimum(reuse_rows, size) * row_bytes / cache) ** 2)
-        run = np.where(operand.along_k, tiles.block_k, block) * operand.bits / 8
-        waste = 1 + fit.dram_run_bytes / run
+        waste = 1 + fit.dram_run_bytes / _run_bytes(operand, block, tiles.block_k)
         total = total + size * row_bytes * (1 + missed * (reads - 1)) * waste
     return problem.batch * total

@@ -16,6 +16,8 @@ from opt_fuse.targets.problems import Matmul, Problem, Rowwise, plain_matmul
 from opt_fuse.targets.search_space import search_space, variations
 from opt_fuse.targets.tiles import ImpossibleTile, Tile
 
+GAIN_TO_SPLIT = 1.15
+"""How much faster a split must be predicted. None was measured, and it costs the host a launch."""
 VARIED = 2
 """How many of the best tiles are offered again with the options that only timing can judge."""
 
@@ -84,4 +86,6 @@ def order(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
     too_large = predicted.footprint.shared_bytes > gpu.arch.shared_bytes
     # Rounding keeps the order of near ties from depending on the machine's libm.
     cost = np.round(np.log(corrected(problem, tiles, predicted, gpu)), 9)
-    return np.lexsort((cost, too_large))
+    whole = predicted.microseconds[tiles.split_k == 1].min(initial=np.inf)
+    needless = (tiles.split_k > 1) & (predicted.microseconds * GAIN_TO_SPLIT > whole)
+    return np.lexsort((cost, needless, too_large))

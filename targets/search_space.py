@@ -100,9 +100,14 @@ def pressure(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
         tiles.block_m * problem.lhs.bits + tiles.block_n * problem.rhs.bits
     ) * tiles.block_k
     vectors = loaded_bits / (8 * VECTOR_BYTES * tiles.num_warps * gpu.arch.warp_size)
-    registers = (use.registers + 1.5 * vectors) * (
-        1 if has_matrix_instruction(problem, gpu) else 1.3
-    )
+    registers = use.registers + 1.5 * vectors
+    if not has_matrix_instruction(problem, gpu):
+        registers = registers * 1.3
+    if wide := gpu.arch.wide_matrix_side:
+        # Warps that outnumber the wide instructions of a tile each hold a whole one's operands.
+        short = 2 * wide - tiles.block_m / use.warps_m - tiles.block_n / use.warps_n
+        held = np.maximum(short, 0) * tiles.block_k * problem.dot_bits / 32 / gpu.arch.warp_size
+        registers = registers + held * (np.minimum(tiles.block_m, tiles.block_n) >= wide)
     return np.maximum(use.shared_bytes / gpu.arch.shared_bytes, registers / use.register_limit)
 
 

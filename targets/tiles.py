@@ -82,10 +82,11 @@ class Tile:
 
     def __str__(self) -> str:
         rest = "".join(f", {name}={value}" for name, value in list(self.as_dict().items())[5:])
-        return (
-            f"{self.block_m}x{self.block_n}x{self.block_k}, "
-            f"{self.num_warps} warps, {self.num_stages} stages{rest}"
+        warps, stages = (
+            f"{count} {noun}{'s' * (count != 1)}"
+            for count, noun in ((self.num_warps, "warp"), (self.num_stages, "stage"))
         )
+        return f"{self.block_m}x{self.block_n}x{self.block_k}, {warps}, {stages}{rest}"
 
 
 _BLOCKS = tuple(2**power for power in range(21))

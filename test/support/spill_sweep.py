@@ -1,6 +1,6 @@
 """Compiles the picked tile for every target, type and layer shape, and reports those that spill.
 
-    PYTHONPATH=test/support python -m spill_sweep [--tightest N] [TARGET ...]
+    make spills ARGS="[--tightest N] [TARGET ...]"
 
 Problems that get the same tile on the same architecture are compiled once, those estimated to need
 the most registers first. The exit status is 1 if a kernel spills even after giving way.

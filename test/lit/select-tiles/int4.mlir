@@ -2,7 +2,7 @@
 // RUN: opt-fuse --select-tiles --target=mi300x %s 2>&1 | filecheck --check-prefix=AMD %s
 // Packed weights count four bits each, and unpacking them is repeated for each row of tiles.
 // NVIDIA: @packed gets the tile 64x64x256, 8 warps, 2 stages:
-// AMD: @packed gets the tile 64x64x128, 4 warps, 2 stages, split_k=2:
+// AMD: @packed gets the tile 32x32x128, 4 warps, 2 stages:
 func.func @main(%a: memref<64x4096xbf16>, %b: memref<14336x2048xi8>, %c: memref<64x14336xf32>) {
   "fuse.group"(%a, %b, %c) ({
     %x = "fuse.read"(%a) {offset = affine_map<(m, k) -> (m * 4096 + k)>} : (memref<64x4096xbf16>) -> tensor<64x4096xbf16>

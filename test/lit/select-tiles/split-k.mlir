@@ -3,7 +3,7 @@
 // A small product with a long K would leave most cores idle. Parts of K go to a new buffer, and a
 // second group adds them one after another. That costs a launch, so `always` does without.
 // CHECK: memref.alloc() : memref<16x16x128xf32>
-// CHECK: "fuse.dot"{{.*}}(tensor<16x16x4096xbf16>, tensor<16x128x4096xbf16>)
+// CHECK: "fuse.dot"{{.*}}(tensor<16x16x4096xbf16>, tensor<128x16x4096xbf16>)
 // CHECK: names = ["deep", "partial"]
 // CHECK-NOT: "fuse.reduce"
 // CHECK-COUNT-15: arith.addf
