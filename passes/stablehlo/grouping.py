@@ -15,6 +15,9 @@ from opt_fuse.passes.stablehlo.graph import Graph, Node, Tensor
 from opt_fuse.passes.stablehlo.tensors import INDEX_OPS, REDUCTIONS, expression, position_in
 from opt_fuse.targets.gpus import Gpu
 
+_MOST_MEMBERS = 100
+"""A longer run of ops, such as an unrolled loop, is cut so that each kernel stays compilable."""
+
 
 @dataclass(eq=False)
 class Cluster:
@@ -111,6 +114,7 @@ class Grouping:
                 node.name not in REDUCTIONS
                 and len(uses) == 1
                 and all(root.name != "dot_general" and not spread for root, spread in uses)
+                and all(len(clusters[root].members) < _MOST_MEMBERS for root, _ in uses)
             )
             if tensor in self.shared or (uses and not repeated and not private):
                 clusters[tensor] = Cluster(roots=[tensor])
@@ -162,7 +166,8 @@ def _continues(before: Cluster | Node, cluster: Cluster) -> bool:
     """Whether `cluster` is more maps of one shape with `before`, whose results it uses in place."""
     if not isinstance(before, Cluster) or before.roots[0].shape != cluster.roots[0].shape:
         return False
-    if _has_any([*before.members, *cluster.members], REDUCTIONS):
+    members = [*before.members, *cluster.members]
+    if len(members) > _MOST_MEMBERS or _has_any(members, REDUCTIONS):
         return False
     derived = set(before.roots)
     for member in cluster.members:

@@ -31,6 +31,7 @@ from opt_fuse.passes.stablehlo.maps import binary_name, map_expression
 _TF32, _IEEE = ("inputPrecision", "0 : i32"), ("inputPrecision", "2 : i32")
 _FP8_TERMS = 128
 """Hopper adds fp8 products in about 14 bits. After this many, the sum moves to an f32."""
+_MOST_PARTS = 8
 _LONGEST_EXACT_INT8_SUM = 2**17 - 1
 
 
@@ -130,6 +131,8 @@ def _reverse(tensor: Tensor, value: Expr) -> Expr:
 
 
 def _concatenate(tensor: Tensor, *values: Expr) -> Expr:
+    if len(values) > _MOST_PARTS:
+        raise NOT_IMPORTED(f"each element would choose among {len(values)} parts")
     axis, position = tensor.attribute("dimension"), position_in(tensor.shape)
     along, start, result = position[axis], 0, values[0]
     for part, value in zip(tensor.operands, values, strict=True):

@@ -24,7 +24,7 @@ from opt_fuse.runtime.jax.buffers import Buffers, spec_of
 from opt_fuse.runtime.jax.custom_call import NUMBER, Call, is_packed
 from opt_fuse.runtime.jax.xla_ops import signature, spec_of_tensor, trace_xla_op
 from opt_fuse.runtime.program import Program
-from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.gpus import Gpu, gpu_named
 
 XlaRunner = Callable[[ir.Operation, Sequence[Any]], Sequence[Any]]
 
@@ -79,6 +79,9 @@ class HostTracer:
         self, gpu: Gpu | None, arrays: Sequence[Any], run_xla_op: XlaRunner = trace_xla_op
     ) -> list[Any]:
         """The outputs, from kernels for `gpu`, or from the evaluator where that is None."""
+        if gpu and gpu.arch.backend != gpu_named(self._program.target).arch.backend:
+            # The pipeline takes out the inline assembly that it put in for the other vendor.
+            return HostTracer(self._program.optimize("never", gpu.name)).trace(gpu, arrays)
         if gpu and (fitted := self._program.fitted(gpu.name)) is not self._program:
             return HostTracer(fitted).trace(gpu, arrays, run_xla_op)
         buffers = Buffers()

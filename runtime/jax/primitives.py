@@ -101,7 +101,7 @@ def _lower_fused(platform: str, *arrays: Any, jaxpr: Any, options: Options) -> A
         plan = plan_for(jaxpr, gpu, options)
         if platform != "cpu":
             plan.program.compile()
-    except OptFuseError as error:
+    except (OptFuseError, RecursionError) as error:
         warnings.warn(f"the function stays with XLA: {error}", FusionWarning, stacklevel=1)
         return core.jaxpr_as_fun(jaxpr)(*arrays)
     return plan.trace(None if platform == "cpu" else gpu, arrays, fuse_body)
@@ -127,9 +127,8 @@ def _batch_fused(axis: Any, arrays: Any, axes: Any, *, jaxpr: Any, options: Opti
         spmd_axis_name=axis.spmd_name,
     )
     jaxpr, constants = without_constants(jax.make_jaxpr(batched)(*arrays))
-    return fused_p.bind(*arrays, *constants, jaxpr=jaxpr, options=options), [0] * len(
-        jaxpr.out_avals
-    )
+    results = fused_p.bind(*arrays, *constants, jaxpr=jaxpr, options=options)
+    return results, [0] * len(results)
 
 
 def _differentiate_fused(primals: Any, tangents: Any, *, jaxpr: Any, options: Options) -> Any:

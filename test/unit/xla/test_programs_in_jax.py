@@ -181,6 +181,14 @@ def test_a_qwix_layer_from_xla_to_the_driver(gpu):
     assert scratch == [[0, 0]]
 
 
+def test_a_program_for_one_vendor_lowers_for_the_other():
+    x = activations(1, 3, 1024)
+    program = opt_fuse.jax.fuse(quantize_groups, target="h100").program(x)
+    assert "inline_asm" in str(program)
+    traced = jax.jit(opt_fuse.jax.call(program)).trace(x)
+    assert 'target = "gfx942"' in traced.lower(lowering_platforms=("rocm",)).as_text()
+
+
 def test_scalars_and_offsets_from_xla_to_the_driver(gpu):
     program = captured(views_and_a_fill, X, target=TARGETS[gpu.platform])
     with evaluating(gpu, program):

@@ -92,6 +92,22 @@ def test_other_types_against_numpy(dtype, qtype):
     assert_same_bits(always(layer)(x, w), product * scale * np.asarray(w.scale))
 
 
+def test_fold_qdq_on_qwix_s_dequantize():
+    def layer(x, w):
+        return qwix.dequantize(x) @ qwix.dequantize(w)
+
+    def exact(array):
+        return np.asarray(qwix.dequantize(array.astype(jnp.float32)), np.float64)
+
+    minmax = {"channelwise_axes": [0], "calibration_method": "minmax"}
+    x = qwix.quantize(normal(5, 96) + 1, jnp.int8, **minmax)
+    w = qwix.quantize(normal(96, 24), jnp.int4, channelwise_axes=[1], tiled_axes={0: 32})
+    fused = opt_fuse.jax.fuse(layer, fold_qdq=True)
+    program = fused.program(x, w)
+    assert program.launch_count == 1 and re.search(r"tt\.dot .*xi8>", str(program))
+    assert_close(fused(x, w), (exact(x) @ exact(w)).astype(jnp.bfloat16), steps=1)
+
+
 def lowered_and_compiled(name, m, platform, target):
     function, arguments = (
         (quantize_groups, [BASELINE])

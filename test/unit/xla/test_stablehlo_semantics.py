@@ -155,6 +155,17 @@ def test_constants_in_a_file_need_no_xla(count):
     assert_same_bits(list(program.run(x)), [each.astype(np.float32) for each in constants])
 
 
+def test_an_unrolled_loop_is_cut_into_kernels_that_can_be_emitted():
+    def unrolled(x):
+        for _ in range(200):
+            x = x * 0.75 + 1
+        return x
+
+    fused, x = opt_fuse.jax.fuse(unrolled, fusion="never"), normal(8)
+    assert 1 < fused.program(x).launch_count < 10
+    assert_same_bits(fused(x), unrolled(x))
+
+
 def test_reductions_over_any_axes():
     def reductions(x, n):
         return x.max((0, 2)), x.min(), n.sum(1), n.max(0), (n > 90).any(-1), (n > -90).all((0, 1))
