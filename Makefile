@@ -5,9 +5,8 @@ JOBS ?= $(shell nproc)
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
-# Compiling afterwards, on every core, is faster than pip's own compiling.
+# Most of what is installed is never imported, so bytecode is left to be written on first use.
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements/pinned.txt
-COMPILE := $(BIN)/python -m compileall -qq -j $(JOBS) $(abspath $(VENV))/lib src/opt_fuse/*/ || true
 WITH_SUPPORT := PYTHONPATH=test/support $(BIN)/python
 
 export PATH := $(BIN):$(PATH)
@@ -23,13 +22,13 @@ $(VENV)/.runs: pyproject.toml CMakeLists.txt requirements/pinned.txt $(wildcard 
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "opt-fuse needs Python 3.11 or later: run make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
-	@$(COMPILE)
+	@$(BIN)/python -m compileall -q src/opt_fuse/*/
 	@touch $@
 
 $(VENV)/.develops: $(VENV)/.runs $(wildcard requirements/*.txt)
 	$(PIP) torch jax -r requirements/test.txt -r requirements/lint.txt
 	$(PIP) --no-deps -r requirements/corpus.txt
-	@$(COMPILE)
+	@$(BIN)/python -c 'import jax, torch, triton'
 	@touch $@
 
 demo: $(VENV)/.runs ## Fuse the example, check its bits, and compile it for both vendors

@@ -17,12 +17,11 @@ from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from opt_fuse.dialects_ext import shim  # noqa: E402
-from opt_fuse.dialects_ext.errors import InvalidProgram  # noqa: E402
+from opt_fuse.dialects_ext import shim, verifier  # noqa: E402
+from opt_fuse.dialects_ext.errors import InvalidProgram, OptFuseError  # noqa: E402
 from opt_fuse.dialects_ext.isolation import Crash, call_isolated  # noqa: E402
 from opt_fuse.dialects_ext.reader import parse_module, print_module, read_text  # noqa: E402
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline  # noqa: E402
-from opt_fuse.targets.gpus import UnknownTarget  # noqa: E402
 
 ROOT = Path(__file__).resolve().parents[2]
 CPU_SECONDS = 20
@@ -127,7 +126,11 @@ def outcome(data, fusion):
             return _refused(error)
         try:
             output = _optimized(module, fusion)
-        except UnknownTarget as error:
+        except OptFuseError as error:
+            # A pass may refuse the input, but what it leaves must verify.
+            frames = traceback.extract_tb(error.__traceback__)
+            if any(frame.filename == verifier.__file__ for frame in frames):
+                raise
             return _refused(error)
         if _optimized(parse_module(output, trusted=True), fusion) != output:
             return "a second run changed the output"
@@ -160,6 +163,8 @@ def main():
             arguments.keep.mkdir(parents=True, exist_ok=True)
             (path := arguments.keep / f"{seed}.mlir").write_bytes(data)
             print(f"{path}: {result[:200]}", flush=True)
+        if (done := tally.total()) % 1000 == 0:
+            print(f"{done} files, {tally['faults']} faults", file=sys.stderr, flush=True)
     print(
         f"{arguments.count} files from {len(seeds)} seeds in {time.monotonic() - start:.0f} s: "
         f"{tally['refused']} refused, {tally['accepted']} accepted, {tally['faults']} faults"
