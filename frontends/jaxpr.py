@@ -35,9 +35,9 @@ _REDUCTIONS = {
 }
 _MAP_NAMES = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
-    convert_element_type cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite
-    le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
+    convert_element_type cos cosh div eq erf erfc exp exp2 expm1 floor fma ge gt integer_pow
+    is_finite le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
 """
 _MAPS = set(_MAP_NAMES.split())
 _DTYPES = {row.numpy.name for row in FORMATS.values() if row.mantissa_bits != 0} | {"int4", "uint4"}

@@ -68,6 +68,8 @@ def _typed(tensor: Tensor, operands: Sequence[Expr]) -> Expr:
         return select(*operands)
     if name == "bitcast_convert" and element.bits == result.bits:
         return wrap(bitcast(operands[0], result.format), result)
+    if name == "fma" and element.format in (F32, F64):
+        return op("math.fma", operands)
     if element.is_fp8 or (element.is_float and element.bits < 32 and name in _IN_F32):
         # f32 has over twice their precision, so its own rounding changes no correct result.
         wide = [convert(operand, element, FLOAT32) for operand in operands]

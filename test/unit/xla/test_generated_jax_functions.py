@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from jax import lax
 from jax import numpy as jnp
-from qwix_functions import assert_same_bits, normal
 
 import opt_fuse.jax
+from qwix_functions import assert_same_bits, normal
 
 
 def _codes(x):
