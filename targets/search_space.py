@@ -134,8 +134,10 @@ def variations(tile: Tile, problem: Matmul, gpu: Gpu) -> Iterator[Tile]:
         yield replace(tile, kpack=2)
     if arch.descriptors and _suits_descriptors(tile, problem):
         yield replace(tile, descriptor_loads=True)
-        if tile.block_m >= 128 and tile.num_warps >= 4 and tile.num_stages > 1:
-            yield replace(tile, descriptor_loads=True, warp_specialize=True)
+        # Triton specializes a kernel with one loop, and adds warps to the four that it is given.
+        loops = problem.lhs.sweeps + problem.rhs.sweeps + problem.column_sweeps
+        if tile.block_m >= 128 and tile.num_stages > 1 and not loops:
+            yield replace(tile, num_warps=4, descriptor_loads=True, warp_specialize=True)
 
 
 def _suits_descriptors(tile: Tile, problem: Matmul) -> bool:
