@@ -130,7 +130,7 @@ class _TargetBuilder:
             len(launches),
             sum(kernel.bytes or 0 for kernel in each),
             sum(kernel.operations or 0 for kernel in each),
-            _total([kernel.predicted_time for kernel in each]),
+            _total([None if kernel.problem else kernel.predicted_time for kernel in each]),
             _total([kernel.measured_time for kernel in each]),
             kernels,
             launch_graph(host, order),

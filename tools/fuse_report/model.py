@@ -95,6 +95,7 @@ class Stage:
     bytes: int
     operations: int
     predicted_time: Time | None
+    """Only if every kernel can run on the target."""
     measured_time: Time | None
     """Only if every launch was measured, on one clock."""
     kernels: list[Kernel]

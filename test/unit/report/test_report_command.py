@@ -2,8 +2,10 @@ import json
 import re
 
 import pytest
+import torch
 
 import opt_fuse
+from opt_fuse import kernels
 from opt_fuse.tools import fuse_run
 from opt_fuse.tools.fuse_report import main
 from opt_fuse.tools.fuse_report.terminal import render_terminal
@@ -105,9 +107,17 @@ def test_a_trace_of_fuse_run_is_read_back_and_never_passes_for_a_gpus(
 def test_a_file_of_kernels_alone_has_resources_and_no_times(report, program_file, tmp_path):
     text = program_file.read_text()
     (path := tmp_path / "kernels.ttir").write_text(text[: text.index("  func.func")] + "}")
-    kernels = report(file=path)["targets"][0]["before"]["kernels"]
-    assert len(kernels) == 3
-    assert all(each["registers"] and each["predicted_time"] is None for each in kernels)
+    alone = report(file=path)["targets"][0]["before"]["kernels"]
+    assert len(alone) == 3
+    assert all(each["registers"] and each["predicted_time"] is None for each in alone)
+
+
+def test_a_target_that_cannot_run_a_kernel_says_why_and_has_no_total(report, tmp_path):
+    x = torch.empty(2, 64, device="meta")
+    program = opt_fuse.capture(kernels.quantize_fp8_rowwise, x, target="mi300x")
+    (path := tmp_path / "fp8.mlir").write_text(str(program))
+    before = report("--target=a100", file=path)["targets"][0]["before"]
+    assert "a100" in before["kernels"][0]["problem"] and before["predicted_time"] is None
 
 
 def test_the_table_labels_its_times_and_fits_a_narrow_terminal(hostile_report):
