@@ -127,7 +127,7 @@ class MapOp(GroupMember):
     """Applies its body, the kernel's own scalar ops, to each element of same-shaped tensors.
 
     The body ends in `fuse.yield`. In it, `fuse.param` is a constant that is passed at run time, and
-    the unit attribute `fuse.contract` marks an add that its kernel was free to contract.
+    the unit attribute `fuse.contract` marks an op that its kernel was free to contract.
     """
 
     name = "fuse.map"

@@ -13,6 +13,7 @@ from opt_fuse.passes.analysis import bounds
 from opt_fuse.passes.analysis.exactness import bounds_of
 from opt_fuse.passes.analysis.group import Computation, Group
 from opt_fuse.passes.analysis.scalar_ir import const_attribute
+from opt_fuse.passes.analysis.schedule import check_size
 from opt_fuse.passes.emission.kernel import EmittedKernel, emit_kernel
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.remarks import Refusal, Report
@@ -32,6 +33,8 @@ class GroupEmitter:
     def __call__(self, group: Group, tile: Tile, fusion: Policy) -> Launch:
         """Raises a `Refusal` if the group has no safe schedule."""
         if (key := (group.computation, tile)) not in self._emitted:
+            if group.has_origin:
+                check_size(group.computation.writes)
             self._emitted[key] = self._emit(group, tile)
         kernel = self._emitted[key]
         attributes: dict[str, Any] = {

@@ -14,8 +14,8 @@ from opt_fuse.passes.analysis.dependences import Dependences, Step
 from opt_fuse.passes.analysis.expr import Write
 from opt_fuse.passes.analysis.fills import with_known_zeros
 from opt_fuse.passes.analysis.group import Buffer, Computation, Group, renumber
-from opt_fuse.passes.analysis.merging import TOO_LARGE, merge
-from opt_fuse.passes.analysis.schedule import schedule
+from opt_fuse.passes.analysis.merging import merge
+from opt_fuse.passes.analysis.schedule import TOO_LARGE, schedule
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.group_builder import create_group
 from opt_fuse.passes.remarks import Refusal, Report

@@ -126,7 +126,7 @@ class Op(Expr):
     operands: tuple[Expr, ...]
     attributes: Attributes = ()
     contract: bool = False
-    """The original kernel was free to merge this add with the multiply or divide before it."""
+    """The original kernel was free to merge a multiply into this add, or inside this function."""
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -307,6 +307,14 @@ def nodes(roots: Iterable[Expr]) -> Iterator[Expr]:
         elif node not in seen:
             seen.add(node)
             pending += [(node, True), *((child, False) for child in reversed(node.children))]
+
+
+def depth(roots: Iterable[Expr]) -> int:
+    """The length of the longest chain of nodes."""
+    depths: dict[Expr, int] = {}
+    for node in nodes(roots):
+        depths[node] = 1 + max((depths[child] for child in node.children), default=0)
+    return max(depths.values(), default=0)
 
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:

@@ -8,16 +8,13 @@ from dataclasses import replace
 from functools import lru_cache
 
 from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.expr import Dot, Expr, Load, Write
+from opt_fuse.passes.analysis.expr import Dot, Expr, Load, Op, Reduce, Write
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import as_load, covers, locate, may_overlap
 from opt_fuse.passes.analysis.raising.reductions import simplify_reductions
 from opt_fuse.passes.analysis.ranges import lies_in
-from opt_fuse.passes.analysis.schedule import dots_in
+from opt_fuse.passes.analysis.schedule import check_size, dots_in
 from opt_fuse.passes.remarks import Reason
-
-MAX_NODES = 600
-MAX_NESTING = 6
 
 DOT_FEEDS_DOT = Reason(
     "dot-feeds-dot",
@@ -33,11 +30,6 @@ OVERLAPPING_WRITES = Reason(
     "overlapping-writes",
     "The second kernel overwrites a part of what the first writes, and the rest is used later.",
     "Write the two results to separate buffers",
-)
-TOO_LARGE = Reason(
-    "too-large",
-    f"The merged kernel would hold over {MAX_NODES} ops, or reductions over {MAX_NESTING} deep.",
-    "Nothing: so large a kernel would spill registers",
 )
 
 
@@ -60,8 +52,7 @@ def merge(
     nodes = list(expr.nodes(write.value for write in merged))
     if any(dots_in(node.children) for node in nodes if isinstance(node, Dot)):
         raise DOT_FEEDS_DOT("the result of one dot is an operand of the other")
-    if len(nodes) > MAX_NODES or any(write.value.height > MAX_NESTING for write in merged):
-        raise TOO_LARGE(f"together they hold {len(nodes)} ops, or nest too many reductions")
+    check_size(merged)
     return tuple(merged)
 
 
@@ -74,11 +65,22 @@ def forward(value: Expr, writes: Sequence[Write]) -> Expr:
             if isinstance(node, Load):
                 done[node] = _stored(node, [w for w in writes if w.buffer == node.buffer])
             else:
-                done[node] = expr.rebuild(node, [visit(child) for child in node.children])
+                children = [visit(child) for child in node.children]
+                sums = isinstance(node, Reduce) and node.combiner == "arith.addf"
+                if sums and isinstance(node.children[0], Load):
+                    children = [_rounded(children[0])]
+                done[node] = expr.rebuild(node, children)
         return done[node]
 
     forwarded = visit(value)
     return value if forwarded is value else simplify_reductions(forwarded)
+
+
+def _rounded(term: Expr) -> Expr:
+    """A stored product must not become its sum's FMA. Adding -0 hides it, and costs nothing."""
+    if isinstance(term, Op) and term.name == "arith.mulf":
+        return expr.op("arith.addf", [term, expr.const(-0.0, term.format)])
+    return term
 
 
 def _stored(load: Load, writes: Sequence[Write]) -> Expr:

@@ -23,6 +23,17 @@ IN_PLACE = Reason(
     "Write that result to a buffer of its own",
 )
 
+MAX_NODES = 600
+MAX_CHAIN = 120
+MAX_NESTING = 6
+
+TOO_LARGE = Reason(
+    "too-large",
+    f"The kernel would hold over {MAX_NODES} ops, a chain of over {MAX_CHAIN}, "
+    f"or reductions over {MAX_NESTING} deep.",
+    "Nothing: so large a kernel would spill registers",
+)
+
 _CHEAP_REDUCTION = 1024
 """The most terms of a reduction that each program may repeat, rather than lose parallelism."""
 
@@ -77,6 +88,16 @@ def reductions_of_dots(roots: Iterable[Expr]) -> list[Reduce]:
         for node in expr.nodes(roots)
         if isinstance(node, Reduce) and any(node.axis in sides_of(d) for d in dots_in([node]))
     ]
+
+
+def check_size(writes: Sequence[Write]) -> None:
+    values = [write.value for write in writes]
+    if (count := sum(1 for _ in expr.nodes(values))) > MAX_NODES:
+        raise TOO_LARGE(f"one kernel would hold {count} ops")
+    if (chain := expr.depth(values)) > MAX_CHAIN:
+        raise TOO_LARGE(f"one kernel would hold a chain of {chain} ops")
+    if any(value.height > MAX_NESTING for value in values):
+        raise TOO_LARGE(f"one kernel would nest over {MAX_NESTING} reductions")
 
 
 @lru_cache(maxsize=1 << 10)

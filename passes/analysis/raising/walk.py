@@ -17,17 +17,20 @@ from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attribute
 from opt_fuse.dialects_ext.formats import I1, I64, Format, format_of, is_pointer, shape_of
 from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.expr import Const, Expr, Op
+from opt_fuse.passes.analysis.expr import Const, Expr
 from opt_fuse.passes.analysis.index import ZERO, Axis, Index, join_digits, split_digits
 from opt_fuse.passes.analysis.raising import integers
+from opt_fuse.passes.analysis.raising.fma import may_contract
 from opt_fuse.passes.analysis.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
 from opt_fuse.passes.analysis.raising.site import Found, Lanes, Site
 from opt_fuse.passes.analysis.ranges import lies_in
 from opt_fuse.passes.analysis.scalar_ir import attributes_of
-from opt_fuse.passes.analysis.tables import has_table, tidy
+from opt_fuse.passes.analysis.tables import ANALYSIS_LIMIT, has_table, tidy
 from opt_fuse.passes.remarks import Refusal
 
 LOOPS = ("scf.for", "scf.while")
+_MOST_LANES = 12_000
+"""Lanes of data looked at in one launch. A sort or a butterfly multiplies them at each stage."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ class Walker:
         self._answers: dict[Query, Found | Refusal] = {}
         self._depths: dict[ir.Operation, int] = {}
         self._numbers = itertools.count()
+        self._placing = True
+        self._lanes_seen = 0
         self.reached: dict[tuple[ir.Operation, Site], Expr | None] = {}
         """When each block runs, by its terminator. None while that is being worked out."""
 
@@ -71,6 +76,8 @@ class Walker:
         return Axis(f"a{next(self._numbers):04}", size)
 
     def forget(self) -> None:
+        """Start again, now that the stores are placed."""
+        self._placing = False
         self._answers.clear()
         self.reached.clear()
 
@@ -91,12 +98,18 @@ class Walker:
         depth = site.call_depth + self._depth(owner) + (op is None and owner.name in LOOPS)
         query = Query(value, lanes if shape_of(value.type) else (), site.outer(depth), as_index)
         if (answer := self._answers.get(query)) is None:
+            self._lanes_seen += not as_index
+            if self._lanes_seen > _MOST_LANES:
+                raise ANALYSIS_LIMIT(f"its results spell out to over {_MOST_LANES:,} values")
             try:
                 answer = self._answer(owner, op is None, query)
             except Refusal as refusal:
                 refusal.where = refusal.where or source_line(owner.location)
                 answer = refusal
             self._answers[query] = answer
+            if owner.name == "tt.reduce" and isinstance(answer, Expr):
+                # Binding the axis went through all that is inside again.
+                self._lanes_seen += sum(1 for _ in expr.nodes([answer]))
         if isinstance(answer, Refusal):
             raise answer.with_traceback(None)
         return answer
@@ -216,7 +229,10 @@ class Walker:
                 try:
                     left, right = (self.index(value, lanes, site) for value in operands)
                     predicate = get_attribute(op, "predicate")
-                    return integers.comparison(predicate, left, right, bits, site.facts)
+                    # Placing undoes a swizzle. A table that is left, such as a hash, stays as ops.
+                    excess = left - right
+                    if self._placing or not (has_table(excess) and has_table(tidy(excess))):
+                        return integers.comparison(predicate, left, right, bits, site.facts)
                 except Refusal:
                     pass
             case "arith.fptosi" | "arith.fptoui" if query.as_index:
@@ -243,8 +259,8 @@ class Walker:
                 else operand
                 for operand, value in zip(operands, op.operands, strict=True)
             ]
-        adds = op.name in ("arith.addf", "arith.subf")
-        contract = self._may_contract and adds and any(map(_is_product, operands))
+        symbol = get_attribute(op, "symbol")
+        contract = self._may_contract and may_contract(op.name, symbol, operands)
         return expr.op(op.name, operands, format, attributes_of(op), contract)
 
 
@@ -264,12 +280,3 @@ def _integer_format(value: ir.Value) -> Format:
 
 def _as_data(index: Index, format: Format) -> Expr:
     return expr.iota(index, format) if index.terms else expr.const(index.constant, format)
-
-
-def _is_product(value: Expr) -> bool:
-    """Whether a back end could contract this into an add. It sees through casts and selects."""
-    if not isinstance(value, Op):
-        return False
-    if value.name in ("arith.extf", "arith.truncf", "arith.negf", "arith.select"):
-        return any(map(_is_product, value.operands))
-    return value.name in ("arith.mulf", "arith.divf")

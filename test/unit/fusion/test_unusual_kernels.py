@@ -294,3 +294,35 @@ def test_one_binary_serves_every_ragged_m_with_the_same_tile():
 
     assert kernel_for(9) == kernel_for(13) == kernel_for(1000)
     assert kernel_for(16) == kernel_for(1024) != kernel_for(9)
+
+
+@triton.jit
+def _function(X, Y, KIND: tl.constexpr):
+    x = tl.load(X + tl.arange(0, 64))
+    for _ in tl.static_range(50 if KIND == "long" else 1):
+        x = tl.erf(x) if KIND == "erf" else tl.exp(-tl.abs(x))
+    tl.store(Y + tl.arange(0, 64), x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "contracts", "exact"),
+    [("erf", True, False), ("erf", False, True), ("exp", True, True)],
+)
+def test_a_library_function_is_exact_only_if_its_kernel_could_not_contract(kind, contracts, exact):
+    def chain(x):
+        y = torch.empty_like(x)
+        _function[(1,)](double(x), y, kind, enable_fp_fusion=contracts)
+        return y
+
+    (guarantee,) = fused(chain, integers(64) / 64).guarantees
+    assert guarantee.exact == exact
+
+
+def test_a_chain_of_ops_that_is_too_long_stays_apart():
+    x = integers(64) / 64
+    expected = 2 * x
+    for _ in range(50):
+        expected = torch.exp(-expected.abs())
+    torch.testing.assert_close(
+        between_doubles(_function, (1,), (64,), "long", launches=3)(x), expected
+    )
