@@ -32,7 +32,7 @@ FEW_POINTS = 1 << 16
 ANALYSIS_LIMIT = Reason(
     "analysis-limit",
     f"Index arithmetic with no formula spans more than {MAX_POINTS:,} points, "
-    "or expressions nest deeper than Python's stack allows.",
+    "or expressions grow too wide, as in a sort, or deeper than Python's stack allows.",
     "Build addresses from sums, and from products, `//` and `%` by constants",
 )
 

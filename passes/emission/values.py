@@ -41,6 +41,7 @@ from opt_fuse.passes.emission.scopes import (
     tensor_type,
     union,
 )
+from opt_fuse.passes.emission.shields import shielded_operands
 from opt_fuse.targets.gpus import Gpu
 
 _NO_LIMIT = 1 << 30
@@ -113,7 +114,7 @@ class ValueEmitter:
         assert isinstance(node, Op)
         if zero_filled := _as_masked_load(node):
             return self.tensor(zero_filled)
-        operands = [self.value(operand, dimensions) for operand in node.operands]
+        operands = [self.value(operand, dimensions) for operand in shielded_operands(node)]
         type_ = tensor_type(dimensions, node.format.type)
         return Tensor(build_op(node, operands, type_), dimensions)
 

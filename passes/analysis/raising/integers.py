@@ -18,11 +18,20 @@ from opt_fuse.passes.analysis.index import ZERO, Index, choice
 from opt_fuse.passes.analysis.raising.reasons import DATA_DEPENDENT
 from opt_fuse.passes.analysis.ranges import Conditions, decide, divide, lies_in
 from opt_fuse.passes.analysis.scalar_ir import evaluate_op
-from opt_fuse.passes.analysis.tables import Array, tabulate
+from opt_fuse.passes.analysis.tables import (
+    ANALYSIS_LIMIT,
+    FEW_POINTS,
+    Array,
+    has_table,
+    point_count,
+    tabulate,
+)
 
 PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 _EXACT_MATH = ("math.floor", "math.ceil", "math.absf", "tt.precise_divf")
 _READS_UNSIGNED = ("divui", "remui", "shrui", "minui", "maxui", "extui")
+_MIXING = ("xori", "tt.mulhiui")
+"""What random number generators repeat. Evaluating their rounds would find no formula."""
 
 
 def observed(index: Index, bits: int, facts: Conditions, signed: bool = True) -> Index:
@@ -51,6 +60,8 @@ def integer_op(
     ]
     if formula := _formula(kind, seen[0], seen[-1], to.bits, facts):
         return formula
+    if kind in _MIXING and any(has_table(i) and point_count(i.grains) > FEW_POINTS for i in seen):
+        raise ANALYSIS_LIMIT("an address or a mask depends on a hash of many indices")
 
     def apply(*arrays: Array) -> Array:
         typed = [array.astype(format.numpy) for array, format in zip(arrays, formats, strict=True)]
@@ -62,6 +73,8 @@ def integer_op(
 def _formula(kind: str, first: Index, last: Index, bits: int, facts: Conditions) -> Index | None:
     if kind in ("extsi", "extui"):
         return first
+    if kind == "math.absi":
+        return choice(first, first, -first)
     if kind[:3] in ("min", "max"):
         for larger, smaller in ((first, last), (last, first)):
             if decide(larger - smaller, facts):

@@ -69,6 +69,8 @@ _WITHOUT_EFFECT = (
 )
 _ATOMIC_KINDS = ("andi", "ori", "xori", "addi", "addf", "maxsi", "minsi", "maxui", "minui")
 """By Triton's `RMWOp`, which counts from 1."""
+_FLOAT_EXTREMES = ({"arith.maxsi", "arith.minui"}, {"arith.minsi", "arith.maxui"})
+"""Triton's atomic maximum and minimum of floats are two integer atomics, one for each sign."""
 
 
 def raise_launch(kernel: ir.Operation, shape: LaunchShape) -> tuple[Write, ...]:
@@ -212,7 +214,11 @@ class _Raiser:
                 return done
             if not covered or covered.conditions or (store.is_atomic and previous is None):
                 raise RACE("two stores write some of the same elements")
-            if not (earlier.is_atomic and store.is_atomic):
+            if earlier.is_atomic and store.is_atomic:
+                kinds = {_atomic_combiner(earlier), combiner}
+                if len(kinds) > 1 and kinds not in _FLOAT_EXTREMES:
+                    raise RACE("atomics of two kinds, whose order matters, meet at one element")
+            else:
                 later = store.at(covered.position)[1]
                 if not self._memory.comes_first(earlier, earlier.at({})[1], store.op, later, ()):
                     raise RACE("a store is overwritten in a later iteration")

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.formats import format_of
+from opt_fuse.dialects_ext.formats import I1, format_of
 from opt_fuse.passes.analysis import expr
 from opt_fuse.passes.analysis.combiners import COMBINERS, combine, identity, selecting_combiner
 from opt_fuse.passes.analysis.expr import Const, Expr, Load, Op
@@ -74,7 +74,8 @@ class _Carried:
         """What an iteration yields when it is given a placeholder."""
         pending = [(n, lanes, None) for n, lanes, _ in self._asker.assumed] if self._asker else []
         frame = Frame(self._loop.op, counter, (*pending, (self._number, self._query.lanes, before)))
-        return self._yielded(frame, self._loop.site.given([self._loop.runs(counter)] * only_live))
+        live = [counter, self._loop.runs(counter)] if only_live else []
+        return self._yielded(frame, self._loop.site.given(live))
 
     def _closed_index(self, trip: Axis, done: Axis) -> Index:
         """The value as a function of the number of trips done."""
@@ -106,23 +107,36 @@ class _Carried:
         before = Load(initial.format, -1, Index.of(int(trip.name[1:])))
         updated = cast(Expr, self._update(trip.index, before, only_live=True))
         conditions, others = integers.implied(updated)
+        is_mask = initial.format is I1 and others == [before]
+        if updated is before:
+            return initial
         if before not in expr.nodes([updated]):
-            later = cast(Expr, self._update(done.index - 1, before))
-        elif others == [before] and all(_never_rises(c, trip) for c in conditions):
+            return expr.substitute(self._latest(done, before), {done: trips})
+        if is_mask and all(_never_rises(c, trip) for c in conditions):
             latest = expr.within(c.substitute({trip: done.index - 1}) for c in conditions)
             later = expr.op("arith.andi", [initial, latest])
-        elif self._asker is not None:
+            if expr.substitute(later, {done: ZERO}) is not initial:
+                later = expr.select(expr.within([done.index - 1]), later, initial)
+            return expr.substitute(later, {done: trips})
+        if self._asker is not None:
             raise SCAN("a running total is used inside its loop")
-        else:
-            combiner, term = _contribution(_select_as_op(updated, before, initial), before)
-            if combiner is None or term is None:
-                return initial
-            runs = expr.within([self._loop.runs(trip.index)], self._loop.site.facts)
-            term = expr.select(runs, term, identity(combiner, term.format))
-            return combine(combiner, initial, expr.reduce(combiner, term, trip))
-        if expr.substitute(later, {done: ZERO}) is not initial:
-            later = expr.select(expr.within([done.index - 1]), later, initial)
-        return expr.substitute(later, {done: trips})
+        combiner, term = _contribution(_select_as_op(updated, before, initial), before)
+        if combiner is None or term is None:
+            return initial
+        runs = expr.within([self._loop.runs(trip.index)], self._loop.site.facts)
+        term = expr.select(runs, term, identity(combiner, term.format))
+        return combine(combiner, initial, expr.reduce(combiner, term, trip))
+
+    def _latest(self, done: Axis, before: Expr) -> Expr:
+        """A value that each trip replaces, as a function of the number of trips done."""
+        initial = cast(Expr, self._initial)
+        later = cast(Expr, self._update(done.index - 1, before))
+        if before not in expr.nodes([later]) and expr.substitute(later, {done: ZERO}) is initial:
+            return later  # A prefetch has one formula from the start.
+        later = cast(Expr, self._update(done.index - 1, before, only_live=True))
+        if before in expr.nodes([later]):
+            raise SCAN("a carried value is replaced on some trips only")
+        return expr.select(expr.within([done.index - 1]), later, initial)
 
 
 def _never_rises(condition: Index, trip: Axis) -> bool:
@@ -213,7 +227,8 @@ def _result(walker: Walker, op: ir.Operation, query: Query) -> Found:
             last = query.site.enter(Frame(op, loop.trips))
             return walker.find(source, query.lanes, last, query.as_index)
         number = source.arg_number
-    return _Carried(walker, loop, number, query, None).after(loop.trips)
+    found = _Carried(walker, loop, number, query, None).after(loop.trips)
+    return expr.opaque(found) if isinstance(found, Expr) else found
 
 
 RULES: dict[str, Rule] = {

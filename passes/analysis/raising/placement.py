@@ -26,7 +26,14 @@ from opt_fuse.passes.analysis.index import (
 )
 from opt_fuse.passes.analysis.raising.reasons import IRREGULAR_ACCESS, RACE
 from opt_fuse.passes.analysis.ranges import Conditions, undecided
-from opt_fuse.passes.analysis.tables import Array, all_points, connected, from_values, tidy
+from opt_fuse.passes.analysis.tables import (
+    FEW_POINTS,
+    Array,
+    all_points,
+    connected,
+    from_values,
+    tidy,
+)
 
 _MOST_STEPS = 200
 
@@ -173,6 +180,18 @@ class Placer:
     def _renumber_tiles(self, state: Placement, scalars: set[Axis]) -> list[Placement]:
         """Undo a swizzle: number the live programs by where their tiles start."""
         indices = [state.offset, *state.conditions]
+        for atom in (atom for index in indices for atom in index.atoms()):
+            # A long grid that is only taken apart evenly needs no table.
+            if isinstance(atom, Quotient | Remainder) and (axis := atom.inner.atom) in scalars:
+                assert isinstance(axis, Axis)
+                radix = atom.divisor if isinstance(atom, Quotient) else atom.modulus
+                if axis.size > FEW_POINTS and axis.size % radix == 0:
+                    upper, lower = digits = (
+                        self._new_axis(axis.size // radix),
+                        self._new_axis(radix),
+                    )
+                    split = state.change({axis: upper.index * radix + lower.index}, digits)
+                    return self._renumber_tiles(split, scalars - {axis} | set(digits))
         tangled = {
             axis
             for index in indices
