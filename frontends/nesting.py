@@ -80,7 +80,7 @@ def encode(value: Any, position: Callable[[Any], int | None]) -> Any:
         return {"torch": str(value).removeprefix("torch.")}
     if type(value).__module__ == "torch" and type(value).__name__ == "device":
         return {"device": None}
-    raise TypeError(f"a {type(value).__name__}")
+    raise TypeError(f"a value of type {type(value).__name__}")
 
 
 def decode(data: Any, tensor: Callable[[int], Any], device: Any = None) -> Any:

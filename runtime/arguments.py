@@ -93,7 +93,7 @@ class Parameters:
     def _check_one(self, position: int, tensor: Any) -> Placement:
         view, given = self.views[position], placement_of(tensor)
         if given is None:
-            fault = f"is a {type(tensor).__name__}, not a torch tensor or a NumPy array"
+            fault = f"has type {type(tensor).__name__}, and is not a torch tensor or a NumPy array"
         elif given.device == "meta":
             fault = "is a meta tensor, which has no values"
         elif given.dtype != view.format.torch_name:

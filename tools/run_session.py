@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.reader import parse_module, read_text
+from opt_fuse.dialects_ext.stablehlo import is_stablehlo
 from opt_fuse.runtime.program import Outputs, Program, load
 from opt_fuse.runtime.seeded import may_take_indices, seeded_arrays
 from opt_fuse.runtime.trace import tracing
@@ -34,6 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.tune or arguments.retune:
             _tune(original, site, arguments.retune)
         fused = original.optimize(arguments.fusion, target)
+        if is_stablehlo(original.module):  # It has no launches of its own: use one for each op.
+            original = original.optimize("never", target)
         for remark in fused.remarks:
             if remark.kind == "missed":
                 print(remark, file=sys.stderr)

@@ -157,6 +157,7 @@ class Fused:
             first.abandon()
             raise fault
         if fault is not None:
+            fault.__traceback__ = None  # A cycle through it would keep the call's tensors alive.
             entry = first.fallback()
         result = first.answer()
         if entry is not None:

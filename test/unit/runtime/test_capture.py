@@ -329,7 +329,7 @@ def test_tests_of_alignment_and_aliasing_are_allowed():
         (lambda x: scale(x.unsqueeze_(0)[0]), "changes the layout"),
         (lambda x: scale(x, distance.cdist([[0]], [[2]])[0, 0]), r"a C\+\+ extension"),
         (lambda x: setattr(x, "data", scale(x)), r"\.data"),
-        (lambda x: (scale(x), object()), "returns a object"),
+        (lambda x: (scale(x), object()), "returns a value of type object"),
         (lambda x: scale(torch.view_as_real(x.to(torch.complex64))[:, 0]), "complex64"),
     ],
 )

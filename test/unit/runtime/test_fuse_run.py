@@ -48,6 +48,17 @@ def test_integers_that_may_be_indices_stay_in_range(tmp_path):
     assert main([str(tmp_path / "p.mlir"), "--check"]) == 0
 
 
+def test_a_stablehlo_file_is_checked_against_its_unfused_form(tmp_path, capsys):
+    (tmp_path / "p.mlir").write_text("""
+        func.func @main(%x: tensor<8xi32>) -> tensor<8xi32> {
+          %0 = stablehlo.multiply %x, %x : tensor<8xi32>
+          %1 = stablehlo.add %0, %x : tensor<8xi32>
+          return %1 : tensor<8xi32>
+        }""")
+    assert main([str(tmp_path / "p.mlir"), "--check"]) == 0
+    assert "result 0 is exact" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

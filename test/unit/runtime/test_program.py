@@ -68,7 +68,7 @@ def test_optimize_leaves_the_original_as_it_was():
     ("arguments", "message"),
     [
         (lambda x, y, out: (x, y), "takes 3 tensors, not 2"),
-        (lambda x, y, out: (x, 3, out), "argument 1 is a int"),
+        (lambda x, y, out: (x, 3, out), "argument 1 has type int"),
         (lambda x, y, out: (x, y.long(), out), "argument 1 is int64, but the program is for int32"),
         (lambda x, y, out: (x[:4], y, out), r"argument 0 has shape \[4\].*\[8\]"),
         (lambda x, y, out: (integers(16)[::2], y, out), r"argument 0 has strides \(2,\)"),
