@@ -168,18 +168,20 @@ class _Raiser:
         format = format_of(op.operands[1].type)
         lanes = tuple(map(self._walker.new_axis, shape_of(op.operands[1].type)))
         position = tuple(lane.index for lane in lanes)
-        slot, offset, mask = self._memory.access(self._walker, op, format, position, site)
+        address, mask = self._memory.access(self._walker, op, format, position, site)
         atomic = op.name == "tt.atomic_rmw"
         live += integers.implied(mask)[0] if atomic else self._conditions(mask, op)
+        nest = tuple(zip((frame.op for frame in site.frames), counters, strict=True))
+        placer, scalars = Placer(self._walker.new_axis), self._program + counters
         try:
-            boxes = Placer(self._walker.new_axis).place(
-                offset, live, self._program + counters, lanes
-            )
+            return [
+                Store(op, target.buffer, format, box, self._program, nest, lanes)
+                for target in self._memory.targets(op, format, address)
+                for box in placer.place(target.offset, live + target.conditions, scalars, lanes)
+            ]
         except Refusal as refusal:
             refusal.where = source_line(op.location)
             raise
-        nest = tuple(zip((frame.op for frame in site.frames), counters, strict=True))
-        return [Store(op, slot, format, box, self._program, nest, lanes) for box in boxes]
 
     def _add(self, done: list[tuple[Store, Write]], store: Store) -> list[tuple[Store, Write]]:
         """The writes so far, followed by one more store."""
@@ -188,7 +190,7 @@ class _Raiser:
         value = self._walker.data(store.op.operands[1], lanes, site)
         if store.is_atomic:
             combiner = _atomic_combiner(store)
-            mask = self._memory.access(self._walker, store.op, store.format, lanes, site)[2]
+            mask = self._memory.access(self._walker, store.op, store.format, lanes, site)[1]
             value = expr.select(mask, value, identity(combiner, store.format))
             for axis in box.repeats:
                 value = expr.reduce(combiner, value, axis)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from opt_fuse.dialects_ext.bindings import ir
@@ -13,7 +13,7 @@ from opt_fuse.dialects_ext.formats import Format, format_of
 from opt_fuse.passes.analysis import expr
 from opt_fuse.passes.analysis.expr import TRUE, Expr
 from opt_fuse.passes.analysis.group import Buffer
-from opt_fuse.passes.analysis.index import Axis, Index
+from opt_fuse.passes.analysis.index import Axis, Choice, Index
 from opt_fuse.passes.analysis.overlap import byte_range, locate, ranges_meet
 from opt_fuse.passes.analysis.raising import integers
 from opt_fuse.passes.analysis.raising.placement import Placement
@@ -40,6 +40,15 @@ class Descriptor:
     shape: tuple[Index, ...]
     strides: tuple[int, ...]
     pads_with_nan: bool
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where an access goes when some conditions hold: a buffer, and an offset in elements."""
+
+    buffer: int
+    offset: Index
+    conditions: Conditions = ()
 
 
 @dataclass(frozen=True)
@@ -90,8 +99,8 @@ class Memory:
 
     def access(
         self, walker: Walker, op: ir.Operation, format: Format, lanes: Lanes, site: Site
-    ) -> tuple[int, Index, Expr]:
-        """The buffer, the offset in elements and the mask of one lane of a load or a store."""
+    ) -> tuple[Index, Expr]:
+        """The address and the mask of one lane of a load or a store."""
         if op.name in _FIRST_INDEX:
             descriptor = self._descriptor(walker, op.operands[0], site)
             starts = [walker.number(v, (), site) for v in op.operands[_FIRST_INDEX[op.name] :]]
@@ -106,11 +115,24 @@ class Memory:
             mask = walker.data(masks[0], lanes, site) if masks else TRUE
             live = site.given(integers.implied(mask)[0]) if op.name == "tt.load" else site
             address = walker.index(op.operands[0], lanes, live)
+        return address, mask
+
+    def targets(self, op: ir.Operation, format: Format, address: Index) -> list[Target]:
+        """The buffers that an address may point into. At each point, one's conditions hold."""
+        bases = {_base_axis(slot) for slot in range(len(self._buffers))}
+        for atom in address.terms:
+            if isinstance(atom, Choice) and not bases.isdisjoint(atom.grains):
+                fork = atom.condition
+                return [
+                    replace(target, conditions=(condition, *target.conditions))
+                    for holds, condition in ((True, fork), (False, -1 - fork))
+                    for target in self.targets(op, format, address.settle(fork, holds))
+                ]
         for slot, buffer in enumerate(self._buffers):
             if address.terms.get(_base_axis(slot)) == buffer.alignment:
                 offset, misaligned = (address - base_address(slot, buffer)).split(format.bytes)
                 if misaligned.value == 0 and all(a.size < 1 << 48 for a in offset.grains):
-                    return slot, tidy(offset), mask
+                    return [Target(slot, tidy(offset))]
         raise IRREGULAR_ACCESS("a pointer is not a whole number of elements into one buffer", op)
 
     def _descriptor(self, walker: Walker, value: ir.Value, site: Site) -> Descriptor:
@@ -132,7 +154,15 @@ class Memory:
         if get_attribute(op, "isVolatile", False):
             raise UNSUPPORTED_OP("it holds a volatile load")
         lanes, site, format = query.lanes, query.site, format_of(query.value.type)
-        slot, offset, mask = self.access(walker, op, format, lanes, site)
+        address, mask = self.access(walker, op, format, lanes, site)
+
+        def read(targets: Sequence[Target], site: Site) -> Found:
+            first, *others = targets
+            own = partial(self._read, walker, op, format, first.buffer, first.offset)
+            chosen = expr.within(first.conditions) if others else TRUE
+            return walker.choose(
+                chosen, site.given(() if others else first.conditions), own, partial(read, others)
+            )
 
         def padding(site: Site) -> Expr:
             if op.name == "tt.descriptor_load":
@@ -141,9 +171,7 @@ class Memory:
             given = len(op.operands) > 2
             return walker.data(op.operands[2], lanes, site) if given else expr.const(0, format)
 
-        return walker.choose(
-            mask, site, partial(self._read, walker, op, format, slot, offset), padding
-        )
+        return walker.choose(mask, site, partial(read, self.targets(op, format, address)), padding)
 
     def _read(
         self, walker: Walker, op: ir.Operation, format: Format, slot: int, offset: Index, site: Site

@@ -326,3 +326,25 @@ def test_a_chain_of_ops_that_is_too_long_stays_apart():
     torch.testing.assert_close(
         between_doubles(_function, (1,), (64,), "long", launches=3)(x), expected
     )
+
+
+@triton.jit
+def _either(A, B, C, P, Q, count):
+    which, i = tl.program_id(0), tl.arange(0, 64)
+    source = tl.where(which == 0, A, tl.where(which == 1, B, C))
+    if which == 2:  # noqa: SIM108
+        destination = Q
+    else:
+        destination = P + which * count
+    tl.store(destination + i, tl.load(source + i, i < count) + which, i < count)
+
+
+def test_programs_that_choose_their_buffers():
+    def chain(a, b, c):
+        p, q = torch.empty(2, 50), torch.empty(50)
+        _either[(3,)](double(a), b, double(c), p, q, 50)
+        return double(p), q
+
+    a, b, c = (row.clone() for row in integers(3, 50))
+    p, q = fused(chain, a, b, c).run(a, b, c)
+    assert_equal((p, q), (2 * torch.stack([2 * a, b + 1]), 2 * c + 2))
