@@ -53,7 +53,7 @@ def test_each_layer_is_one_launch_on_ragged_shapes(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fusion", ["always", "auto", "never"])
-@pytest.mark.parametrize("shape", [(1, 256, 64), (16, 512, 256), (130, 128, 1), (3, 1152, 34)])
+@pytest.mark.parametrize("shape", [(1, 256, 64), (16, 512, 256), (130, 256, 1), (3, 1152, 34)])
 @pytest.mark.parametrize("name", LAYERS)
 def test_other_shapes_and_policies(name, shape, fusion):
     launches = check_layer(name, *shape, fusion)
