@@ -4,6 +4,7 @@ Each launch is raised in a new process, so no cache is warm. Exits with 1 if a b
 """
 
 import argparse
+import gc
 import logging
 import multiprocessing
 import resource
@@ -39,6 +40,7 @@ def raise_one(program, launch, sender):
 
 def measure(program, launch):
     """Processor seconds, the growth of the resident set in MB, and the refusal if there is one."""
+    gc.freeze()  # Or a collection in the child would walk, and so copy, the heap of every package.
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=raise_one, args=(program, launch, sender))

@@ -175,7 +175,9 @@ def _scale_of(rows, code):
     }
     if not rows.matrix.buffer.reordered:
         forms["power"] = f"tl.exp2(tl.ceil(tl.log2({forms['floor']})))"
-    scale = kernel.let("scale", forms[kernel.pick("guard", *forms)])
+    guard = kernel.pick("guard", *forms)
+    kernel.adds_floats |= guard == "power"
+    scale = kernel.let("scale", forms[guard])
     if not rows.height and kernel.quirk("branch", True):
         with kernel.block(f"if {scale} == 0:"):
             kernel.line(f"{scale} = 0.5")
@@ -190,7 +192,7 @@ def _encode(kernel, x, scale, zero, code):
     x = kernel.let("x", f"({quotient}).to({compute}).to(tl.float32)")
     if code == "int8":
         rule = kernel.pick("rounding", "even", *_ROUNDING)
-        kernel.adds_floats |= "+" in _ROUNDING[rule]
+        kernel.adds_floats |= rule in ("away", "up", "signed")
         x = kernel.let("x", _ROUNDING[rule].format(x=x) + f" + {zero}" * bool(zero))
     clamps = {"clamp": "tl.clamp({0}, -{1}, {1})", "pair": "tl.minimum(tl.maximum({0}, -{1}), {1})"}
     if code == "int8":

@@ -35,7 +35,7 @@ class Buffer:
     reordered: bool = False
     """They depend on a float sum whose order matters."""
     may_be_bounded: bool = False
-    """They depend on any float sum, or on a kernel that adds floats."""
+    """They depend on any float sum, or on a kernel that adds floats, even in a library call."""
     small: bool = False
     """They have so few bits that sums of their products are exact in f32, in any order."""
     paired: bool = False

@@ -102,3 +102,21 @@ def test_an_offset_that_wraps_in_the_original_is_not_repaired():
     assert program.launch_count == 2
     (remark,) = refusals(program)
     assert remark.where.file == __file__
+
+
+@triton.jit
+def copy_obscurely(X, Y):
+    i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(Y + i, tl.load(X + (i | (i >> 3)) + (i & (i >> 3)) - (i >> 3)))
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(4, 1), (1 << 17, 2)])
+def test_a_launch_past_the_analysis_limit_stays_as_it_was(rows, launches):
+    def copied(x):
+        y = torch.empty_like(x)
+        copy_obscurely[(x.numel() // 1024,)](x, y)
+        return doubled(y)
+
+    program = optimize(copied, torch.empty(rows, 4096, device="meta"))
+    assert program.launch_count == launches
+    assert [remark.name for remark in refusals(program)] == ["analysis-limit"] * (launches - 1)
