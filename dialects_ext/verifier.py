@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Callable, Mapping
 
-from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line
+from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.errors import InvalidProgram, SourceLine
 from opt_fuse.dialects_ext.formats import I1, I8, format_of, is_pointer
@@ -92,6 +93,8 @@ def _verify_module(module: ir.Module) -> None:
     host = HostFunction.find(module)
     if is_stablehlo(module):
         host = None  # It becomes a host function in import-stablehlo.
+        for op in walk(module.operation):
+            _checked(op, _verify_tensor_sizes, op)
     for op in ops_in(module.body):
         if host is None or op != host.op:
             _verify_no_fuse_ops(op)
@@ -100,6 +103,15 @@ def _verify_module(module: ir.Module) -> None:
         _checked(host.op, _verify_signature, host)
         for op in host.ops:
             _checked(op, _verify_host_op, op, host, kernels)
+
+
+def _verify_tensor_sizes(op: ir.Operation) -> None:
+    for value in (*op.operands, *op.results):
+        if isinstance(value.type, ir.RankedTensorType) and value.type.has_static_shape:
+            _require(
+                math.prod(value.type.shape) < MAX_BUFFER_BYTES,
+                f"{value.type} is larger than 2^48 bytes, which is the limit",
+            )
 
 
 def _verify_top_level(op: ir.Operation) -> None:

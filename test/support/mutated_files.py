@@ -15,7 +15,8 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if __name__ == "__main__":  # With one thread, this process forks its children itself.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 from opt_fuse.dialects_ext import shim, verifier  # noqa: E402
 from opt_fuse.dialects_ext.errors import InvalidProgram, OptFuseError  # noqa: E402
@@ -24,6 +25,7 @@ from opt_fuse.dialects_ext.reader import parse_module, print_module, read_text  
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline  # noqa: E402
 
 ROOT = Path(__file__).resolve().parents[2]
+SEED_PATTERNS = ("examples/*.mlir", "test/lit/**/*.mlir", "test/lit/**/*.ttir")
 CPU_SECONDS = 20
 GOOD_OUTCOMES = ("refused", "accepted")
 
@@ -34,13 +36,9 @@ TYPES = [b"i1", b"i4", b"i8", b"ui8", b"i32", b"i64", b"index", b"f16", b"bf16",
 SCRAPS = [b"\0", b"\xff", b"\r", b'"', b"\\", b"(" * 300, b"{", b"}", b"?x", b"\xef\xbb\xbf", b"//"]
 
 
-def seed_files():
-    """The examples and each valid piece of each lit test, without comments, smallest first."""
-    paths = [
-        *ROOT.glob("examples/*.mlir"),
-        *ROOT.glob("test/lit/**/*.mlir"),
-        *ROOT.glob("test/lit/**/*.ttir"),
-    ]
+def seed_files(paths=()):
+    """Each valid piece of these files, or of the examples and the lit tests, smallest first."""
+    paths = paths or [path for pattern in SEED_PATTERNS for path in ROOT.glob(pattern)]
     pieces = (piece for path in paths for piece in path.read_bytes().split(b"\n// -----\n"))
     bare = {
         re.sub(rb"(?m)^\s*//.*\n", b"", piece) for piece in pieces if b"expected-error" not in piece
@@ -150,11 +148,12 @@ def try_case(seed, seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, help="default: examples and lit tests")
     parser.add_argument("--count", type=int, default=20_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--keep", type=Path, default=ROOT / "build" / "mutated")
     arguments = parser.parse_args()
-    seeds, tally, start = seed_files(), Counter(), time.monotonic()
+    seeds, tally, start = seed_files(arguments.files), Counter(), time.monotonic()
     outcome(seeds[-1], "always")  # Each child then inherits what the passes import.
     for seed in range(arguments.first, arguments.first + arguments.count):
         data, result = try_case(seed, seeds)

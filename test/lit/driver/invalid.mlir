@@ -235,3 +235,11 @@ tt.func public @k(%a: tensor<4xi32>, %p: !tt.ptr<i32>) {
   tt.store %p, %v : !tt.ptr<i32>
   tt.return
 }
+
+// -----
+
+func.func @main(%x: tensor<9223372036854775807xf32>) -> tensor<9223372036854775807xf32> {
+  // expected-error @below {{larger than 2^48 bytes}}
+  %0 = stablehlo.abs %x : tensor<9223372036854775807xf32>
+  return %0 : tensor<9223372036854775807xf32>
+}

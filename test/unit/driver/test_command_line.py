@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from mutated_files import seed_files
 from opt_fuse import load, parse
 from opt_fuse.passes.pipeline import DEFAULT_PIPELINE
 from opt_fuse.runtime.seeded import seeded_arrays
@@ -26,6 +27,21 @@ def test_the_example_is_the_same_across_hash_seeds_and_a_fixed_point(opt_fuse, e
     output = runs[0].stdout
     assert output.count(b'"fuse.launch"') == output.count(b"tt.func") == 1
     assert opt_fuse(stdin=output).out.encode() == output
+
+
+def test_every_lit_input_is_the_same_across_hash_seeds():
+    pieces = b"\n// -----\n".join(seed_files())
+    first, second = (
+        subprocess.run(
+            [*COMMAND, "--split-input-file", "--fusion=always"],
+            input=pieces,
+            env=os.environ | {"PYTHONHASHSEED": seed},
+            capture_output=True,
+        )
+        for seed in ("1", "2")
+    )
+    assert first.stdout.count(b"fuse.tile") > 10
+    assert (first.stdout, first.stderr) == (second.stdout, second.stderr)
 
 
 def test_a_pipeline_gives_the_same_result_one_pass_at_a_time(opt_fuse, example):

@@ -172,9 +172,10 @@ def test_output_keeps_python_lines_and_no_others(small):
     assert print_module(parse_module(printed)) == printed
 
 
-def test_mutated_files_give_no_crash_hang_or_traceback(tmp_path):
+def test_mutated_files_give_no_crash_hang_or_traceback(example, inputs, tmp_path):
+    # These files alone, so that adding a lit test does not change the cases.
     command = [sys.executable, "-m", "mutated_files", "--count=150", f"--keep={tmp_path}"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run([*command, example, *inputs.iterdir()], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     refused, accepted = re.search(r"(\d+) refused, (\d+) accepted", done.stdout).groups()
     assert int(refused) > 10 and int(accepted) > 10

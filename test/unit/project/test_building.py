@@ -70,5 +70,7 @@ def test_each_command_explains_an_unsupported_release(
     name, *flags = tool.split()
     command = os.path.join(os.path.dirname(sys.executable), name)
     done = run(command, root / "examples" / "w8a8_decode.mlir", *flags, PYTHONPATH=str(tmp_path))
-    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
-    assert f"error: {package} {version} is not supported; run: pip install" in done.stderr
+    assert f"{package} {version} is not supported; run: pip install" in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    # A report is still of use with no compiled kernels in it.
+    assert done.returncode == (0 if (name, package) == ("fuse-report", "triton") else 1)
