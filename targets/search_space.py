@@ -16,6 +16,8 @@ from opt_fuse.targets.tiles import ImpossibleTile, Tile
 MAX_BLOCK = 256
 MAX_K_TILE_BYTES = 512
 MAX_SPLIT = 16
+MAX_ACCUMULATORS = 128
+"""For each thread. AMD has registers for more, but kernels that use them tend to spill."""
 
 
 def covering(size: int) -> int:
@@ -74,6 +76,7 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     wanted &= (rows <= 2 * columns) | (columns >= problem.n)
     # Each warp has a matrix instruction of its own.
     wanted &= (warp_outputs >= 16 * arch.matrix_shapes[16][1]) | (warps == 2)
+    wanted &= warp_outputs <= MAX_ACCUMULATORS * arch.warp_size
     # Two warps suit small tiles, and always merit a try on 32-bit types.
     wanted &= (warps > 2) | (rows * columns <= 2048) | (problem.dot_bits >= 32)
     wanted &= (stages <= trips + 1) & ((stages > 1) | (trips < 4) | (not arch.async_copy))
