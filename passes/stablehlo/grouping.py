@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from opt_fuse.passes.analysis.expr import Expr, load
+from opt_fuse.passes.analysis.expr import Expr, load, nodes
 from opt_fuse.passes.analysis.index import join_digits
 from opt_fuse.passes.remarks import Refusal
 from opt_fuse.passes.stablehlo.elements import NOT_IMPORTED
@@ -15,8 +15,8 @@ from opt_fuse.passes.stablehlo.graph import Graph, Node, Tensor
 from opt_fuse.passes.stablehlo.tensors import INDEX_OPS, REDUCTIONS, expression, position_in
 from opt_fuse.targets.gpus import Gpu
 
-_MOST_MEMBERS = 100
-"""A longer run of ops, such as an unrolled loop, is cut so that each kernel stays compilable."""
+_MOST_OPS = 100
+"""A longer run of scalar ops, such as an unrolled loop, is cut so that each part can be emitted."""
 
 
 @dataclass(eq=False)
@@ -44,6 +44,7 @@ class Grouping:
         """The tensors that depend on no memory."""
         self._repeated: dict[Tensor, Expr] = {}
         """The tensors that cost less to compute again than to store."""
+        self._op_counts: dict[Tensor, int] = {}
         for node in graph.nodes:
             try:
                 self._admit(node, gpu)
@@ -93,11 +94,16 @@ class Grouping:
             for operand in node.operands
         ]
         value = expression(tensor, operands)
+        added = set(nodes([value])).difference(nodes(operands))
+        self._op_counts[tensor] = sum(bool(each.children) for each in added)
         if node.name not in REDUCTIONS and self.constants.issuperset(node.operands):
             self.constants.add(tensor)
         widens = node.name == "convert" and tensor.element.holds(node.operands[0].element)
         if widens or node.name in INDEX_OPS or tensor in self.constants:
             self._repeated[tensor] = value
+
+    def _fits(self, members: Iterable[Tensor]) -> bool:
+        return sum(self._op_counts[member] for member in members) <= _MOST_OPS
 
     def _clusters(self, graph: Graph) -> dict[Tensor, Cluster]:
         """One cluster for each tensor that goes to memory, found from the last node back."""
@@ -114,7 +120,7 @@ class Grouping:
                 node.name not in REDUCTIONS
                 and len(uses) == 1
                 and all(root.name != "dot_general" and not spread for root, spread in uses)
-                and all(len(clusters[root].members) < _MOST_MEMBERS for root, _ in uses)
+                and all(self._fits([tensor, *clusters[root].members]) for root, _ in uses)
             )
             if tensor in self.shared or (uses and not repeated and not private):
                 clusters[tensor] = Cluster(roots=[tensor])
@@ -139,8 +145,12 @@ class Grouping:
             elif cluster := clusters.get(node.results[0]):
                 inputs = {t for m in cluster.members for t in m.operands} - set(cluster.members)
                 latest = max((step_of.get(tensor, -1) for tensor in inputs), default=-1)
-                if latest >= 0 and _continues(before := steps[latest], cluster):
-                    assert isinstance(before, Cluster)
+                before = steps[latest] if latest >= 0 else None
+                if (
+                    isinstance(before, Cluster)
+                    and self._fits([*before.members, *cluster.members])
+                    and _continues(before, cluster)
+                ):
                     before.members += [m for m in cluster.members if m not in before.members]
                     before.roots += cluster.roots
                 else:
@@ -162,12 +172,11 @@ def _keeps_order(tensor: Tensor) -> bool:
     return tensor.name == "reshape"
 
 
-def _continues(before: Cluster | Node, cluster: Cluster) -> bool:
+def _continues(before: Cluster, cluster: Cluster) -> bool:
     """Whether `cluster` is more maps of one shape with `before`, whose results it uses in place."""
-    if not isinstance(before, Cluster) or before.roots[0].shape != cluster.roots[0].shape:
+    if before.roots[0].shape != cluster.roots[0].shape:
         return False
-    members = [*before.members, *cluster.members]
-    if len(members) > _MOST_MEMBERS or _has_any(members, REDUCTIONS):
+    if _has_any([*before.members, *cluster.members], REDUCTIONS):
         return False
     derived = set(before.roots)
     for member in cluster.members:

@@ -157,12 +157,12 @@ def test_constants_in_a_file_need_no_xla(count):
 
 def test_an_unrolled_loop_is_cut_into_kernels_that_can_be_emitted():
     def unrolled(x):
-        for _ in range(200):
-            x = x * 0.75 + 1
+        for _ in range(30):
+            x = (x * 3).astype(jnp.int8).astype(FP8[0]).astype(x.dtype) * 0.25 + 1
         return x
 
     fused, x = opt_fuse.jax.fuse(unrolled, fusion="never"), normal(8)
-    assert 1 < fused.program(x).launch_count < 10
+    assert 1 < fused.program(x).launch_count < 15
     assert_same_bits(fused(x), unrolled(x))
 
 
