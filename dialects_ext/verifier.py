@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.errors import InvalidProgram, SourceLine
-from opt_fuse.dialects_ext.formats import I1, I8, format_of, is_pointer
+from opt_fuse.dialects_ext.formats import F64, I1, I8, format_of, is_pointer
 from opt_fuse.dialects_ext.group_ops import verify_group
 from opt_fuse.dialects_ext.host import (
     ALIGNMENT,
@@ -109,8 +109,8 @@ def _verify_tensor_sizes(op: ir.Operation) -> None:
     for value in (*op.operands, *op.results):
         if isinstance(value.type, ir.RankedTensorType) and value.type.has_static_shape:
             _require(
-                math.prod(value.type.shape) < MAX_BUFFER_BYTES,
-                f"{value.type} is larger than 2^48 bytes, which is the limit",
+                math.prod(value.type.shape) * F64.bytes < MAX_BUFFER_BYTES,
+                f"{value.type} has over 2^45 elements, which is the limit",
             )
 
 

@@ -239,7 +239,7 @@ tt.func public @k(%a: tensor<4xi32>, %p: !tt.ptr<i32>) {
 // -----
 
 func.func @main(%x: tensor<9223372036854775807xf32>) -> tensor<9223372036854775807xf32> {
-  // expected-error @below {{larger than 2^48 bytes}}
+  // expected-error @below {{has over 2^45 elements}}
   %0 = stablehlo.abs %x : tensor<9223372036854775807xf32>
   return %0 : tensor<9223372036854775807xf32>
 }
