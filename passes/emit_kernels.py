@@ -13,7 +13,7 @@ from opt_fuse.passes.analysis import bounds
 from opt_fuse.passes.analysis.exactness import bounds_of
 from opt_fuse.passes.analysis.group import Computation, Group
 from opt_fuse.passes.analysis.scalar_ir import const_attribute
-from opt_fuse.passes.analysis.schedule import check_size
+from opt_fuse.passes.analysis.schedule import TOO_LARGE, check_size
 from opt_fuse.passes.emission.kernel import EmittedKernel, emit_kernel
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.remarks import Refusal, Report
@@ -65,6 +65,9 @@ class GroupEmitter:
     def _emit(self, group: Group, tile: Tile) -> EmittedKernel:
         with ir.InsertionPoint(self._host.op), ir.Location.unknown():
             kernel = emit_kernel("kernel", group.computation, tile, self._gpu)
+        if kernel.programs >= 1 << 31:
+            erase(kernel.op)
+            raise TOO_LARGE(f"its grid would have {kernel.programs:,} programs")
         text = kernel.op.get_asm(use_local_scope=True)
         if (twin := self._by_text.setdefault(text, kernel.op)) != kernel.op:
             erase(kernel.op)
