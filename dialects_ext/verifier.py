@@ -203,6 +203,13 @@ def _verify_host_op(op: ir.Operation, host: HostFunction, kernels: Kernels) -> N
 
 def _verify_group(op: ir.Operation, kernels: Kernels) -> None:
     verify_group(op)
+    body = ops_in(op.regions[0].blocks[0])
+    _require(any(member.name == "fuse.write" for member in body), "a group must write something")
+    for tensor in (result.type for member in body for result in member.results):
+        _require(
+            (element := format_of(tensor)).signless is element,
+            f"integers in a group are signless, as in a kernel, and {tensor} is not",
+        )
     if origin := get_attribute(op, "origin"):
         name = origin["kernel"].value
         _require(name in kernels, f"the module has no kernel @{name}, which this group came from")

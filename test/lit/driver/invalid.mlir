@@ -243,3 +243,24 @@ func.func @main(%x: tensor<9223372036854775807xf32>) -> tensor<92233720368547758
   %0 = stablehlo.abs %x : tensor<9223372036854775807xf32>
   return %0 : tensor<9223372036854775807xf32>
 }
+
+// -----
+
+func.func @main(%x: memref<4xi8>, %y: memref<4xi8>) {
+  // expected-error @below {{a group must write something}}
+  "fuse.group"(%x, %y) ({
+    %v = "fuse.read"(%x) {offset = affine_map<(i) -> (i)>} : (memref<4xi8>) -> tensor<4xi8>
+  }) {names = ["copy"], reads = array<i32: 0>, writes = array<i32: 1>} : (memref<4xi8>, memref<4xi8>) -> ()
+  return
+}
+
+// -----
+
+func.func @main(%x: memref<4xui8>, %y: memref<4xui8>) {
+  // expected-error @below {{integers in a group are signless}}
+  "fuse.group"(%x, %y) ({
+    %v = "fuse.read"(%x) {offset = affine_map<(i) -> (i)>} : (memref<4xui8>) -> tensor<4xui8>
+    "fuse.write"(%y, %v) {offset = affine_map<(i) -> (i)>} : (memref<4xui8>, tensor<4xui8>) -> ()
+  }) {names = ["copy"], reads = array<i32: 0>, writes = array<i32: 1>} : (memref<4xui8>, memref<4xui8>) -> ()
+  return
+}
