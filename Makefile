@@ -1,7 +1,8 @@
 # Every target sets up what it needs in $(VENV), so each works on a fresh clone.
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= $(shell nproc)
+# Left to itself, nproc reports the limit on OpenMP threads.
+JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
