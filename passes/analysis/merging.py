@@ -16,10 +16,17 @@ from opt_fuse.passes.analysis.ranges import lies_in
 from opt_fuse.passes.analysis.schedule import check_size, dots_in
 from opt_fuse.passes.remarks import Reason
 
+_MOST_BATCH_GROWTH = 16
+
 DOT_FEEDS_DOT = Reason(
     "dot-feeds-dot",
     "One dot's result is an operand of the other, each of whose tiles needs whole rows of it.",
     "Nothing: two launches are the least for two dots in a row",
+)
+TANGLED_DOT = Reason(
+    "tangled-dot",
+    "The consumer's indices mix the rows and columns of a dot, so its result would have no tiles.",
+    "Index the dot's result by row and column, and keep each group inside one row",
 )
 REINTERPRETED = Reason(
     "reinterpreted",
@@ -53,7 +60,18 @@ def merge(
     if any(dots_in(node.children) for node in nodes if isinstance(node, Dot)):
         raise DOT_FEEDS_DOT("the result of one dot is an operand of the other")
     check_size(merged)
+    if (count := _batch_size(merged)) > _MOST_BATCH_GROWTH * _batch_size([*first, *second]):
+        raise TANGLED_DOT(f"the dot would fall apart into {count:,} small ones")
     return tuple(merged)
+
+
+def _batch_size(writes: Sequence[Write]) -> int:
+    """The most products that any dot stands for: an axis of both operands cannot be tiled."""
+    dots = dots_in(write.value for write in writes)
+    shared = (
+        [a for a in dot.grains if a in dot.lhs.grains and a in dot.rhs.grains] for dot in dots
+    )
+    return max((math.prod(axis.size for axis in axes) for axes in shared), default=1)
 
 
 def forward(value: Expr, writes: Sequence[Write]) -> Expr:

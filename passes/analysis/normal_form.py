@@ -38,7 +38,8 @@ def normalize(write: Write) -> Write:
         write = split_axis(write, *cut)
     reductions = [node for node in expr.nodes([write.value]) if isinstance(node, Reduction)]
     dots = [node for node in reductions if isinstance(node, Dot)]
-    deciding = [side for dot in dots for side in dot.children] or reductions
+    over_dots = [node for node in reductions if not set(dots).isdisjoint(expr.nodes(node.children))]
+    deciding = [*over_dots, *(side for dot in dots for side in dot.children)] or reductions
 
     def alike(outer: Axis, inner: Axis) -> bool:
         packed = inner.size <= _PACKED and inner.size & inner.size - 1 == 0

@@ -34,6 +34,8 @@ TOO_LARGE = Reason(
     "Nothing: so large a kernel would spill registers",
 )
 
+_SHORTEST_SIDE = 16
+
 _CHEAP_REDUCTION = 1024
 """The most terms of a reduction that each program may repeat, rather than lose parallelism."""
 
@@ -68,11 +70,22 @@ class Schedule:
 
 
 def sides_of(dot: Dot) -> tuple[Axis | None, Axis | None]:
-    """A dot's M and N: the longest axis of each operand alone. An axis of size 1 has vanished."""
+    """A dot's M and N, among the axes of each operand alone. An axis of size 1 has vanished.
+
+    Of several, it is the one with the shortest stride that fills a tile, or else the longest.
+    """
 
     def own(side: Expr, other: Expr) -> Axis | None:
         axes = [axis for axis in dot.grains if axis in side.grains and axis not in other.grains]
-        return max(axes, key=lambda axis: (axis.size, axis), default=None)
+        if len(axes) < 2:
+            return next(iter(axes), None)
+        offsets = [node.offset for node in expr.nodes([side]) if isinstance(node, Load)]
+
+        def merit(axis: Axis) -> tuple[int, int, Axis]:
+            stride = max((abs(offset.terms.get(axis, 0)) for offset in offsets), default=0)
+            return min(axis.size, _SHORTEST_SIDE), -stride, axis
+
+        return max(axes, key=merit)
 
     return own(dot.lhs, dot.rhs), own(dot.rhs, dot.lhs)
 
@@ -86,7 +99,8 @@ def reductions_of_dots(roots: Iterable[Expr]) -> list[Reduce]:
     return [
         node
         for node in expr.nodes(roots)
-        if isinstance(node, Reduce) and any(node.axis in sides_of(d) for d in dots_in([node]))
+        if isinstance(node, Reduce)
+        and any((node.axis in d.lhs.grains) != (node.axis in d.rhs.grains) for d in dots_in([node]))
     ]
 
 
@@ -106,7 +120,11 @@ def schedule(writes: tuple[Write, ...]) -> Schedule:
     stores = [Store(write, (), write) for write in map(normalize, writes)]
     stores.sort(key=lambda store: _importance(store.write), reverse=True)
     if not dots_in([stores[0].write.value]):
-        stores = _reshape_alike(_split_ragged_groups(_reshape_alike(stores)))
+        stores = _reshape_alike(stores)
+        stores = _split_ragged_groups(stores, _outermost_reductions([stores[0].write.value]))
+        stores = _reshape_alike(stores)
+    elif over_dots := reductions_of_dots([stores[0].write.value]):
+        stores = _reshape_alike(_split_ragged_groups(stores, over_dots))
     main = stores[0].write
     stores = [stores[0], *(_share_axes(store, main) for store in stores[1:])]
     grid = _grid(main, [store.write.value for store in stores])
@@ -143,11 +161,12 @@ def _reshape_alike(stores: Sequence[Store]) -> list[Store]:
     return list(map(refine, stores))
 
 
-def _split_ragged_groups(stores: Sequence[Store]) -> list[Store]:
+def _split_ragged_groups(stores: Sequence[Store], reductions: Sequence[Reduction]) -> list[Store]:
     """Where the last group of a reduction is short, pad the axis so that groups are an axis."""
     main = stores[0].write
-    reductions = _outermost_reductions([main.value])
-    grained = [(g, axis) for r in reductions for axis, g in r.grains.items() if g > 1]
+    grained = [
+        (g, axis) for r in reductions for axis, g in r.grains.items() if g > 1 and axis in main.axes
+    ]
     if not grained:
         return list(stores)
     group, ragged = min(grained)

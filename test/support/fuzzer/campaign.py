@@ -1,5 +1,6 @@
 """Checks many seeds in child processes, so that even an abort is a result, and sums them up."""
 
+import gc
 import multiprocessing
 import time
 from collections import Counter, defaultdict
@@ -56,6 +57,7 @@ def _death(seed, status):
 
 
 def _check_batch(seeds, compile_every, sender):
+    gc.freeze()  # Or each collection would go through all of torch.
     for seed in seeds:
         start = time.process_time()
         verdict = check(Choices(seed), compile=bool(compile_every) and seed % compile_every == 0)

@@ -9,6 +9,7 @@ import opt_fuse
 from opt_fuse.kernels import w8a8
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.passes.select_tiles import SelectTiles
+from user_kernels import matmuls, oracles, quantizers
 from user_kernels.oracles import assert_equal, fused
 
 
@@ -348,3 +349,18 @@ def test_programs_that_choose_their_buffers():
     a, b, c = (row.clone() for row in integers(3, 50))
     p, q = fused(chain, a, b, c).run(a, b, c)
     assert_equal((p, q), (2 * torch.stack([2 * a, b + 1]), 2 * c + 2))
+
+
+@pytest.mark.parametrize("columns", [128, 100])
+def test_a_dot_keeps_whole_tiles_when_its_result_is_quantized_in_groups(columns):
+    """With 100 columns the groups run on from one row into the next."""
+
+    def chain(a, b):
+        return quantizers.groups(matmuls.plain(a, b), 32)
+
+    a, b = oracles.codes(64, 96).half(), oracles.codes(columns, 96).half().t()
+    program = fused(chain, a, b, launches=1 if columns == 128 else 2)
+    if columns == 128:
+        assert program.host.launches[0].grid[0] <= (64 // 16) * (128 // 16)
+    else:
+        assert "tangled-dot" in [remark.name for remark in program.remarks]
