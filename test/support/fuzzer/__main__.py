@@ -10,22 +10,26 @@ import sys
 import time
 import warnings
 
+from fuzzer import coverage
 from fuzzer.campaign import Summary, verdicts
 from fuzzer.check import check
 from fuzzer.choices import Choices
 from fuzzer.faults import FAULTS
+from fuzzer.generators import GENERATORS
 from fuzzer.shrink import shrink
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m fuzzer", description=__doc__)
     add = parser.add_argument
+    add("--generator", choices=GENERATORS, default="layers", help="what writes the programs")
     add("--seed", type=int, default=0, help="the first seed; each program has its own")
     add("--programs", type=int, help="how many to check (default: 100, or no limit with --minutes)")
     add("--minutes", type=float, help="stop after this long")
     add("--compile-every", type=int, default=0, metavar="N", help="also compile every Nth program")
     add("--jobs", type=int, default=1, help="how many processes to use")
     add("--plant", choices=FAULTS, help="break the compiler on purpose, to see the fault caught")
+    add("--coverage", action="store_true", help="list the raiser's statements that never ran")
     add("--no-shrink", action="store_true", help="do not reduce the first failure of each kind")
     add("--show", type=int, metavar="SEED", help="check one program, reduce it, and print it")
     add("--case", type=json.loads, metavar="JSON", help="replay a reduced case, and print it")
@@ -33,7 +37,7 @@ def main():
     warnings.filterwarnings("ignore", message=".*is deprecated")
     with FAULTS[options.plant]() if options.plant else contextlib.nullcontext():
         if options.case is not None or options.show is not None:
-            choices = Choices(options.show, options.case)
+            choices = Choices(options.show, {"generator": options.generator} | (options.case or {}))
             return show(choices, options, reduce=options.case is None and not options.no_shrink)
         return campaign(options)
 
@@ -55,14 +59,15 @@ def show(choices, options, reduce):
 def campaign(options):
     count = options.programs or (1 << 40 if options.minutes else 100)
     deadline = time.monotonic() + 60 * (options.minutes or float("inf"))
-    summary = Summary()
+    summary, fixed = Summary(), {"generator": options.generator}
     check(Choices(0))  # Children inherit the imports that these two make.
     importlib.import_module("torch._dynamo")
     gc.freeze()
     gc.set_threshold(100_000)
     with contextlib.suppress(KeyboardInterrupt):
         seeds = range(options.seed, options.seed + count)
-        for seed, verdict, seconds in verdicts(seeds, options.compile_every, options.jobs):
+        how = options.compile_every, options.jobs, options.generator, options.coverage
+        for seed, verdict, seconds in verdicts(seeds, *how):
             summary.add(seed, verdict, seconds)
             if verdict.failure:
                 last_line = "".join(verdict.detail.strip().splitlines()[-1:])
@@ -72,9 +77,11 @@ def campaign(options):
             if time.monotonic() > deadline:
                 break
     print(summary, flush=True)
+    if options.coverage:
+        print(coverage.report(summary.reached), flush=True)
     for kind, seeds in summary.failures.items():
         if not options.no_shrink and "died" not in kind:
-            show(Choices(seeds[0]), options, reduce=True)
+            show(Choices(seeds[0], fixed), options, reduce=True)
     return int(bool(summary.failures))
 
 

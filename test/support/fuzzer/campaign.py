@@ -1,5 +1,6 @@
 """Checks many seeds in child processes, so that even an abort is a result, and sums them up."""
 
+import contextlib
 import gc
 import multiprocessing
 import time
@@ -7,18 +8,19 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from multiprocessing import connection
 
-from fuzzer.chains import generate
+from fuzzer import coverage
 from fuzzer.check import Settings, Verdict, check
 from fuzzer.choices import Choices
+from fuzzer.generators import generate
 
 _BATCH = 200
 """Triton keeps every kernel that it has seen, so a child retires after this many programs."""
 
 
-def verdicts(seeds, compile_every=0, jobs=1):
+def verdicts(seeds, compile_every=0, jobs=1, generator="layers", traces=False):
     """Yields each seed with its verdict and the processor time that it took."""
     context = multiprocessing.get_context("fork")
-    interrupted, running = [], {}
+    interrupted, running, fixed = [], {}, {"generator": generator}
     try:
         while seeds or interrupted or running:
             while (seeds or interrupted) and len(running) < jobs:
@@ -28,7 +30,8 @@ def verdicts(seeds, compile_every=0, jobs=1):
                     size = min(_BATCH, -(-len(seeds) // jobs))
                     batch, seeds = list(seeds[:size]), seeds[size:]
                 receiver, sender = context.Pipe(duplex=False)
-                child = context.Process(target=_check_batch, args=(batch, compile_every, sender))
+                arguments = batch, fixed, compile_every, traces, sender
+                child = context.Process(target=_check_batch, args=arguments)
                 child.start()
                 sender.close()
                 running[receiver] = child, batch
@@ -41,7 +44,7 @@ def verdicts(seeds, compile_every=0, jobs=1):
                         continue
                 except EOFError:
                     child.join()
-                    yield seed, _death(seed, child.exitcode), 0.0
+                    yield seed, _death(Choices(seed, fixed), child.exitcode), 0.0
                     interrupted += [batch] * bool(batch)
                 running.pop(receiver)[0].join()
     finally:
@@ -49,18 +52,20 @@ def verdicts(seeds, compile_every=0, jobs=1):
             child.kill()
 
 
-def _death(seed, status):
-    choices = Choices(seed)
+def _death(choices, status):
     program = generate(choices)
     settings, failure = Settings.draw(choices, program), f"the process died ({status})"
     return Verdict(choices.case, program.source(), program.hazards, settings, failure)
 
 
-def _check_batch(seeds, compile_every, sender):
+def _check_batch(seeds, fixed, compile_every, traces, sender):
     gc.freeze()  # Or each collection would go through all of torch.
     for seed in seeds:
         start = time.process_time()
-        verdict = check(Choices(seed), compile=bool(compile_every) and seed % compile_every == 0)
+        compiles = bool(compile_every) and seed % compile_every == 0
+        with coverage.traced() if traces else contextlib.nullcontext(set()) as reached:
+            verdict = check(Choices(seed, fixed), compile=compiles)
+        verdict.reached = reached
         sender.send((verdict, time.process_time() - start))
 
 
@@ -71,6 +76,7 @@ class Summary:
     refusals: Counter = field(default_factory=Counter)
     failures: dict = field(default_factory=lambda: defaultdict(list))
     """The seeds of each kind of failure."""
+    reached: set = field(default_factory=set)
 
     def add(self, seed, verdict, seconds=0.0):
         is_plain = not verdict.hazards and verdict.before > 1
@@ -79,12 +85,15 @@ class Summary:
             seconds=seconds,
             before=verdict.before,
             after=verdict.after,
+            raised=verdict.raised,
+            rewritten=verdict.rewritten,
             bitwise=int(verdict.bitwise),
             plain=int(is_plain),
             plain_fused=int(is_plain and verdict.after < verdict.before),
         )
         self.hazards.update(set(verdict.hazards))
         self.refusals.update(set(verdict.refusals))
+        self.reached |= verdict.reached
         if verdict.failure:
             self.failures[verdict.failure].append(seed)
 
@@ -103,7 +112,8 @@ class Summary:
         lines = [
             f"{counts['programs']} programs in {counts['seconds']:.0f} CPU s: {failed} failed",
             f"{counts['bitwise']} had to keep every bit, and the rest their bound",
-            f"{counts['before']} launches became {counts['after']}",
+            f"{counts['before']} launches became {counts['after']}: {counts['raised']} raised,"
+            f" and {counts['rewritten']} gave way to an emitted kernel",
             f"{self.share_fused:.1%} of {counts['plain']} chains without a hazard lost a launch",
             f"hazards: {listed(self.hazards)}",
             f"refusals: {listed(self.refusals)}",

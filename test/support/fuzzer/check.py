@@ -2,14 +2,16 @@
 
 import contextlib
 import linecache
+import os
 import signal
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import opt_fuse
 from differential import mismatches, outputs, refusals
-from fuzzer.chains import generate
+from fuzzer.generators import generate
 from opt_fuse.dialects_ext.reader import clone_module
 from opt_fuse.passes.framework import Policy
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
@@ -31,9 +33,14 @@ class Verdict:
     detail: str = ""
     before: int = 0
     after: int = 0
+    raised: int = 0
+    rewritten: int = 0
+    """How many of the original launches gave way to an emitted kernel."""
     bitwise: bool = True
     """Whether every output had to keep its bits."""
     refusals: list = field(default_factory=list)
+    reached: set = field(default_factory=set)
+    """The lines of the raiser that ran, where a campaign traces them."""
 
 
 class _Failure(Exception):
@@ -53,10 +60,7 @@ class Settings:
     @staticmethod
     def draw(choices, program):
         choices.scope = "settings."
-        source = program.source()
-        # Two targets lack this kind of fp8, and AMD lacks `rint` in Triton 3.6.
-        targets = ["h100", "h100", "b200", "mi350x"] + ["a100", "mi300x"] * ("float8" not in source)
-        targets = [name for name in targets if not (name.startswith("mi") and ".rint" in source)]
+        targets = filter(program.suits, ["h100", "h100", "b200", "mi350x", "a100", "mi300x"])
         tile = ""
         if choices.chance("forced", 3):
             blocks = (choices.pick(axis, 32, 16, 64, 128) for axis in "mn")
@@ -89,7 +93,7 @@ def check(choices, compile=False):
     settings = Settings.draw(choices, program)
     verdict = Verdict(choices.case, program.source(), program.hazards, settings)
     try:
-        with _time_limit():
+        with _time_limit(), mock.patch.dict(os.environ, OPT_FUSE_RAISE_INTERNAL_ERRORS="1"):
             _run(program, verdict, settings, compile)
     except _Failure as failure:
         verdict.failure, verdict.detail = failure.args
@@ -105,8 +109,12 @@ def _run(program, verdict, settings, compile):
     with _stage("optimizing"):
         optimized = settings.optimize(original)
         guarantees = optimized.guarantees
-    verdict.before, verdict.after = original.launch_count, optimized.launch_count
-    verdict.refusals = [remark.name for remark in refusals(optimized)]
+    _count(verdict, original, optimized)
+    for remark in optimized.remarks:
+        if remark.name == "internal-error":
+            raise _Failure("internal error", str(remark))
+    if broken := program.broken_promise(original, optimized):
+        raise _Failure(*broken)
     if settings.through_text:
         with _stage("reading the text back"):
             text = str(optimized)
@@ -140,6 +148,15 @@ def _run(program, verdict, settings, compile):
             and not any(launch.excess for launch in original.compile())
         ):
             raise _Failure("cannot launch", excesses[0])
+
+
+def _count(verdict, original, optimized):
+    refused = refusals(optimized)
+    verdict.before, verdict.after = original.launch_count, optimized.launch_count
+    verdict.refusals = [remark.name for remark in refused]
+    verdict.raised = verdict.before - sum(each.pass_name.startswith("raise-") for each in refused)
+    kept = sum("fuse.tile" not in launch.op.attributes for launch in optimized.host.launches)
+    verdict.rewritten = verdict.before - kept
 
 
 def load_source(source):

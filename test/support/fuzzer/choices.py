@@ -34,6 +34,12 @@ class Choices:
         self.made[self.scope + name] = value, [None, *dict.fromkeys(options)]
         return value
 
+    def given(self, name, *options):
+        """Like `pick`, but no seed draws it: it is fixed, or else the first option."""
+        value = self._fixed.get(name, options[0])
+        self.made[name] = value, list(options)
+        return value
+
     def pick_from(self, name, items):
         return items[self.pick(name, *range(len(items)))]
 

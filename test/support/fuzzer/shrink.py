@@ -1,8 +1,8 @@
 """Reduces a failing program to a small one that fails in the same way."""
 
-from fuzzer.chains import generate
 from fuzzer.check import Settings
 from fuzzer.choices import Choices
+from fuzzer.generators import generate
 
 
 def shrink(verdict, check, attempts=300):
@@ -23,7 +23,8 @@ def shrink(verdict, check, attempts=300):
         return simpler is verdict
 
     def without(names):
-        return {name: value for name, value in verdict.case.items() if name not in names}
+        dropped = set(names) - {"generator"}
+        return {name: value for name, value in verdict.case.items() if name not in dropped}
 
     before = None
     while verdict.case != before:

@@ -139,6 +139,17 @@ class Program:
     def transposed(self, matrix):
         return self.view(matrix, ".t()", shape=matrix.shape[::-1], strides=matrix.strides[::-1])
 
+    def suits(self, target):
+        """Two targets lack this kind of fp8, and AMD lacks `rint` in Triton 3.6."""
+        source = self.source()
+        if target in ("a100", "mi300x") and "float8" in source:
+            return False
+        return not (target.startswith("mi") and ".rint" in source)
+
+    def broken_promise(self, original, optimized):
+        """A fault that no value can show. These programs have nothing of the kind to check."""
+        return
+
     def source(self):
         names = ", ".join(matrix.name for matrix in self.arguments)
         results = ", ".join(matrix.name for matrix in self.results)

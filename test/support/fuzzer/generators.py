@@ -1,0 +1,13 @@
+"""The generators by name. A case records the name, so that it replays with no other flag.
+
+A generated program has `source()`, `hazards`, `suits(target)`, `broken_promise(original,
+optimized)`, and `arguments` and `results` whose `buffer` says what their values depend on.
+"""
+
+from fuzzer import chains
+
+GENERATORS = {"layers": chains.generate}
+
+
+def generate(choices):
+    return GENERATORS[choices.given("generator", *GENERATORS)](choices)
