@@ -222,7 +222,8 @@ class GroupOp(GroupMember):
     Its first operands are the buffers that its body uses, and `reads` and `writes` give their
     positions. `names` lists the kernels that it came from, and `tile` is its tile once that is
     chosen. A group raised from one launch keeps that launch's attributes in `origin`, and its
-    operands after the buffers, so that the author's kernel runs if nothing is merged into it.
+    operands after the buffers, so that the author's kernel runs if nothing is merged into it. Any
+    other group keeps in `options` the launch options of its parts that change values.
     """
 
     name = "fuse.group"
@@ -247,7 +248,7 @@ class GroupOp(GroupMember):
             all(isinstance(value.type, ir.MemRefType) for value in self.buffers),
             "needs memrefs as its first operands",
         )
-        for name in ("origin", "tile"):
+        for name in ("origin", "tile", "options"):
             if name in self.op.attributes:
                 self.attribute(name, dict)
         tensors: set[ir.Value] = set()

@@ -11,7 +11,7 @@ views. Arguments may carry these attributes:
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -117,12 +117,7 @@ class Launch:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Triton's compile options: every attribute but the kernel, the grid and `fuse.*`."""
-        return {
-            name: get_attribute(self.op, name)
-            for name in self.op.attributes
-            if name not in ("kernel", "grid") and not name.startswith("fuse.")
-        }
+        return launch_options({name: get_attribute(self.op, name) for name in self.op.attributes})
 
     @staticmethod
     def create(
@@ -131,6 +126,15 @@ class Launch:
         attributes["kernel"] = ir.FlatSymbolRefAttr.get(kernel_name)
         attributes["grid"] = ir.DenseI32ArrayAttr.get([*grid, 1, 1, 1][:3])
         return Launch(create("fuse.launch", operands, (), attributes))
+
+
+def launch_options(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Triton's compile options: a launch's attributes but the kernel, the grid and `fuse.*`."""
+    return {
+        name: value
+        for name, value in attributes.items()
+        if name not in ("kernel", "grid") and not name.startswith("fuse.")
+    }
 
 
 def symbol_name(op: ir.Operation) -> str:

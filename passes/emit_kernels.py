@@ -32,12 +32,14 @@ class GroupEmitter:
 
     def __call__(self, group: Group, tile: Tile, fusion: Policy) -> Launch:
         """Raises a `Refusal` if the group has no safe schedule."""
+        options = group.options
         if (key := (group.computation, tile)) not in self._emitted:
             if group.has_origin:
                 check_size(group.computation.writes)
             self._emitted[key] = self._emit(group, tile)
         kernel = self._emitted[key]
         attributes: dict[str, Any] = {
+            **options,
             **tile.compile_options(self._gpu),
             "enable_fp_fusion": False,
             "fuse.tile": tile.as_dict(),

@@ -8,6 +8,7 @@ from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of
 from opt_fuse.passes.analysis import bounds
 from opt_fuse.passes.analysis.group import Buffer, Computation
+from opt_fuse.passes.analysis.launch_options import value_options
 from opt_fuse.passes.analysis.workload import describe
 from opt_fuse.passes.emit_kernels import GroupEmitter, drop_unused
 from opt_fuse.passes.framework import HostPass, Policy, target_name
@@ -96,6 +97,7 @@ def _tries(
     problem = describe(Computation(tuple(map(Buffer.of, storages)), writes), compiled.gpu)
     tile: Tile | None = Tile.from_dict(get_attribute(launch.op, "fuse.tile"))
     fusion = Policy(get_attribute(launch.op, "fuse.fusion", Policy.AUTO))
+    options = value_options(launch.options)
     kept = {
         name: launch.op.attributes[name]
         for name in launch.op.attributes
@@ -105,7 +107,7 @@ def _tries(
         if not (tile and complaint(compiled) and (tile := _next(tile, compiled, problem))):
             return
         with ir.InsertionPoint(launch.op), launch.op.location:
-            group = create_group(storages, writes, [launch.kernel_name], **kept)
+            group = create_group(storages, writes, [launch.kernel_name], None, options, **kept)
         again = emitter(group, tile, fusion)
         kernel = kernels_of(host.module)[again.kernel_name]
         yield again, (compiled := compile_kernel(kernel, compiled.gpu, again.options))

@@ -10,6 +10,7 @@ from opt_fuse.passes.analysis import bounds, expr
 from opt_fuse.passes.analysis.dependences import HAZARD, Dependences, Step, meet
 from opt_fuse.passes.analysis.expr import Dot, Expr, Load, Write
 from opt_fuse.passes.analysis.group import Group, renumber
+from opt_fuse.passes.analysis.launch_options import common_options
 from opt_fuse.passes.analysis.low_precision_dot import Folded, fold, is_foldable_kind
 from opt_fuse.passes.analysis.merging import forward
 from opt_fuse.passes.analysis.overlap import byte_range
@@ -89,7 +90,7 @@ def _fold_group(
     bound = bounds.union(each.bound for each in folds.values()) | group.inherited_bound
     record = {bounds.ATTRIBUTE: bounds.to_attribute({0: bound})}
     with ir.InsertionPoint(step.op), step.op.location:
-        new = create_group(operands.storages, writes, group.names, None, **record)
+        new = create_group(operands.storages, writes, group.names, None, group.options, **record)
     for each in folds.values():
         report.passed(new.op, "folded", f"{group.label} {each.summary}; this changes rounding")
     replaced.update(group.names)
@@ -103,7 +104,7 @@ class _Operands:
     """Looks through memory, to the groups that dequantized the operands of a group's dots."""
 
     def __init__(self, dependences: Dependences, step: Step, group: Group) -> None:
-        self._dependences, self._step = dependences, step
+        self._dependences, self._step, self._group = dependences, step, group
         self.storages: list[Storage] = list(group.storages)
         self.producers: set[Step] = set()
         self._done: dict[tuple[Expr, Dot, Step], Expr] = {}
@@ -133,6 +134,7 @@ class _Operands:
         if producer is None or producer.group is None or producer.group.computation.dots:
             return value
         self._check_inputs_survive(producer)
+        common_options(producer.group.options, self._group.options)
         self.producers.add(producer)
         own = producer.group.storages
         self.storages += [each for each in own if each not in self.storages]

@@ -14,6 +14,7 @@ from opt_fuse.passes.analysis.dependences import Dependences, Step
 from opt_fuse.passes.analysis.expr import Write
 from opt_fuse.passes.analysis.fills import with_known_zeros
 from opt_fuse.passes.analysis.group import Buffer, Computation, Group, renumber
+from opt_fuse.passes.analysis.launch_options import Options, common_options
 from opt_fuse.passes.analysis.merging import merge
 from opt_fuse.passes.analysis.schedule import TOO_LARGE, schedule
 from opt_fuse.passes.framework import HostPass, Policy, target_name
@@ -93,6 +94,7 @@ class FusionPass(HostPass):
             writes = merge(early, late, needed)
             if not writes or not self.takes_result(writes, *parts):
                 return None
+            options = common_options(parts[0].options, parts[1].options)
             place = dependences.meeting_place(first, second)
             schedule(writes)
         except RecursionError:
@@ -101,7 +103,7 @@ class FusionPass(HostPass):
         if self.fusion is Policy.AUTO:
             merged = Computation(tuple(map(Buffer.of, storages)), writes)
             why = ": " + policy.judge(merged, parts, gpu_named(target_name(host.op)))
-        group = _replace(parts, storages, writes, place.op)
+        group = _replace(parts, storages, writes, options, place.op)
         report.passed(group.op, "fused", f"{first.label} and {second.label} are one kernel{why}")
         for step in (first, second):
             dependences.remove(step)
@@ -115,13 +117,14 @@ def _replace(
     parts: Sequence[Group],
     storages: Sequence[Storage],
     writes: Sequence[Write],
+    options: Options,
     place: ir.Operation,
 ) -> Group:
     """Build the merged group before `place`, at the line of its dot if it has one."""
     names = list(dict.fromkeys(name for part in parts for name in part.names))
     located = max(reversed(parts), key=lambda part: bool(part.computation.dots))
     with ir.InsertionPoint(place), located.op.location:
-        group = create_group(storages, writes, names)
+        group = create_group(storages, writes, names, options=options)
     if inherited := bounds.union(part.inherited_bound for part in parts):
         group.op.attributes[bounds.ATTRIBUTE] = attribute(bounds.to_attribute({0: inherited}))
     for storage in group.storages:

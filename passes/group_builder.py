@@ -25,6 +25,7 @@ from opt_fuse.passes.analysis.expr import (
 )
 from opt_fuse.passes.analysis.group import Buffer, Computation, Group, renumber, used_slots
 from opt_fuse.passes.analysis.index import Axis, Index, ceil_div
+from opt_fuse.passes.analysis.launch_options import Options
 from opt_fuse.passes.analysis.scalar_ir import build_op, const_attribute, parse_attributes
 
 Dimensions = tuple[tuple[Axis, int], ...]
@@ -36,6 +37,7 @@ def create_group(
     writes: Sequence[Write],
     names: Sequence[str],
     origin: Launch | None = None,
+    options: Options | None = None,
     **attributes: Any,
 ) -> Group:
     """Build a group at the current insertion point. It keeps only the storages that it uses."""
@@ -51,6 +53,8 @@ def create_group(
     }
     if origin is not None:
         attributes["origin"] = {name: origin.op.attributes[name] for name in origin.op.attributes}
+    elif options:
+        attributes["options"] = dict(options)
     op = create("fuse.group", operands + (origin.operands if origin else []), (), attributes, 1)
     with ir.InsertionPoint(op.regions[0].blocks.append()), ir.Location.unknown():
         builder = _TensorBuilder(operands, computation)

@@ -16,6 +16,7 @@ from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import build, constant, defining_op
 from opt_fuse.dialects_ext.conversions import round_float
 from opt_fuse.dialects_ext.formats import BF16, F32, format_of, shape_of
+from opt_fuse.dialects_ext.host import HostFunction, kernels_of
 from opt_fuse.passes.analysis.lanes import (
     consumers,
     has_plain_types,
@@ -44,6 +45,12 @@ NOT_BF16_DIVISION = Reason(
     "reciprocal would change some results, so the division stays as written.",
     "If bf16 is precise enough, convert both operands and the quotient to it",
 )
+FLUSHED_SUBNORMALS = Reason(
+    "flushed-subnormals",
+    "The kernel flushes subnormal numbers, and a product with a reciprocal may be flushed where "
+    "the quotient is not.",
+    "Launch it without `allow_flush_denorm`",
+)
 
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126
 """Between these, a divisor and its reciprocal are both normal f32 numbers."""
@@ -58,6 +65,17 @@ class LegalizeBf16Div(KernelPass):
     name = "legalize-bf16-div"
     inline_asm: bool = True
     """Use inline assembly where it saves instructions."""
+
+    def apply(self, module: ir.Module, report: Report) -> None:
+        host = HostFunction.find(module)
+        launches = host.launches if host else []
+        flushing = {each.kernel_name for each in launches if each.options.get("allow_flush_denorm")}
+        for name, kernel in kernels_of(module).items():
+            if name not in flushing:
+                self.run(kernel, report)
+            elif division := next((op for op in walk(kernel) if op.name == "arith.divf"), None):
+                refusal = FLUSHED_SUBNORMALS("it is launched with allow_flush_denorm")
+                report.missed(division, refusal, f"the divisions of @{name} stay as written")
 
     def run(self, kernel: ir.Operation, report: Report) -> None:
         arithmetic = settle_assembly(kernel, self.inline_asm)

@@ -9,6 +9,7 @@ from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
 from opt_fuse.passes.analysis import bounds, expr
 from opt_fuse.passes.analysis.expr import Param, Write
 from opt_fuse.passes.analysis.group import Buffer
+from opt_fuse.passes.analysis.launch_options import value_options
 from opt_fuse.passes.analysis.raising.launch import (
     Address,
     HostDescriptor,
@@ -92,6 +93,7 @@ class RaiseKernels(HostPass):
             try:
                 if (dot := native_mx.get(launch.kernel_name)) is not None:
                     raise NATIVE_MX(f"{gpu.name} multiplies its MX operands directly", dot)
+                value_options(launch.options)  # It refuses an unknown option.
                 storages, writes = raiser(launch)
             except Refusal as refusal:
                 report.missed(launch.op, refusal, f"@{launch.kernel_name} runs as it was")

@@ -50,11 +50,11 @@ def split_k(group: Group, parts: int) -> tuple[Group, Group]:
     )
     schedule(finished)
 
-    moved = group.inherited_bound
+    moved, options = group.inherited_bound, group.options
     with ir.InsertionPoint(group.op), group.op.location:
         storages = [*group.storages, *map(_allocate, partials)]
-        first = create_group(storages, partials, [*group.names, "partial"])
-        second = create_group(storages, finished, [*group.names, "sum"])
+        first = create_group(storages, partials, [*group.names, "partial"], options=options)
+        second = create_group(storages, finished, [*group.names, "sum"], options=options)
     if moved:
         second.op.attributes[bounds.ATTRIBUTE] = attribute(bounds.to_attribute({0: moved}))
     erase(group.op)

@@ -22,16 +22,13 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from opt_fuse.dialects_ext.shim import from_triton
 from opt_fuse.frontends.capture.addresses import pointed_tensor
+from opt_fuse.frontends.capture.options import compiled_options, recorded_options, with_knobs
 from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
 from opt_fuse.frontends.capture.trace import DescriptorArgument
 from opt_fuse.frontends.nesting import map_leaves
 from opt_fuse.targets.gpus import Gpu
 
 _KEPT_KERNELS = 512
-_OPTIONS = (
-    *("num_warps", "num_ctas", "num_stages", "maxnreg", "enable_fp_fusion"),
-    *("launch_cooperative_grid", "launch_pdl", "waves_per_eu", "matrix_instr_nonkdim", "kpack"),
-)
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ def describe_launch(
     kernel: Any, args: Any, kwargs: Mapping[str, Any], grid: Any, gpu: Gpu
 ) -> KernelCall:
     """Do what `JITFunction.run` does before it compiles, and then the first stage of compiling."""
-    kwargs = {**kwargs, "debug": kwargs.get("debug", kernel.debug) or knobs.runtime.debug}
+    kwargs = with_knobs(kernel, kwargs)
     backend = _backend(gpu)
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
     with torch._C.DisableTorchFunction():  # Triton may look at addresses, for their alignment.
@@ -86,16 +83,7 @@ def describe_launch(
     sizes = tuple(map(int, grid(bound) if callable(grid) else grid))
     x, y, z = (*sizes, 1, 1)[:3]
     arguments = list(_flatten(tuple(signature.values()), tuple(bound.values()), gpu))
-    defaults = backend.parse_options({})
-    changed = {
-        name: value
-        for name, value in given.items()
-        if value is not None and getattr(options, name) != getattr(defaults, name)
-    }
-    always = {"num_warps": options.num_warps, "num_stages": options.num_stages}
-    if not options.enable_fp_fusion:
-        always["enable_fp_fusion"] = False
-    return KernelCall(text, (x, y, z), arguments, changed | always)
+    return KernelCall(text, (x, y, z), arguments, recorded_options(options, backend))
 
 
 @functools.cache
@@ -203,7 +191,7 @@ def _index_compiled(handler: LaunchHandler, original: Any, compiled: Any, grid: 
         return original(compiled, grid)
     constants = compiled.src.constants.items()
     settings = {kernel.arg_names[path[0]]: value for path, value in constants if len(path) == 1}
-    settings |= {name: it for name, it in compiled.metadata._asdict().items() if name in _OPTIONS}
+    settings |= compiled_options(compiled, _backend(handler.gpu))
     return _Specialized(kernel, settings)[grid]
 
 

@@ -12,12 +12,13 @@ from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.formats import Format, format_of, shape_of
 from opt_fuse.dialects_ext.group_ops import GroupOp
-from opt_fuse.dialects_ext.host import HostFunction, Storage
+from opt_fuse.dialects_ext.host import HostFunction, Storage, launch_options
 from opt_fuse.passes.analysis import bounds, expr
 from opt_fuse.passes.analysis.affine import apply_affine_map
 from opt_fuse.passes.analysis.combiners import COMBINERS
 from opt_fuse.passes.analysis.expr import Const, Dot, Expr, Load, Param, Write
 from opt_fuse.passes.analysis.index import Axis, Index
+from opt_fuse.passes.analysis.launch_options import Options, value_options
 from opt_fuse.passes.analysis.scalar_ir import attributes_of
 
 
@@ -116,6 +117,12 @@ class Group:
     def has_origin(self) -> bool:
         """Whether this is still one author's launch, which can run as it was."""
         return "origin" in self.op.attributes
+
+    @property
+    def options(self) -> Options:
+        """The launch options that change its values. Raises a `Refusal` for an unknown one."""
+        given = get_attribute(self.op, "origin" if self.has_origin else "options", {})
+        return value_options(launch_options(given))
 
     @property
     def inherited_bound(self) -> bounds.Bound:

@@ -1,0 +1,52 @@
+"""The options of a launch, whether it names them or Triton's knobs and environment do."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from triton import knobs
+
+from opt_fuse.frontends.capture.trace import CaptureError, user_line
+
+_SET_BY_KNOBS = {"enable_fp_fusion": True, "ptx_options": None}
+"""Options whose default a knob can change, with their default where none does."""
+
+
+def with_knobs(kernel: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A launch's keyword arguments, and those that `JITFunction.run` adds to them."""
+    added = {"debug": kwargs.get("debug", kernel.debug) or knobs.runtime.debug}
+    if mode := getattr(knobs.compilation, "instrumentation_mode", ""):
+        added["instrumentation_mode"] = mode
+    return {**kwargs, **added}
+
+
+def recorded_options(options: Any, backend: Any) -> dict[str, Any]:
+    """What it takes to compile with these parsed options in a process that has no knob set."""
+    if getattr(options, "ir_override", None) or knobs.compilation.override:
+        message = "ir_override or TRITON_KERNEL_OVERRIDE may replace its kernel's code by a file's"
+        raise CaptureError(message, user_line())
+    chosen = _settings(options)
+    usual = _settings(backend.parse_options({})) | _SET_BY_KNOBS | {"extern_libs": {}}
+    changed = {name: value for name, value in chosen.items() if value != usual[name]}
+    return changed | {"num_warps": options.num_warps, "num_stages": options.num_stages}
+
+
+def compiled_options(compiled: Any, backend: Any) -> dict[str, Any]:
+    """The options that a kernel was compiled with, as keyword arguments of a launch."""
+    names = {field.name for field in dataclasses.fields(backend.parse_options({}))}
+    return {name: value for name, value in compiled.metadata._asdict().items() if name in names}
+
+
+def _settings(options: Any) -> dict[str, Any]:
+    """Each option as a plain value. The libraries that come with Triton are left out."""
+    values = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    packaged = Path(inspect.getfile(type(options))).parent / "lib"
+    values["extern_libs"] = {
+        name: os.fspath(path) for name, path in options.extern_libs if Path(path).parent != packaged
+    }
+    return {name: list(it) if isinstance(it, tuple) else it for name, it in values.items()}
