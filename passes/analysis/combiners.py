@@ -44,7 +44,7 @@ COMBINERS = {
 }
 
 
-_COMPARING = ("arith.cmp", "arith.select", "arith.andi", "arith.ori", "arith.xori")
+_BOOLEAN_OPS = ("arith.cmpi", "arith.cmpf", "arith.andi", "arith.ori", "arith.xori")
 
 
 def identity(combiner: str, format: Format) -> Const:
@@ -67,38 +67,52 @@ def combine(combiner: str, first: Expr, second: Expr) -> Expr:
 def selecting_combiner(
     step: Expr, total: Expr, term: Expr, total_is_a_number: bool = False
 ) -> str | None:
-    """The maximum or minimum that `step` takes of two values by comparing them and selecting.
+    """The combiner that `step` applies to two values by comparing them and selecting.
 
-    Such a step depends only on how the two are ordered, so a few samples cover every case.
+    This is a proof by cases. `step` may hold only comparisons, selects and logic, so what it picks
+    depends only on how the two values are ordered, and each order is tried.
     """
     format = step.format
-    samples = [-1, 1, 2, *([math.nan] if format.is_float else [-2])]
-    totals = samples[:3] if total_is_a_number and format.is_float else samples
-    pairs = np.meshgrid(np.array(totals), np.array(samples))
-    known: dict[Expr, Array | None] = {
-        total: pairs[0].astype(format.numpy),
-        term: pairs[1].astype(format.numpy),
-    }
-
-    def value(node: Expr) -> Array | None:
-        if node not in known:
-            known[node] = node.array if isinstance(node, Const) and node.format is I1 else None
-            if isinstance(node, Op) and (node.name == "arith.select" or node.format is I1):
-                operands = [value(operand) for operand in node.operands]
-                if node.name.startswith(_COMPARING) and all(o is not None for o in operands):
-                    known[node] = evaluate_op(node, cast(list[Array], operands))
-        return known[node]
-
-    if (result := value(step)) is None or (total_is_a_number and np.isnan(result).any()):
+    terms = _one_of_each_order(format)
+    totals = [number for number in terms if not (total_is_a_number and math.isnan(number))]
+    pairs = [grid.astype(format.numpy) for grid in np.meshgrid(totals, terms)]
+    result = _by_order(step, {total: pairs[0], term: pairs[1]})
+    if result is None:
         return None
-    for name in COMBINERS:
-        if name.startswith(("arith.max", "arith.min")) and name.endswith("f") == format.is_float:
-            expected = evaluate_op(
-                Op(format, name, (total, term)), cast(list[Array], [known[total], known[term]])
-            )
-            if np.array_equal(result.astype(float), expected.astype(float), equal_nan=True):
-                return name
+    for name in _selecting_candidates(format):
+        expected = evaluate_op(Op(format, name, (total, term)), pairs)
+        if np.array_equal(result.astype(float), expected.astype(float), equal_nan=True):
+            # A total that starts as a number must stay one, or the next step is a case not tried.
+            return None if total_is_a_number and np.isnan(result.astype(float)).any() else name
     return None
+
+
+def _one_of_each_order(format: Format) -> list[float]:
+    """Numbers whose pairs show every outcome that the comparisons of a format can have together."""
+    if format is I1:
+        return [0, 1]
+    # Integers have a signed and an unsigned order, which disagree when the signs differ.
+    return [-1, 1, math.nan] if format.is_float else [-2, -1, 1, 2]
+
+
+def _selecting_candidates(format: Format) -> list[str]:
+    if format is I1:
+        return ["arith.ori", "arith.andi", "arith.xori"]
+    extremes = [name for name in COMBINERS if name.startswith(("arith.max", "arith.min"))]
+    return [name for name in extremes if name.endswith("f") == format.is_float]
+
+
+def _by_order(node: Expr, known: dict[Expr, Array | None]) -> Array | None:
+    """A node's values, or None if it looks at more than the order of the known ones."""
+    if node not in known:
+        known[node] = node.array if isinstance(node, Const) and node.format is I1 else None
+        if isinstance(node, Op) and (
+            node.name == "arith.select" or (node.format is I1 and node.name in _BOOLEAN_OPS)
+        ):
+            operands = [_by_order(operand, known) for operand in node.operands]
+            if all(operand is not None for operand in operands):
+                known[node] = evaluate_op(node, cast(list[Array], operands))
+    return known[node]
 
 
 def fold_constants(root: Expr) -> Expr:
