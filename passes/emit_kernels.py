@@ -6,7 +6,7 @@ from typing import Any
 
 from opt_fuse.dialects_ext.bindings import erase, ir, source_line, walk
 from opt_fuse.dialects_ext.builder import attribute, build, create
-from opt_fuse.dialects_ext.errors import InvalidProgram, OptFuseError
+from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.group_ops import GroupOp
 from opt_fuse.dialects_ext.host import VIEW_OPS, HostFunction, Launch, kernels_of, symbol_name
 from opt_fuse.passes.analysis import bounds
@@ -15,6 +15,7 @@ from opt_fuse.passes.analysis.group import Computation, Group
 from opt_fuse.passes.analysis.scalar_ir import const_attribute
 from opt_fuse.passes.analysis.schedule import TOO_LARGE, check_size
 from opt_fuse.passes.emission.kernel import EmittedKernel, emit_kernel
+from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.targets.gpus import gpu_named
@@ -138,14 +139,14 @@ class EmitKernels(HostPass):
             if group.tile is None:
                 raise InvalidProgram(f"{group.label} has no tile; run select-tiles first", where)
             replaced.update(group.names)
+            tile = Tile.from_dict(group.tile)
             try:
-                emit(group, Tile.from_dict(group.tile), self.fusion)
+                with contained():
+                    emit(group, tile, self.fusion)
                 report.count("emitted")
             except Refusal as refusal:
                 if not group.has_origin:
-                    raise OptFuseError(
-                        f"{group.label} cannot be one kernel: {refusal}", where
-                    ) from None
+                    raise GroupFailed(group.names, refusal, where) from None
                 report.missed(op, refusal, f"{group.label} runs as it was")
                 restore_launch(op)
         if replaced:

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of
 from opt_fuse.passes.analysis import bounds
 from opt_fuse.passes.analysis.group import Buffer, Computation
 from opt_fuse.passes.analysis.launch_options import value_options
 from opt_fuse.passes.analysis.workload import describe
 from opt_fuse.passes.emit_kernels import GroupEmitter, drop_unused
+from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.group_builder import create_group
 from opt_fuse.passes.raise_kernels import LaunchRaiser
@@ -66,7 +68,8 @@ class FitTiles(HostPass):
             fault = f"@{launch.kernel_name} {complaint(compiled)}"
             tries = [(launch, compiled)]
             try:
-                tries += _tries(host, launch, compiled, raiser, emitter)
+                with contained(OptFuseError):
+                    tries += _tries(host, launch, compiled, raiser, emitter)
             except Refusal as refusal:
                 report.missed(launch.op, refusal, f"{fault}, and cannot be tiled again")
             kept, best = min(tries, key=lambda each: (bool(each[1].excess), each[1].spill_bytes))
@@ -108,7 +111,11 @@ def _tries(
             return
         with ir.InsertionPoint(launch.op), launch.op.location:
             group = create_group(storages, writes, [launch.kernel_name], None, options, **kept)
-        again = emitter(group, tile, fusion)
+        try:
+            again = emitter(group, tile, fusion)
+        except Exception:
+            erase(group.op)
+            raise
         kernel = kernels_of(host.module)[again.kernel_name]
         yield again, (compiled := compile_kernel(kernel, compiled.gpu, again.options))
 

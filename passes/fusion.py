@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import attribute, defining_op
+from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.host import HostFunction, Storage
 from opt_fuse.passes import policy
 from opt_fuse.passes.analysis import bounds
@@ -17,6 +18,7 @@ from opt_fuse.passes.analysis.group import Buffer, Computation, Group, renumber
 from opt_fuse.passes.analysis.launch_options import Options, common_options
 from opt_fuse.passes.analysis.merging import merge
 from opt_fuse.passes.analysis.schedule import TOO_LARGE, schedule
+from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.group_builder import create_group
 from opt_fuse.passes.remarks import Refusal, Report
@@ -50,8 +52,9 @@ class FusionPass(HostPass):
         def grown(second: Step) -> Step | None:
             for first in self.partners(second, dependences):
                 try:
-                    if merged := self._try(host, dependences, first, second, report):
-                        return merged
+                    with contained(OptFuseError):
+                        if merged := self._try(host, dependences, first, second, report):
+                            return merged
                 except Refusal as refusal:
                     refused[first, second] = refusal
             return None
@@ -77,6 +80,8 @@ class FusionPass(HostPass):
         if not (first.group and second.group and self.takes(first.group, second.group)):
             return None
         parts = first.group, second.group
+        for name in (name for part in parts for name in part.names if name in report.barred):
+            raise report.barred[name]
         storages = list(dict.fromkeys(parts[0].storages + parts[1].storages))
         needed = tuple(
             dependences.is_needed(step, write, ignoring=second)

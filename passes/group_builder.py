@@ -56,10 +56,14 @@ def create_group(
     elif options:
         attributes["options"] = dict(options)
     op = create("fuse.group", operands + (origin.operands if origin else []), (), attributes, 1)
-    with ir.InsertionPoint(op.regions[0].blocks.append()), ir.Location.unknown():
-        builder = _TensorBuilder(operands, computation)
-        for write in writes:
-            builder.write(write)
+    try:
+        with ir.InsertionPoint(op.regions[0].blocks.append()), ir.Location.unknown():
+            builder = _TensorBuilder(operands, computation)
+            for write in writes:
+                builder.write(write)
+    except Exception:
+        op.erase()
+        raise
     return Group(op, kept, computation)
 
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from opt_fuse.dialects_ext.bindings import ir, source_line
+from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line
 from opt_fuse.dialects_ext.builder import attribute, get_attribute
 from opt_fuse.dialects_ext.host import FORMAT_VERSION, HostFunction, kernels_of
 from opt_fuse.dialects_ext.timeline import timed
 from opt_fuse.dialects_ext.verifier import verify
+from opt_fuse.passes.failures import GroupFailed
 from opt_fuse.passes.framework import HostPass, Pass, Policy
 from opt_fuse.passes.registry import build_pass
-from opt_fuse.passes.remarks import Reason, Report
+from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.targets.gpus import DEFAULT_TARGET, UnknownTarget, gpu_named, present_gpu
 
 DEFAULT_PIPELINE = (
@@ -55,18 +56,55 @@ def run_pipeline(
     instrumentation: Instrumentation | None = None,
 ) -> Report:
     """Settle the module's target, run the passes on it in place, and verify the result."""
-    report = Report()
     with module.context, ir.Location.unknown():
         _settle_target(module, target)
-        if any(isinstance(step, HostPass) for step in passes):
-            _ask_for_launches(module, report)
-        for step in passes:
-            report.pass_name = step.name
-            watched = instrumentation(step, module) if instrumentation else nullcontext()
-            with watched, timed("pass", step.name):
+        barred: dict[str, Refusal] = {}
+        while True:
+            report = Report(barred=barred)
+            with _copy_of(module) as before:
+                if (failure := _try_passes(module, passes, instrumentation, report)) is None:
+                    verify(module)
+                    return report
+                barred |= dict.fromkeys(failure.names, failure.refusal)
+                _restore(module, before)
+
+
+def _try_passes(
+    module: ir.Module,
+    passes: Sequence[Pass],
+    instrumentation: Instrumentation | None,
+    report: Report,
+) -> GroupFailed | None:
+    """Run the passes, or stop at a failure that barring more kernels may avoid."""
+    if any(isinstance(step, HostPass) for step in passes):
+        _ask_for_launches(module, report)
+    for step in passes:
+        report.pass_name = step.name
+        watched = instrumentation(step, module) if instrumentation else nullcontext()
+        with watched, timed("pass", step.name):
+            try:
                 step.apply(module, report)
-        verify(module)
-    return report
+            except GroupFailed as failure:
+                if report.barred.keys() >= set(failure.names):
+                    raise
+                return failure
+    return None
+
+
+@contextmanager
+def _copy_of(module: ir.Module) -> Iterator[ir.Operation]:
+    copy = module.operation.clone(ip=False).operation
+    try:
+        yield copy
+    finally:
+        copy.erase()
+
+
+def _restore(module: ir.Module, copy: ir.Operation) -> None:
+    for op in ops_in(module.body):
+        op.erase()
+    for op in ops_in(copy.regions[0].blocks[0]):
+        module.body.append(op)
 
 
 def _settle_target(module: ir.Module, target: str | None) -> None:

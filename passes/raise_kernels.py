@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import erase, ir, walk
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
+from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.formats import format_of
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
 from opt_fuse.passes.analysis import bounds, expr
@@ -16,6 +17,7 @@ from opt_fuse.passes.analysis.raising.launch import (
     LaunchShape,
     raise_launch,
 )
+from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.group_builder import create_group
 from opt_fuse.passes.remarks import Reason, Refusal, Report
@@ -33,6 +35,7 @@ class LaunchRaiser:
 
     def __init__(self, host: HostFunction) -> None:
         self._host, self._kernels = host, kernels_of(host.module)
+        self._has_mx = gpu_named(target_name(host.op)).arch.microscaling
         self._known: dict[tuple[str, LaunchShape], tuple[Write, ...] | Refusal] = {}
 
     def __call__(self, launch: Launch) -> tuple[list[Storage], tuple[Write, ...]]:
@@ -40,10 +43,12 @@ class LaunchRaiser:
         storages: list[Storage] = []
         arguments = tuple(self._argument(value, storages) for value in launch.operands)
         may_contract = launch.options.get("enable_fp_fusion", True)
-        shape = LaunchShape(launch.grid, tuple(map(Buffer.of, storages)), arguments, may_contract)
+        buffers = tuple(map(Buffer.of, storages))
+        shape = LaunchShape(launch.grid, buffers, arguments, may_contract, self._has_mx)
         if (key := (launch.kernel_name, shape)) not in self._known:
             try:
-                self._known[key] = raise_launch(self._kernels[launch.kernel_name], shape)
+                with contained():
+                    self._known[key] = raise_launch(self._kernels[launch.kernel_name], shape)
             except Refusal as refusal:
                 self._known[key] = refusal
         if isinstance(found := self._known[key], Refusal):
@@ -94,14 +99,22 @@ class RaiseKernels(HostPass):
                 if (dot := native_mx.get(launch.kernel_name)) is not None:
                     raise NATIVE_MX(f"{gpu.name} multiplies its MX operands directly", dot)
                 value_options(launch.options)  # It refuses an unknown option.
-                storages, writes = raiser(launch)
+                if launch.kernel_name in report.barred:
+                    raise report.barred[launch.kernel_name]
+                with contained(InvalidProgram):
+                    _replace(launch, *raiser(launch), report)
             except Refusal as refusal:
                 report.missed(launch.op, refusal, f"@{launch.kernel_name} runs as it was")
-                continue
-            if writes:
-                with ir.InsertionPoint(launch.op), launch.op.location:
-                    group = create_group(storages, writes, [launch.kernel_name], launch)
-                if bounds.ATTRIBUTE in launch.op.attributes:
-                    group.op.attributes[bounds.ATTRIBUTE] = launch.op.attributes[bounds.ATTRIBUTE]
-                erase(launch.op)
-                report.count("raised")
+
+
+def _replace(
+    launch: Launch, storages: list[Storage], writes: tuple[Write, ...], report: Report
+) -> None:
+    if not writes:
+        return
+    with ir.InsertionPoint(launch.op), launch.op.location:
+        group = create_group(storages, writes, [launch.kernel_name], launch)
+    if bounds.ATTRIBUTE in launch.op.attributes:
+        group.op.attributes[bounds.ATTRIBUTE] = launch.op.attributes[bounds.ATTRIBUTE]
+    erase(launch.op)
+    report.count("raised")

@@ -64,6 +64,8 @@ class Report:
     remarks: list[Remark] = field(default_factory=list)
     counters: Counter[tuple[str, str]] = field(default_factory=Counter)
     pass_name: str = ""
+    barred: dict[str, Refusal] = field(default_factory=dict)
+    """The kernels to leave alone, since an earlier try of the pipeline failed on their group."""
     _apart: dict[ir.Operation, dict[ir.Operation, Remark]] = field(default_factory=dict)
 
     def count(self, name: str, amount: int = 1) -> None:

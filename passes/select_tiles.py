@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 from opt_fuse.dialects_ext.bindings import source_line
 from opt_fuse.dialects_ext.builder import attribute, get_attribute
+from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.formats import Format
 from opt_fuse.dialects_ext.host import HostFunction, kernels_of
 from opt_fuse.passes.analysis.group import Group, groups_of
 from opt_fuse.passes.analysis.launch_cost import authors_tile
 from opt_fuse.passes.analysis.workload import describe, tuning_key
+from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.passes.split_k import split_k
@@ -53,19 +55,30 @@ class SelectTiles(HostPass):
         gpu = gpu_named(target_name(host.op))
         forced = Tile.parse(self.tile) if self.tile else None
         for group in groups_of(host):
+            names, where = group.names, source_line(group.op.location)
             try:
-                problem = describe(group.computation, gpu)
-            except Refusal:
-                if group.has_origin:
-                    continue
-                raise
-            given = Tile.from_dict(group.tile) if group.tile else None
-            if isinstance(problem, Matmul):
-                _point_out_slow_operands(group, problem, gpu, report)
-                if given := given or forced:
-                    _check(given, group, problem, gpu)
-            if tile := given or self._choose(host, group, problem, gpu, report):
-                _apply(group, problem, tile, gpu, report)
+                with contained(OptFuseError):
+                    self._select(host, group, forced, gpu, report)
+            except Refusal as refusal:
+                # Splitting K may have replaced the group by now, so even a lone one starts again.
+                raise GroupFailed(names, refusal, where) from None
+
+    def _select(
+        self, host: HostFunction, group: Group, forced: Tile | None, gpu: Gpu, report: Report
+    ) -> None:
+        try:
+            problem = describe(group.computation, gpu)
+        except Refusal:
+            if group.has_origin:
+                return
+            raise
+        given = Tile.from_dict(group.tile) if group.tile else None
+        if isinstance(problem, Matmul):
+            _point_out_slow_operands(group, problem, gpu, report)
+            if given := given or forced:
+                _check(given, group, problem, gpu)
+        if tile := given or self._choose(host, group, problem, gpu, report):
+            _apply(group, problem, tile, gpu, report)
 
     def _choose(
         self, host: HostFunction, group: Group, problem: Problem, gpu: Gpu, report: Report

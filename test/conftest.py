@@ -11,6 +11,8 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Tests run side by side, one to a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A user gets a remark and the original launch. A test must not pass that way.
+os.environ["OPT_FUSE_RAISE_INTERNAL_ERRORS"] = "1"
 
 _paths = [str(ROOT / "test" / "support")]
 if importlib.util.find_spec("opt_fuse") is None:

@@ -51,6 +51,10 @@ class Atom(_Spelled):
     grains: Grains
     operands: tuple[Index, ...] = ()
 
+    @property
+    def reach(self) -> int:
+        return max((operand.reach for operand in self.operands), default=0)
+
     def rebuilt(self, *operands: Index) -> Index:
         """The same function of other operands, simplified."""
         return Index({self: 1})
@@ -92,6 +96,10 @@ class Quotient(Atom):
         self.bounds = (inner.bounds[0] // divisor, inner.bounds[1] // divisor)
         self.grains = {inner.atom: divisor} if isinstance(inner.atom, Axis) else inner.grains
 
+    @property
+    def reach(self) -> int:
+        return _reach_of_division(self.inner, self.divisor)
+
     def rebuilt(self, *operands: Index) -> Index:
         return operands[0] // self.divisor
 
@@ -106,11 +114,20 @@ class Remainder(Atom):
         self.bounds = (0, modulus - 1)
         self.grains = inner.grains
 
+    @property
+    def reach(self) -> int:
+        return _reach_of_division(self.inner, self.modulus)
+
     def rebuilt(self, *operands: Index) -> Index:
         return operands[0] % self.modulus
 
     def evaluate(self, point: Mapping[Axis, Any]) -> Any:
         return self.inner.evaluate(point) % self.modulus
+
+
+def _reach_of_division(inner: Index, divisor: int) -> int:
+    """A kernel lifts a negative dividend by a multiple of the divisor, and divides unsigned."""
+    return max(inner.reach, divisor) if inner.bounds[0] >= 0 else 2 * inner.reach + divisor
 
 
 class Choice(Atom):
@@ -202,6 +219,25 @@ class Index(_Spelled):
             ends = coefficient * atom.bounds[0], coefficient * atom.bounds[1]
             low, high = low + min(ends), high + max(ends)
         return low, high
+
+    @cached_property
+    def reach(self) -> int:
+        """A limit on the size of every number met in computing this index."""
+        sizes = (abs(c) * max(*map(abs, atom.bounds), 1) for atom, c in self.terms.items())
+        return max([abs(self.constant) + sum(sizes), *(atom.reach for atom in self.terms)])
+
+    @cached_property
+    def length(self) -> int:
+        """How many atoms it takes to spell this index, nested ones included."""
+        return sum(1 + sum(operand.length for operand in atom.operands) for atom in self.terms)
+
+    def wrapped(self, bits: int) -> Index:
+        """An index that is equal modulo 2^bits, with the smallest coefficients."""
+        half = 1 << bits - 1
+        if self.reach < half:
+            return self
+        terms = {atom: (c + half) % (2 * half) - half for atom, c in self.terms.items()}
+        return Index(terms, (self.constant + half) % (2 * half) - half)
 
     def atoms(self) -> Iterator[Atom]:
         """Every atom, nested ones included, innermost first."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -31,7 +31,7 @@ FEW_POINTS = 1 << 16
 
 ANALYSIS_LIMIT = Reason(
     "analysis-limit",
-    f"Index arithmetic with no formula spans more than {MAX_POINTS:,} points, "
+    f"Index arithmetic with no formula spans more than {MAX_POINTS:,} points or 62 bits, "
     "or expressions grow too wide, as in a sort, or deeper than Python's stack allows.",
     "Build addresses from sums, and from products, `//` and `%` by constants",
 )
@@ -43,8 +43,14 @@ def point_count(grains: Grains) -> int:
 
 def fits_int64(indices: Iterable[Index]) -> bool:
     """Whether NumPy evaluates these without overflow."""
-    parts = [part for index in indices for atom in index.atoms() for part in atom.operands]
-    return all(abs(end) < 1 << 62 for index in [*indices, *parts] for end in index.bounds)
+    return all(index.reach < 1 << 62 for index in indices)
+
+
+def values_at(index: Index, points: Mapping[Axis, Any]) -> Array:
+    """An index at some points. Raises a `Refusal` where NumPy would overflow."""
+    if not fits_int64([index]):
+        raise ANALYSIS_LIMIT("its index arithmetic needs more than 62 bits")
+    return np.asarray(index.evaluate(points), np.int64)
 
 
 def all_points(grains: Grains) -> dict[Axis, Array]:
@@ -60,9 +66,7 @@ def tabulate(function: Callable[..., Array], *operands: Index) -> Index:
     """Apply a NumPy function of int64 arrays to indices."""
     grains = merge_grains(operand.grains for operand in operands)
     points = all_points(grains)
-    if not fits_int64(operands):
-        raise ANALYSIS_LIMIT("its index arithmetic needs more than 62 bits")
-    values = function(*(np.asarray(operand.evaluate(points), np.int64) for operand in operands))
+    values = function(*(values_at(operand, points) for operand in operands))
     shape = tuple(array.size for array in points.values())
     values = np.broadcast_to(np.asarray(values, np.int64), shape)
     return from_values(values, [axis.index // grains[axis] for axis in points])
@@ -70,6 +74,14 @@ def tabulate(function: Callable[..., Array], *operands: Index) -> Index:
 
 def from_values(values: Array, positions: Sequence[Index]) -> Index:
     """`values[positions]`, as a formula in every position that has one."""
+    fitted = _fit(values, positions)
+    # Fitting compares every value, but modulo 2^64. That proves only a formula that cannot wrap.
+    if fitted.value is not None or fits_int64([fitted]):
+        return fitted
+    return Index({Table(tuple(positions), values): 1})
+
+
+def _fit(values: Array, positions: Sequence[Index]) -> Index:
     formula, left, kept = Index.of(0), values, list[Index]()
     for position in positions:
         dimension = len(kept)

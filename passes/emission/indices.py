@@ -29,13 +29,7 @@ def with_number(name: str, tensor: Tensor, number: int) -> Tensor:
 
 def _format_for(index: Index) -> Format:
     """i32, unless the index, a partial sum of it, or something inside it may not fit."""
-    parts = [index, *(operand for atom in index.atoms() for operand in atom.operands)]
-    reach = max(
-        abs(part.constant)
-        + sum(abs(c) * max(*map(abs, a.bounds), 1) for a, c in part.terms.items())
-        for part in parts
-    )
-    return I32 if reach < 1 << 31 else I64
+    return I32 if index.reach < 1 << 31 else I64
 
 
 class IndexEmitter:

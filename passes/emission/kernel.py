@@ -20,6 +20,7 @@ from opt_fuse.passes.analysis.ranges import Conditions, undecided
 from opt_fuse.passes.analysis.schedule import Store, schedule
 from opt_fuse.passes.emission.blocks import Blocks, Lane, Role
 from opt_fuse.passes.emission.indices import IndexEmitter, pointer_type
+from opt_fuse.passes.emission.packs import fill_packs
 from opt_fuse.passes.emission.scopes import Scopes, spread, union
 from opt_fuse.passes.emission.values import ValueEmitter
 from opt_fuse.targets.gpus import Gpu
@@ -35,17 +36,23 @@ class EmittedKernel:
 
 
 def emit_kernel(name: str, computation: Computation, tile: Tile, gpu: Gpu) -> EmittedKernel:
-    """Build a `tt.func` at the current insertion point."""
-    return _KernelEmitter(name, computation, tile, gpu).emit()
+    """Build a `tt.func` at the current insertion point. A failure leaves nothing there."""
+    op = create("tt.func", attributes={"sym_name": name, "sym_visibility": "public"}, regions=1)
+    try:
+        kernel = _KernelEmitter(op, computation, tile, gpu).emit()
+        fill_packs(op)
+        op.verify()
+    except Exception:
+        op.erase()
+        raise
+    return kernel
 
 
 class _KernelEmitter:
-    def __init__(self, name: str, computation: Computation, tile: Tile, gpu: Gpu) -> None:
+    def __init__(self, op: ir.Operation, computation: Computation, tile: Tile, gpu: Gpu) -> None:
         self._schedule = schedule(computation.writes)
         self._blocks, self._tile = Blocks(self._schedule, tile), tile
-        self._op = create(
-            "tt.func", attributes={"sym_name": name, "sym_visibility": "public"}, regions=1
-        )
+        self._op = op
         types = [pointer_type(buffer.format) for buffer in computation.buffers]
         self._body = self._op.regions[0].blocks.append(*types)
         self._hints: list[dict[str, int]] = [

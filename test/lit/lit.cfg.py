@@ -25,6 +25,7 @@ config.environment |= {
     "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
     "PYTHONPATH": str(root / "test" / "support"),
     "OMP_NUM_THREADS": "1",
+    "OPT_FUSE_RAISE_INTERNAL_ERRORS": "1",
     "JAX_PLATFORMS": "cpu",
     "OPT_FUSE_CACHE_DIR": os.path.join(config.test_exec_root, "cache"),
     "HOME": os.environ.get("HOME", tempfile.gettempdir()),

@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from opt_fuse.dialects_ext.bindings import ir, ops_in
 from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attribute
-from opt_fuse.dialects_ext.formats import BF16, F16, F32, FORMATS, I8, I16, I32, format_of, shape_of
+from opt_fuse.dialects_ext.formats import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    FORMATS,
+    I8,
+    I16,
+    I32,
+    format_of,
+    shape_of,
+)
 from opt_fuse.passes.analysis import expr
 from opt_fuse.passes.analysis.combiners import COMBINERS, combine, is_identity, selecting_combiner
 from opt_fuse.passes.analysis.expr import Expr, Load, Op, const, op
@@ -77,40 +90,78 @@ _SCALED_ELEMENTS = {0: "f8E4M3FN", 1: "f8E5M2", 4: "e2m1", 5: "bf16", 6: "f16"}
 """Triton's `ScaleDotElemType`, without the 6-bit kinds."""
 
 
-def _dot_scaled(walker: Walker, dot: ir.Operation, query: Query) -> Expr:
-    """As Triton does where the hardware has no MX instruction: scale in 16 bits, then multiply."""
-    _require_data(query)
-    (*batch, row, column), site = query.lanes, query.site
-    operands, given = list(dot.operands), list(dot.attributes["operandSegmentSizes"])
-    scales = [operands[3] if given[3] else None, operands[-1] if given[4] else None]
-    kinds = [_SCALED_ELEMENTS.get(get_attribute(dot, f"{side}_elem_type")) for side in "ab"]
-    along_k = [get_attribute(dot, f"{side}_k_pack", True) for side in ("lhs", "rhs")]
-    if None in kinds:
-        raise UNSUPPORTED_OP("it holds a 'tt.dot_scaled' of 6-bit elements")
-    common = F16 if "f16" in kinds else BF16
-    depth = shape_of(operands[0].type)[-1] * (2 if kinds[0] == "e2m1" and along_k[0] else 1)
-    axis = walker.new_axis(depth)
+class _ScaledDot:
+    """One lane of a `tt.dot_scaled`, without its accumulator."""
 
-    def side(number: int, outer: Index) -> Expr:
-        def element(outer: Index, k: Index) -> Expr:
+    def __init__(self, walker: Walker, dot: ir.Operation, query: Query) -> None:
+        self._walker, self._query = walker, query
+        self._operands, given = list(dot.operands), list(dot.attributes["operandSegmentSizes"])
+        self._scales = [self._operands[n] if given[m] else None for n, m in ((3, 3), (-1, 4))]
+        self._kinds = [_SCALED_ELEMENTS.get(get_attribute(dot, f"{s}_elem_type")) for s in "ab"]
+        self._along_k = [get_attribute(dot, f"{side}_k_pack", True) for side in ("lhs", "rhs")]
+        if None in self._kinds:
+            raise UNSUPPORTED_OP("it holds a 'tt.dot_scaled' of 6-bit elements")
+        packed = self._kinds[0] == "e2m1" and self._along_k[0]
+        self._depth = shape_of(self._operands[0].type)[-1] * (2 if packed else 1)
+        self._format = format_of(query.value.type)
+
+    @property
+    def suits_instruction(self) -> bool:
+        """Whether it has narrow elements and E8M0 scales. Other scales lose nothing in 16 bits."""
+        narrow = {"bf16", "f16"}.isdisjoint(self._kinds)
+        return narrow and any(format_of(s.type) is I8 for s in self._scales if s is not None)
+
+    def scaled_first(self) -> Expr:
+        """As Triton does where there is no instruction: scale in 16 bits, then multiply."""
+        axis, common = self._walker.new_axis(self._depth), F16 if "f16" in self._kinds else BF16
+        sides = []
+        for number in (0, 1):
+            value, scale = self._element(number, axis.index), self._scale(number, axis.index)
+            scaled = value if scale is None else op("arith.mulf", [value, scale])
+            sides.append(op("arith.truncf", [scaled], common))
+        return expr.dot(sides[0], sides[1], axis, self._format)
+
+    def scaled_last(self) -> Expr:
+        """As the instruction does: sum each group's products, then apply both scales at once."""
+        count = max(shape_of(scale.type)[-1] for scale in self._scales if scale is not None)
+        group, term = self._walker.new_axis(count), self._walker.new_axis(self._depth // count)
+        first = group.index * term.size
+        lhs, rhs = (
+            op("arith.truncf", [self._element(n, first + term.index)], BF16) for n in (0, 1)
+        )
+        # In f32, one scale could overflow or flush a sum that the other brings back.
+        total = op("arith.extf", [expr.dot(lhs, rhs, term, F32)], F64)
+        for scale in filter(None, (self._scale(number, first) for number in (0, 1))):
+            total = op("arith.mulf", [total, op("arith.extf", [scale], F64)])
+        return expr.reduce("arith.addf", op("arith.truncf", [total], self._format), group)
+
+    def _element(self, number: int, k: Index) -> Expr:
+        """An element of the left or the right operand, in f32."""
+        batch, outer = self._query.lanes[:-2], self._query.lanes[number - 2]
+
+        def stored(outer: Index, k: Index) -> Expr:
             lanes: Lanes = (*batch, k, outer) if number else (*batch, outer, k)
-            return walker.data(operands[number], lanes, site)
+            return self._walker.data(self._operands[number], lanes, self._query.site)
 
-        k, kind, scale = axis.index, kinds[number], scales[number]
-        if kind != "e2m1":
-            value = _as_float(element(outer, k), str(kind))
-        elif along_k[number]:
-            value = _e2m1(element(outer, k // 2), k % 2)
-        else:
-            value = _e2m1(element(outer // 2, k), outer % 2)
-        if scale is not None:
-            group = depth // shape_of(scale.type)[-1]
-            factor = _scale(walker.data(scale, (*batch, outer, k // group), site))
-            value = op("arith.mulf", [value, factor])
-        return op("arith.truncf", [value], common)
+        if (kind := self._kinds[number]) != "e2m1":
+            return _as_float(stored(outer, k), str(kind))
+        if self._along_k[number]:
+            return _e2m1(stored(outer, k // 2), k % 2)
+        return _e2m1(stored(outer // 2, k), outer % 2)
 
-    product = expr.dot(side(0, row), side(1, column), axis, format_of(query.value.type))
-    return combine("arith.addf", walker.data(operands[2], query.lanes, site), product)
+    def _scale(self, number: int, k: Index) -> Expr | None:
+        if (scale := self._scales[number]) is None:
+            return None
+        batch, outer = self._query.lanes[:-2], self._query.lanes[number - 2]
+        group = self._depth // shape_of(scale.type)[-1]
+        return _scale(self._walker.data(scale, (*batch, outer, k // group), self._query.site))
+
+
+def _dot_scaled(has_mx: bool, walker: Walker, dot: ir.Operation, query: Query) -> Expr:
+    _require_data(query)
+    parts = _ScaledDot(walker, dot, query)
+    product = parts.scaled_last() if has_mx and parts.suits_instruction else parts.scaled_first()
+    return combine("arith.addf", walker.data(dot.operands[2], query.lanes, query.site), product)
 
 
 def _as_float(value: Expr, kind: str) -> Expr:
@@ -143,4 +194,6 @@ def _scale(scale: Expr) -> Expr:
     return op("tt.bitcast", [_bits("arith.maxui", bits, 1 << 22)], F32)
 
 
-RULES: dict[str, Rule] = {"tt.reduce": _reduce, "tt.dot": _dot, "tt.dot_scaled": _dot_scaled}
+def rules(has_mx: bool) -> dict[str, Rule]:
+    """`has_mx` says whether the GPU has an instruction for `tt.dot_scaled`."""
+    return {"tt.reduce": _reduce, "tt.dot": _dot, "tt.dot_scaled": partial(_dot_scaled, has_mx)}

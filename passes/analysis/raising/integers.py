@@ -37,9 +37,11 @@ _MIXING = ("xori", "tt.mulhiui")
 def observed(index: Index, bits: int, facts: Conditions, signed: bool = True) -> Index:
     """The number that the kernel sees, after wrap-around."""
     low = -(1 << bits - 1) if signed else 0
-    if lies_in(index, low, low + (1 << bits) - 1, facts):
-        return index
-    return (index - low) % (1 << bits) + low
+    wrapped = index.wrapped(bits)
+    for equal in (index, wrapped):
+        if lies_in(equal, low, low + (1 << bits) - 1, facts):
+            return equal
+    return (wrapped - low) % (1 << bits) + low
 
 
 def integer_op(
@@ -53,7 +55,8 @@ def integer_op(
     if kind == "trunci":
         return first
     if kind == "muli" and (first.value is not None or last.value is not None):
-        return last * first.value if first.value is not None else first * last.constant
+        product = last * first.value if first.value is not None else first * last.constant
+        return product.wrapped(to.bits)
     seen = [
         observed(index, format.bits, facts, signed=kind not in _READS_UNSIGNED)
         for index, format in zip(operands, formats, strict=True)
@@ -89,7 +92,9 @@ def _formula(kind: str, first: Index, last: Index, bits: int, facts: Conditions)
             if decide(first * sign, facts):
                 return divide(first * sign, number, facts)[kind.startswith("rem")] * sign
     if kind in ("shli", "shrsi", "shrui") and 0 <= number < bits:
-        return first * (1 << number) if kind == "shli" else divide(first, 1 << number, facts)[0]
+        if kind == "shli":
+            return (first * (1 << number)).wrapped(bits)
+        return divide(first, 1 << number, facts)[0]
     if kind == "andi" and number >= 0 and number & number + 1 == 0:
         return first % (number + 1)
     if kind == "andi" and number < 0 and -number & ~number == 0:

@@ -21,6 +21,7 @@ from opt_fuse.passes.analysis.raising import branches, contractions, integers, l
 from opt_fuse.passes.analysis.raising.memory import Descriptor, Memory, Store, base_address
 from opt_fuse.passes.analysis.raising.placement import Placer
 from opt_fuse.passes.analysis.raising.reasons import (
+    CARRIED_IN_MEMORY,
     DATA_DEPENDENT,
     IRREGULAR_ACCESS,
     OUT_OF_BOUNDS,
@@ -32,7 +33,7 @@ from opt_fuse.passes.analysis.raising.site import Found, Frame, Site
 from opt_fuse.passes.analysis.raising.trips import Loop
 from opt_fuse.passes.analysis.raising.walk import LOOPS, Walker
 from opt_fuse.passes.analysis.ranges import Conditions, lies_in, undecided
-from opt_fuse.passes.analysis.tables import ANALYSIS_LIMIT, has_table, tidy
+from opt_fuse.passes.analysis.tables import ANALYSIS_LIMIT, fits_int64, has_table, tidy
 from opt_fuse.passes.remarks import Refusal
 
 
@@ -60,6 +61,8 @@ class LaunchShape:
     buffers: tuple[Buffer, ...]
     arguments: tuple[Address | HostDescriptor | Param, ...]
     may_contract: bool
+    has_mx: bool = False
+    """Whether the GPU has an instruction for `tt.dot_scaled`."""
 
 
 _STORES = ("tt.store", "tt.descriptor_store", "tt.atomic_rmw", "tt.descriptor_reduce")
@@ -100,9 +103,11 @@ class _Raiser:
                 arguments[value] = given if is_data else Index.of(int(given.number))
         order = {op: position for position, op in enumerate(walk(kernel))}
         self._memory = Memory(shape.buffers, descriptors, order)
-        rules = branches.RULES | contractions.RULES | loops.RULES | self._memory.rules
+        rules = branches.RULES | contractions.rules(shape.has_mx) | loops.RULES | self._memory.rules
         self._walker = Walker(arguments, shape.grid, shape.may_contract, rules)
         self._program = tuple(map(self._walker.new_axis, shape.grid))
+        self._redundant: list[tuple[Store, Write]] = []
+        """The stores that only repeat an earlier one. Their place in the order still counts."""
 
     def _address(self, address: Address) -> Index:
         return base_address(address.buffer, self._buffers[address.buffer]) + address.offset
@@ -196,7 +201,7 @@ class _Raiser:
                 value = expr.reduce(combiner, value, axis)
         value = simplify_reductions(expr.rewrite(value, _without_choices))
         if any(axis in value.grains for axis in box.repeats):
-            raise RACE("lanes or programs may store different values to one element")
+            raise self._repeated(store, value)
         write = Write(store.buffer, box.axes, box.offset, value)
         before: Expr = as_load(write)
         kept = []
@@ -213,6 +218,7 @@ class _Raiser:
                 else None
             )
             if previous is value and not (earlier.is_atomic or store.is_atomic):
+                self._redundant.append((store, write))
                 return done
             if not covered or covered.conditions or (store.is_atomic and previous is None):
                 raise RACE("two stores write some of the same elements")
@@ -221,20 +227,39 @@ class _Raiser:
                 if len(kinds) > 1 and kinds not in _FLOAT_EXTREMES:
                     raise RACE("atomics of two kinds, whose order matters, meet at one element")
             else:
-                later = store.at(covered.position)[1]
-                if not self._memory.comes_first(earlier, earlier.at({})[1], store.op, later, ()):
-                    raise RACE("a store is overwritten in a later iteration")
+                self._require_order(earlier, written, store, write)
             before = previous or before
+        for earlier, written in self._redundant:
+            if written.buffer == write.buffer and may_overlap(written, as_load(write)):
+                self._require_order(earlier, written, store, write)
         if store.is_atomic:
             # An atomic float add may flush subnormals, so it is never exact.
             total = expr.op(combiner, [before, value], contract=combiner == "arith.addf")
             write = replace(write, value=total)
         return [*kept, (store, write)]
 
+    def _repeated(self, store: Store, value: Expr) -> Refusal:
+        """Why a store may not give one element several values."""
+        machine = store.placement.machine
+        counting = {axis for _, counter in store.loops for axis in machine[counter].grains}
+        if counting.issuperset(axis for axis in store.placement.repeats if axis in value.grains):
+            return CARRIED_IN_MEMORY("iterations store different values to one element")
+        return RACE("lanes or programs may store different values to one element")
+
+    def _require_order(self, earlier: Store, written: Write, later: Store, write: Write) -> None:
+        """Prove that each element of one store is stored before the other store reaches it."""
+        covered = locate(write.axes, write.offset, written.offset, ())
+        if covered is None or covered.conditions or earlier.format is not later.format:
+            raise RACE("two stores write some of the same elements")
+        if not self._memory.comes_first(earlier, {}, later.op, later.at(covered.position)[1], ()):
+            raise CARRIED_IN_MEMORY("a store is overwritten in a later iteration")
+
     def _checked(self, store: Store, write: Write) -> Write:
         for node in [as_load(write), *expr.nodes([write.value])]:
             if any(map(has_table, node.indices)) or any(a.size >= 1 << 48 for a in node.grains):
                 raise IRREGULAR_ACCESS("an offset or a mask follows no formula", store.op)
+            if not fits_int64(node.indices):
+                raise ANALYSIS_LIMIT("its index arithmetic needs more than 62 bits", store.op)
             if isinstance(node, Load):
                 count = self._buffers[node.buffer].bytes // node.format.bytes
                 if not lies_in(node.offset, 0, count - 1, node.guards):

@@ -18,7 +18,7 @@ from opt_fuse.passes.analysis.raising.reasons import DATA_DEPENDENT, SCAN
 from opt_fuse.passes.analysis.raising.site import Found, Frame, Site
 from opt_fuse.passes.analysis.raising.trips import Loop, forwarded, unknown_number
 from opt_fuse.passes.analysis.raising.walk import LOOPS, Query, Rule, Walker
-from opt_fuse.passes.analysis.tables import ANALYSIS_LIMIT, all_points, from_values, tidy
+from opt_fuse.passes.analysis.tables import ANALYSIS_LIMIT, all_points, from_values, tidy, values_at
 from opt_fuse.passes.remarks import Refusal
 
 _MOST_UNROLLED = 16
@@ -96,7 +96,7 @@ class _Carried:
             return initial + done.index * step.value
         grains = {**step.grains, trip: 1}
         points = all_points(grains)
-        steps = np.broadcast_to(step.evaluate(points), [line.size for line in points.values()])
+        steps = np.broadcast_to(values_at(step, points), [line.size for line in points.values()])
         along = list(points).index(trip)
         sums = np.insert(np.cumsum(steps, along), 0, 0, along)
         positions = [done.index if a == trip else a.index // grains[a] for a in points]
@@ -151,7 +151,7 @@ def _stack(values: list[Index], position: Index) -> Index:
         raise SCAN("a carried pointer moves from one buffer to another")
     points = all_points({**grains, Axis("", len(values)): 1})
     shape = [line.size for line in points.values()]
-    rows = [np.broadcast_to(change.evaluate(points), [1, *shape[1:]]) for change in changes]
+    rows = [np.broadcast_to(values_at(change, points), [1, *shape[1:]]) for change in changes]
     others = [axis.index // grains[axis] for axis in sorted(grains)]
     return values[0] + from_values(np.concatenate(rows), [position, *others])
 
@@ -161,7 +161,7 @@ def _select_as_op(updated: Expr, total: Expr, initial: Expr) -> Expr:
     if isinstance(updated, Op) and updated.name == "arith.select" and total in updated.operands[1:]:
         term = next(side for side in updated.operands[1:] if side is not total)
         is_number = isinstance(initial, Const) and initial.number == initial.number
-        for assume_number in {False, is_number}:
+        for assume_number in (False, is_number):
             if combiner := selecting_combiner(updated, total, term, assume_number):
                 return expr.op(combiner, [total, term])
     return updated

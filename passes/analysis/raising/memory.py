@@ -13,11 +13,12 @@ from opt_fuse.dialects_ext.formats import Format, format_of
 from opt_fuse.passes.analysis import expr
 from opt_fuse.passes.analysis.expr import TRUE, Expr
 from opt_fuse.passes.analysis.group import Buffer
-from opt_fuse.passes.analysis.index import Axis, Choice, Index
+from opt_fuse.passes.analysis.index import ZERO, Axis, Choice, Index
 from opt_fuse.passes.analysis.overlap import byte_range, locate, ranges_meet
 from opt_fuse.passes.analysis.raising import integers
 from opt_fuse.passes.analysis.raising.placement import Placement
 from opt_fuse.passes.analysis.raising.reasons import (
+    CARRIED_IN_MEMORY,
     DATA_DEPENDENT,
     IRREGULAR_ACCESS,
     RACE,
@@ -75,6 +76,15 @@ class Store:
 
         frames = tuple(Frame(loop, solve(counter)) for loop, counter in self.loops)
         return tuple(map(solve, self.lanes)), Site(tuple(map(solve, self.program)), frames)
+
+    def any_writer(self, position: Mapping[Axis, Index]) -> Site:
+        """Every program and iteration that stores the element at a position.
+
+        The repeats get new names. The other access may lie in the same loop, and a counter that
+        the two shared would put them in the same iteration.
+        """
+        others = {axis: Axis(f"{axis.name}.any", axis.size) for axis in self.placement.repeats}
+        return self.at({**position, **{old: new.index for old, new in others.items()}})[1]
 
 
 def base_address(slot: int, buffer: Buffer) -> Index:
@@ -186,10 +196,12 @@ class Memory:
                     raise RACE("it reads what it writes, as elements of another size")
                 continue
             if overlap := locate(store.placement.axes, written, offset, site.facts):
-                lanes, writer = store.at(overlap.position)
                 facts = site.given(overlap.conditions).facts
-                if not self.comes_first(store, writer, op, site, facts):
+                if not self.comes_first(store, overlap.position, op, site, facts):
                     continue
+                # Any repeat will do: a store whose value differs between them is refused.
+                first = dict.fromkeys(store.placement.repeats, ZERO)
+                lanes, writer = store.at(overlap.position | first)
                 if latest and (latest.frames or writer.frames) and latest.frames != writer.frames:
                     raise RACE("it reads an element that it writes in several loops")
                 latest = writer
@@ -210,9 +222,15 @@ class Memory:
         return own if lies_in(offset, 0, last, own) else facts
 
     def comes_first(
-        self, store: Store, writer: Site, op: ir.Operation, site: Site, facts: Conditions
+        self,
+        store: Store,
+        position: Mapping[Axis, Index],
+        op: ir.Operation,
+        site: Site,
+        facts: Conditions,
     ) -> bool:
-        """Whether a store precedes another access of its element. Refuses if they may race."""
+        """Whether a store precedes another access of its element. Refuses if that varies."""
+        writer = store.any_writer(position)
 
         def gap(first: Index, second: Index) -> tuple[int, int]:
             return extent(tidy(first - second), facts)
@@ -227,6 +245,6 @@ class Memory:
             if low > 0:
                 return False
             if (low, high) != (0, 0):
-                raise RACE("one iteration may touch an element that an earlier one writes", op)
+                raise CARRIED_IN_MEMORY("one iteration may touch what an earlier one stores", op)
         caller = next((frame.op for frame in site.frames if frame.op.name == "tt.call"), op)
         return self._order[store.op] < self._order[caller]

@@ -33,6 +33,7 @@ from opt_fuse.passes.analysis.tables import (
     connected,
     from_values,
     tidy,
+    values_at,
 )
 
 _MOST_STEPS = 200
@@ -212,11 +213,11 @@ class Placer:
         for condition in state.conditions:
             parts = [part for part, _ in connected(condition)]
             own = Index.sum((part, 1) for part in parts if tangled.issuperset(part.grains))
-            live &= own.evaluate(points) + (condition - own).bounds[1] >= 0
+            live &= values_at(own + (condition - own).bounds[1], points) >= 0
         if not live.any():
             return []
         others = {axis: ZERO for axis in state.variables if axis not in tangled}
-        origins = np.broadcast_to(state.offset.substitute(others).evaluate(points), live.shape)
+        origins = np.broadcast_to(values_at(state.offset.substitute(others), points), live.shape)
         order = np.argsort(origins[live], kind="stable")
         axes = [self._new_axis(size) for size in _lattice(origins[live][order])]
         mapping = {

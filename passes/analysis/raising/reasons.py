@@ -27,6 +27,11 @@ IRREGULAR_ACCESS = Reason(
     "The elements that a load or a store touches are not a strided view of one buffer.",
     "Build the offsets from sums, and from products, `//` and `%` by constants",
 )
+CARRIED_IN_MEMORY = Reason(
+    "carried-in-memory",
+    "One iteration of a loop reads or overwrites an element that another iteration stores.",
+    "Keep the value in a variable across the loop, and store it once afterwards",
+)
 RACE = Reason(
     "race",
     "Programs of one launch may write the same element, or read what another writes.",

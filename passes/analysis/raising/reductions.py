@@ -18,7 +18,7 @@ from opt_fuse.passes.analysis.combiners import (
 )
 from opt_fuse.passes.analysis.expr import Const, Dot, Expr, Load, Op, Reduce, Reduction, Within
 from opt_fuse.passes.analysis.index import ZERO, Axis, Index, split_digits
-from opt_fuse.passes.analysis.tables import FEW_POINTS, tidy
+from opt_fuse.passes.analysis.tables import FEW_POINTS, tidy, values_at
 
 
 def simplify_reductions(root: Expr) -> Expr:
@@ -137,9 +137,8 @@ def _steps(node: Reduction, axes: list[Axis]) -> dict[Axis, int]:
     def step(axis: Axis) -> int:
         # The middle step of three, since a clamp or a wrap at either end bends the others.
         points = np.unique([0, (axis.size - 1) // 2, axis.size - 2]).clip(0)
-        moves = offset.evaluate(origin | {axis: points + 1}) - offset.evaluate(
-            origin | {axis: points}
-        )
+        before, after = (values_at(offset, origin | {axis: points + n}) for n in (0, 1))
+        moves = after - before
         return int(np.ravel(moves)[0] or np.median(moves))
 
     return {axis: step(axis) for axis in axes}
@@ -175,5 +174,5 @@ def _mask_edges(node: Reduction) -> Iterator[int]:
             rising = condition.terms[axis] > 0
             yield -condition.constant if rising else condition.constant + 1
         elif axis.size <= FEW_POINTS:
-            holds = condition.evaluate({axis: np.arange(axis.size)}) >= 0
+            holds = values_at(condition, {axis: np.arange(axis.size)}) >= 0
             yield from (int(edge) + 1 for edge in np.flatnonzero(np.diff(holds))[-1:])

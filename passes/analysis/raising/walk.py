@@ -17,6 +17,7 @@ from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attribute
 from opt_fuse.dialects_ext.formats import I1, I64, Format, format_of, is_pointer, shape_of
 from opt_fuse.passes.analysis import expr
+from opt_fuse.passes.analysis.assembly import OPAQUE_ASSEMBLY, why_not_lanewise
 from opt_fuse.passes.analysis.expr import Const, Expr
 from opt_fuse.passes.analysis.index import ZERO, Axis, Index, join_digits, split_digits
 from opt_fuse.passes.analysis.raising import integers
@@ -31,6 +32,10 @@ from opt_fuse.passes.remarks import Refusal
 LOOPS = ("scf.for", "scf.while")
 _MOST_LANES = 12_000
 """Lanes of data looked at in one launch. A sort or a butterfly multiplies them at each stage."""
+_LONGEST_INDEX = 256
+"""Each round of `//` and `%` may double the length of an index."""
+_LARGEST_NUMBER = 1 << 48
+"""Indices hold no more as data, so that merging and padding leave them far inside 64 bits."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +156,9 @@ class Walker:
             raise DATA_DEPENDENT("a pointer is used as data")
         if not query.as_index and not format.is_float and format is not I1:
             try:
-                if not has_table(index := tidy(self.index(value, lanes, site))):
+                if _is_emittable(
+                    index := tidy(self.index(value, lanes, site).wrapped(format.bits))
+                ):
                     return _as_data(index, format)
             except Refusal:
                 pass  # It depends on data, so its ops are kept as they are.
@@ -232,12 +239,17 @@ class Walker:
                     # Placing undoes a swizzle. A table that is left, such as a hash, stays as ops.
                     excess = left - right
                     if self._placing or not (has_table(excess) and has_table(tidy(excess))):
-                        return integers.comparison(predicate, left, right, bits, site.facts)
+                        mask = integers.comparison(predicate, left, right, bits, site.facts)
+                        sides = (index for node in expr.nodes([mask]) for index in node.indices)
+                        if self._placing or all(_is_emittable(tidy(side)) for side in sides):
+                            return mask
                 except Refusal:
                     pass
             case "arith.fptosi" | "arith.fptoui" if query.as_index:
                 source = self.data(operands[0], lanes, site)
                 return integers.computed_index(expr.op(op.name, [source], format))
+            case "tt.elementwise_inline_asm" if obstacle := _obstacle_in_assembly(op):
+                raise OPAQUE_ASSEMBLY(obstacle)
             case "tt.scan":
                 raise SCAN("it holds a scan")
         if not is_elementwise(op):
@@ -248,6 +260,8 @@ class Walker:
         if attributes_of(op):
             raise DATA_DEPENDENT(f"an address or a mask depends on '{op.name}'")
         formats = [_integer_format(value) for value in operands]
+        if sum(index.length for index in indices) > _LONGEST_INDEX:
+            raise ANALYSIS_LIMIT(f"an index spells out to over {_LONGEST_INDEX} terms")
         return integers.integer_op(op.name, indices, formats, format, site.facts)
 
     def _scalar_op(self, op: ir.Operation, format: Format, operands: list[Expr]) -> Expr:
@@ -269,13 +283,30 @@ def is_elementwise(op: ir.Operation) -> bool:
     if len(op.results) != 1 or not len(op.operands) or not get_attribute(op, "pure", True):
         return False
     if op.name == "tt.elementwise_inline_asm":
-        return "%" not in get_attribute(op, "asm_string")  # Such as %tid or %clock.
+        return _obstacle_in_assembly(op) is None
     return scalar_ops.is_scalar_op(op.name) or op.name == "tt.extern_elementwise"
+
+
+def _obstacle_in_assembly(op: ir.Operation) -> str | None:
+    if len(op.results) != 1 or not len(op.operands):
+        return "its assembly has several results, or no operand"
+    return why_not_lanewise(
+        get_attribute(op, "asm_string"),
+        get_attribute(op, "constraints"),
+        get_attribute(op, "packed_element"),
+        tuple(_integer_format(operand).bits for operand in op.operands),
+        _integer_format(op.result).bits,
+    )
 
 
 def _integer_format(value: ir.Value) -> Format:
     """A value's format, with pointers as 64-bit integers."""
     return I64 if is_pointer(value.type) else format_of(value.type)
+
+
+def _is_emittable(index: Index) -> bool:
+    """Whether an index can stand for data. If not, the kernel's own ops are kept."""
+    return not index.terms or (index.reach < _LARGEST_NUMBER and not has_table(index))
 
 
 def _as_data(index: Index, format: Format) -> Expr:
