@@ -1,4 +1,4 @@
-"""Run Triton launches on the evaluator as they come, with no capture."""
+"""Run Triton launches on the CPU as they come, with no capture."""
 
 from __future__ import annotations
 
@@ -17,27 +17,36 @@ from opt_fuse.frontends.capture import choose_gpu, device_for, operators
 from opt_fuse.frontends.capture.launches import describe_launch, intercept_launches, untraced
 from opt_fuse.frontends.capture.pretend import pretend_again
 from opt_fuse.frontends.capture.trace import DescriptorArgument, user_line
+from opt_fuse.runtime.emulation import EmulatedKernel, Stream
 from opt_fuse.runtime.evaluator import Argument, Descriptor, Memory, Pointer, PreparedKernel
 from opt_fuse.runtime.host_evaluator import bytes_at
+from opt_fuse.runtime.program import check_choice
 from opt_fuse.targets.gpus import Gpu
 
 
 @contextlib.contextmanager
 def evaluate_launches(
-    target: str | None = None, device: torch.device | str = "cpu"
+    target: str | None = None, device: torch.device | str = "cpu", executor: str = "evaluator"
 ) -> Iterator[Evaluation]:
-    """In this thread, let unmodified code launch Triton kernels on CPU tensors."""
+    """In this thread, let unmodified code launch Triton kernels on CPU tensors.
+
+    They run on the evaluator, or with `executor="emulator"` as the target's compiled code.
+    """
+    check_choice("executor", executor, ("evaluator", "emulator"))
     device = torch.device(device)
-    evaluation = Evaluation(choose_gpu(target, device))
+    evaluation = Evaluation(choose_gpu(target, device), executor)
     with device_for(evaluation.gpu, device), intercept_launches(evaluation), _CustomOperators():
         yield evaluation
 
 
 class Evaluation:
-    """Takes launches in Triton's place, and evaluates each at once."""
+    """Takes launches in Triton's place, and runs each at once."""
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, executor: str = "evaluator") -> None:
         self.gpu = gpu
+        self.executor = executor
+        self.stream = Stream()
+        """The emulator's, which holds its settings."""
         self.launches: list[str] = []
         """The name of the kernel of each launch so far."""
         self.check_races = True
@@ -47,18 +56,24 @@ class Evaluation:
         return False
 
     def unsupported(self, what: str) -> None:
-        raise OptFuseError(f"the evaluator cannot run this code: {what}", user_line())
+        raise OptFuseError(f"the {self.executor} cannot run this code: {what}", user_line())
 
     def launch(self, kernel: Any, args: Any, kwargs: dict[str, Any], grid: Any) -> None:
         call = describe_launch(kernel, args, kwargs, grid, self.gpu)
         if 0 in call.grid:
             return
         self.launches.append(kernel.__name__)
-        with untraced(), timed("launch", kernel.__name__, grid=call.grid, executor="evaluator"):
+        with untraced(), timed("launch", kernel.__name__, grid=call.grid, executor=self.executor):
             storages = _Storages()
             arguments = [storages.argument(each) for each in call.arguments]
             with _lock:
-                _prepared(call.text)[1].launch(call.grid, arguments, check_races=self.check_races)
+                if self.executor == "emulator":
+                    compiled = EmulatedKernel(
+                        ops_in(_parsed(call.text).body)[0], self.gpu, call.options
+                    )
+                    compiled.launch(self.stream, call.grid, arguments)
+                else:
+                    _prepared(call.text).launch(call.grid, arguments, check_races=self.check_races)
             storages.copy_back()
 
 
@@ -66,10 +81,15 @@ _lock = threading.Lock()
 
 
 @functools.lru_cache(maxsize=256)
-def _prepared(text: str) -> tuple[ir.Module, PreparedKernel]:
-    module = ir.Module.parse(text, new_context())
+def _parsed(text: str) -> ir.Module:
+    return ir.Module.parse(text, new_context())
+
+
+@functools.lru_cache(maxsize=256)
+def _prepared(text: str) -> PreparedKernel:
+    module = _parsed(text)
     with module.context:
-        return module, PreparedKernel(ops_in(module.body)[0])
+        return PreparedKernel(ops_in(module.body)[0])
 
 
 class _Storages:
@@ -81,7 +101,8 @@ class _Storages:
     def argument(self, value: Any) -> Argument:
         if isinstance(value, DescriptorArgument):
             base, padding = value.base, "nan" if value.padding == "nan" else "zero"
-            return Descriptor(self._pointer(base), base.shape, base.stride(), padding)  # type: ignore[arg-type]
+            layout = base.shape, base.stride()
+            return Descriptor(self._pointer(base), *layout, padding, value.round_to_tf32)  # type: ignore[arg-type]
         return self._pointer(value) if isinstance(value, torch.Tensor) else value
 
     def _pointer(self, tensor: torch.Tensor) -> Pointer:

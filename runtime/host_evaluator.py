@@ -1,10 +1,10 @@
-"""Run a host function on the CPU, with each launch on the evaluator."""
+"""Run a host function on the CPU, with each launch on the evaluator or on an emulator."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,8 +24,13 @@ from opt_fuse.runtime.evaluator import (
     Pointer,
     PreparedKernel,
 )
+from opt_fuse.targets.gpus import Gpu
+
+if TYPE_CHECKING:
+    from opt_fuse.runtime.emulator import Settings
 
 Array = np.ndarray[Any, np.dtype[Any]]
+Launcher = Callable[[Launch, list[Argument]], None]
 
 PASSIVE_OPS = (*VIEW_OPS, "arith.constant", "memref.alloc", "memref.dealloc", "func.return")
 """The host ops that only name memory or numbers."""
@@ -62,36 +67,31 @@ def cannot_run(op: ir.Operation) -> InvalidProgram:
     return InvalidProgram(f"cannot run '{op.name}'{advice}", source_line(op.location))
 
 
-class HostEvaluator:
-    """Evaluates one host function, on torch tensors or on NumPy arrays."""
+class _HostRunner:
+    """Runs one host function, on torch tensors or on NumPy arrays."""
+
+    executor: str
 
     def __init__(self, host: HostFunction, parameters: Parameters) -> None:
         self.host = host
         self.parameters = parameters
-        kernels = kernels_of(host.module)
         allocations = [op.result for op in host.ops if op.name == "memref.alloc"]
         check_size(memory_view(host, value).storage for value in allocations)
-        with host.module.context:
-            self.kernels = {
-                name: PreparedKernel(kernels[name])
-                for name in {launch.kernel_name for launch in host.launches}
-            }
 
-    def run(self, inputs: Sequence[Any], as_torch: bool) -> list[Any]:
-        """The results. The inputs must have passed `Parameters.check`."""
+    def _run(self, inputs: Sequence[Any], as_torch: bool, launcher: Launcher) -> list[Any]:
         buffers = (_TorchBuffers if as_torch else _Buffers)(self.parameters, inputs)
         with self.host.module.context:
             for op in self.host.ops:
                 if op.name not in PASSIVE_OPS:
-                    self._step(op, buffers)
+                    self._step(op, buffers, launcher)
             return buffers.finish([memory_view(self.host, each) for each in self.host.results])
 
-    def _step(self, op: ir.Operation, buffers: _Buffers) -> None:
+    def _step(self, op: ir.Operation, buffers: _Buffers, launcher: Launcher) -> None:
         if op.name == "fuse.launch":
             launch = Launch(op)
             arguments = [self._argument(value, buffers) for value in op.operands]
-            with timed("launch", launch.kernel_name, grid=launch.grid, executor="evaluator"):
-                self.kernels[launch.kernel_name].launch(launch.grid, arguments)
+            with timed("launch", launch.kernel_name, grid=launch.grid, executor=self.executor):
+                launcher(launch, arguments)
             return
         views = [memory_view(self.host, value) for value in op.operands]
         if op.name == "fuse.fill":
@@ -125,8 +125,65 @@ class HostEvaluator:
         op = defining_op(value)
         if op is not None and op.name == "fuse.descriptor":
             padding = get_attribute(op, "padding", "zero")
-            return Descriptor(pointer, view.shape, view.strides, padding)
+            return Descriptor(
+                pointer, view.shape, view.strides, padding, bool(get_attribute(op, "round_to_tf32"))
+            )
         return pointer
+
+
+class HostEvaluator(_HostRunner):
+    """Evaluates each launch's Triton IR."""
+
+    executor = "evaluator"
+
+    def __init__(self, host: HostFunction, parameters: Parameters) -> None:
+        super().__init__(host, parameters)
+        kernels = kernels_of(host.module)
+        with host.module.context:
+            self.kernels = {
+                name: PreparedKernel(kernels[name])
+                for name in {launch.kernel_name for launch in host.launches}
+            }
+
+    def run(self, inputs: Sequence[Any], as_torch: bool) -> list[Any]:
+        """The results. The inputs must have passed `Parameters.check`."""
+
+        def launch(step: Launch, arguments: list[Argument]) -> None:
+            self.kernels[step.kernel_name].launch(step.grid, arguments)
+
+        return self._run(inputs, as_torch, launch)
+
+
+class HostEmulator(_HostRunner):
+    """Compiles each launch for a GPU, and runs the code on that GPU's emulator."""
+
+    executor = "emulator"
+
+    def __init__(self, host: HostFunction, parameters: Parameters, gpu: Gpu) -> None:
+        from opt_fuse.runtime.emulation import EmulatedKernel
+
+        super().__init__(host, parameters)
+        kernels = kernels_of(host.module)
+        with host.module.context:
+            self.kernels = {
+                each.op: EmulatedKernel(
+                    kernels[each.kernel_name],
+                    gpu,
+                    each.options,
+                    "fuse.fusion" in each.op.attributes,
+                )
+                for each in host.launches
+            }
+
+    def run(self, inputs: Sequence[Any], as_torch: bool, settings: Settings | None) -> list[Any]:
+        from opt_fuse.runtime.emulation import Stream
+
+        stream = Stream(settings)
+
+        def launch(step: Launch, arguments: list[Argument]) -> None:
+            self.kernels[step.op].launch(stream, step.grid, arguments)
+
+        return self._run(inputs, as_torch, launch)
 
 
 class _Buffers:

@@ -25,10 +25,11 @@ from opt_fuse.targets.gpus import DEFAULT_TARGET, gpu_named, present_gpu
 
 if TYPE_CHECKING:
     from opt_fuse.runtime.compare import Guarantee, Mismatch
-    from opt_fuse.runtime.host_evaluator import HostEvaluator
+    from opt_fuse.runtime.emulator import Settings
+    from opt_fuse.runtime.host_evaluator import HostEmulator, HostEvaluator
     from opt_fuse.targets.compile import CompiledLaunch
 
-EXECUTORS = ("auto", "triton", "evaluator")
+EXECUTORS = ("auto", "triton", "evaluator", "emulator")
 Outputs = dict[tuple[str, int], Any]
 """NumPy arrays, by "result" or "argument" and position."""
 
@@ -157,12 +158,13 @@ class Program:
                 for launch in host.launches
             ]
 
-    def run(self, *tensors: Any, executor: str = "auto") -> Any:
+    def run(self, *tensors: Any, executor: str = "auto", settings: Settings | None = None) -> Any:
         """Do what the function did, given its tensor arguments in order, and return what it did.
 
-        GPU tensors go through Triton, and CPU tensors or NumPy arrays to the evaluator.
+        GPU tensors go through Triton, and CPU tensors or NumPy arrays to the evaluator. The
+        executor "emulator" runs the target's compiled code on the CPU, under `settings`.
         """
-        results = self.run_flat(self.all_inputs(tensors), executor)
+        results = self.run_flat(self.all_inputs(tensors), executor, settings)
         with self.lock:
             structure = get_attribute(self.host.op, "fuse.results")
         if structure is not None:
@@ -172,10 +174,16 @@ class Program:
                 raise InvalidProgram(f"'fuse.results' is malformed: {error}") from None
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
-    def run_flat(self, inputs: Sequence[Any], executor: str = "auto") -> list[Any]:
+    def run_flat(
+        self, inputs: Sequence[Any], executor: str = "auto", settings: Settings | None = None
+    ) -> list[Any]:
         """Run with one tensor for each argument of the host function, and list its results."""
         check_choice("executor", executor, EXECUTORS)
+        if settings is not None and executor != "emulator":
+            raise ValueError(f'settings are for the executor "emulator", not {executor!r}')
         self.parameters.check(inputs)
+        if executor == "emulator":
+            return self.emulate(inputs, settings)
         device = next((each.device for each in inputs if is_tensor(each)), None)
         on_gpu = device is not None and device.type != "cpu"
         if executor == "evaluator" or (executor == "auto" and not on_gpu):
@@ -186,9 +194,20 @@ class Program:
 
     def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
         """`run_flat` on the evaluator, with no checks."""
-        as_torch = all(map(is_tensor, inputs)) and "torch" in sys.modules
         with self.lock:
-            return self._evaluator.run(inputs, as_torch)
+            return self._evaluator.run(inputs, _are_torch(inputs))
+
+    def emulate(self, inputs: Sequence[Any], settings: Settings | None = None) -> list[Any]:
+        """`run_flat` on the emulator, with no checks."""
+        fitted = self.fitted()
+        with fitted.lock:
+            return fitted._emulator.run(inputs, _are_torch(inputs), settings)
+
+    @functools.cached_property
+    def _emulator(self) -> HostEmulator:
+        from opt_fuse.runtime.host_evaluator import HostEmulator
+
+        return HostEmulator(self.host, self.parameters, gpu_named(self.target))
 
     @functools.cached_property
     def _evaluator(self) -> HostEvaluator:
@@ -236,6 +255,10 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         with self.lock:
             return _unpickle, (print_module(self.module, True), self.remarks, self.captured)
+
+
+def _are_torch(inputs: Sequence[Any]) -> bool:
+    return all(map(is_tensor, inputs)) and "torch" in sys.modules
 
 
 def _unpickle(text: str, remarks: Sequence[Remark], captured: Sequence[Any]) -> Program:

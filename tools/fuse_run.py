@@ -27,7 +27,12 @@ def parser() -> argparse.ArgumentParser:
     add("--plot", metavar="FILE", help="with --bench, draw the times (needs matplotlib)")
     add("--target", help="a GPU or an architecture (default: the GPU here, else the file's)")
     add("--fusion", choices=("auto", "always", "never"), default="auto")
-    add("--executor", choices=("auto", "triton", "evaluator"), default="auto")
+    add(
+        "--executor",
+        choices=("auto", "triton", "evaluator", "emulator"),
+        default="auto",
+        help="the emulator runs the compiled code on the CPU",
+    )
     add("--seed", type=_seed, default=0)
     return result
 

@@ -63,8 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _site(executor: str) -> LaunchSite | None:
-    """Where to launch, or None to evaluate. torch is imported only if there may be a GPU."""
-    if executor == "evaluator":
+    """Where to launch, or None for the CPU. torch is imported only if there may be a GPU."""
+    if executor in ("evaluator", "emulator"):
         return None
     if executor == "auto" and not (importlib.util.find_spec("torch") and present_gpu()):
         return None

@@ -73,6 +73,8 @@ class Call:
         self.device = device_of(leaves((self.args, self.kwargs), torch.Tensor))
         executor = self.options.executor
         self.launches = executor == "triton" or (executor == "auto" and self.device.type == "cuda")
+        self.cpu_executor = "emulator" if executor == "emulator" else "evaluator"
+        """What runs the kernels where Triton does not launch them."""
         self.target = self.options.target or capture_target()
 
     @property
@@ -83,7 +85,7 @@ class Call:
         stage = (
             contextlib.nullcontext()
             if self.launches
-            else evaluate_launches(self.target, self.device)
+            else evaluate_launches(self.target, self.device, self.cpu_executor)
         )
         with stage:
             return self.function(*self.args, **self.kwargs)
@@ -110,7 +112,11 @@ class FirstCall:
         original = Program(lower(trace, recorder.gpu.name))
         with untraced():
             program = self._choose(original, recorder.input_tensors)
-            run = _evaluating(program) if self.site is None else program.launcher(self.call.device)
+            if self.site is not None:
+                run = program.launcher(self.call.device)
+            else:
+                emulates = self.call.cpu_executor == "emulator"
+                run = _untraced(program.emulate if emulates else program.evaluate)
         assemble = _assembler(trace.result, trace.returned)
         if not recorder.is_live:
             # Once the program has written an argument, the original cannot take over.
@@ -168,7 +174,9 @@ class FirstCall:
             named = choose_gpu(call.options.target, call.device)
             gpu = named if named.arch is gpu.arch else gpu  # It has to run on the GPU that is here.
         if site is None:
-            launcher = Launcher(Evaluation(gpu).launch, tunes=False, is_strict=strict)
+            launcher = Launcher(
+                Evaluation(gpu, call.cpu_executor).launch, tunes=False, is_strict=strict
+            )
         else:
             launcher = Launcher(
                 _launch, may_tune and site.has_clock and not site.is_capturing(), strict
@@ -223,10 +231,10 @@ def _launch(kernel: Any, args: Any, kwargs: dict[str, Any], grid: Any) -> None:
     kernel.run(*args, grid=grid, warmup=False, **kwargs)
 
 
-def _evaluating(program: Program) -> Callable[..., list[Any]]:
+def _untraced(run_flat: Callable[[Sequence[Any]], list[Any]]) -> Callable[..., list[Any]]:
     def run(*inputs: torch.Tensor) -> list[Any]:
         with untraced():
-            return program.evaluate(inputs)
+            return run_flat(inputs)
 
     return run
 

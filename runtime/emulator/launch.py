@@ -13,7 +13,7 @@ import numpy as np
 from opt_fuse.dialects_ext.errors import SourceLine
 from opt_fuse.runtime.emulator.errors import EmulationError, UnknownInstruction
 from opt_fuse.runtime.emulator.floats import Array
-from opt_fuse.runtime.emulator.memory import GlobalMemory
+from opt_fuse.runtime.emulator.memory import Changes, GlobalMemory
 from opt_fuse.runtime.emulator.settings import Settings
 
 _BATCH_THREADS = 1 << 15
@@ -28,6 +28,8 @@ class Launch:
     """In each program."""
     shared_bytes: int
     parameters: Sequence[bytes]
+    unfinished: Changes | None = None
+    """What the launch before this one wrote, if this is a dependent launch."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def read_kernel(assembly: str) -> Kernel:
 
 def emulate(
     kernel: Kernel, launch: Launch, buffers: Iterable[Array], settings: Settings | None = None
-) -> None:
+) -> Changes:
     """Run every program. After an error, all memory is as it was before.
 
     `buffers` are flat arrays of uint8. The kernel may touch them alone, at their own addresses.
@@ -90,6 +92,7 @@ def emulate(
     except BaseException:
         memory.undo()
         raise
+    return memory.changed_bytes()
 
 
 def at_instruction(

@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from opt_fuse.runtime.emulator.errors import MisalignedAccess, Race, StrayAccess, StrayLoad
+from opt_fuse.runtime.emulator.errors import (
+    MisalignedAccess,
+    MissingWait,
+    Race,
+    StrayAccess,
+    StrayLoad,
+)
 from opt_fuse.runtime.emulator.floats import Array
 
 JUNK = 0xA5
@@ -19,6 +25,20 @@ def allocate(size: int, fill: int = JUNK) -> Array:
     spare = np.full(size + 256, fill, np.uint8)
     start = -spare.ctypes.data % 256
     return spare[start : start + size]
+
+
+class Changes:
+    """The bytes that a launch changed."""
+
+    def __init__(self, saved: Iterable[tuple[Array, Array]]) -> None:
+        self._changed = [(now.ctypes.data, now != before) for now, before in saved]
+
+    def check(self, addresses: Array, width: int) -> None:
+        """Refuse an access to them by a dependent launch that has not waited."""
+        for start, changed in self._changed:
+            offsets = (addresses - start)[:, None] + np.arange(width)
+            if changed[offsets[(offsets >= 0) & (offsets < len(changed))]].any():
+                raise MissingWait("it uses what the last launch wrote before griddepcontrol.wait")
 
 
 class GlobalMemory:
@@ -55,7 +75,10 @@ class GlobalMemory:
         # One view spans them all, gaps included. Nothing indexes it before the check of bounds.
         self._origin = extents[0][0]
         span = ctypes.c_uint8 * (extents[-1][1] - self._origin)
-        self._bytes = np.frombuffer(span.from_address(self._origin), np.uint8)
+        self._bytes = np.ctypeslib.as_array(span.from_address(self._origin))
+
+    def changed_bytes(self) -> Changes:
+        return Changes(self._saved)
 
     def undo(self) -> None:
         """Put back all that was written."""

@@ -52,6 +52,8 @@ class Descriptor:
     strides: Sequence[int]
     """In elements."""
     padding: Literal["zero", "nan"] = "zero"
+    round_to_tf32: bool = False
+    """Whether a load rounds f32 elements to 10 bits of fraction."""
 
 
 Argument = bool | int | float | Pointer | Descriptor | None

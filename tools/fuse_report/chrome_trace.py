@@ -65,7 +65,7 @@ def _read_event(event: Any, profile: Profile) -> None:
     correlation = str(details["correlation"]) if "correlation" in details else None
     if category in _HOST_CATEGORIES:
         profile.host_calls.append(HostCall(name, seconds, correlation))
-    elif category == "kernel" or details.get("executor") == "evaluator":
+    elif category == "kernel" or details.get("executor") in ("evaluator", "emulator"):
         dispatch = Dispatch(name, _number(event, "ts"), seconds, _programs(details.get("grid")))
         dispatch.clock = "GPU" if category == "kernel" else "CPU evaluator"
         dispatch.correlation = correlation

@@ -19,6 +19,7 @@ import torch
 import triton
 from triton.runtime import driver
 
+from opt_fuse.runtime.emulation import Stream
 from opt_fuse.targets.gpus import gpu_named
 from stand_in.kernels import LoadedKernel, compiled_kernel_at, torch_extent
 from stand_in.library import ON_FUNCTION, ON_LAUNCH, ON_LOAD, library_path, load_library
@@ -45,6 +46,7 @@ class _Current(threading.local):
 class StandIn:
     """A context in which Triton's active driver is a stand-in for `target`.
 
+    With `evaluate="emulator"` the compiled code runs, under `emulator.settings`.
     With `evaluate=False` launches are only counted, at the speed of C, and with
     `evaluate="record"` they are checked and listed but not run. `extent_of` maps an address
     to the start and size of its buffer, for memory that is not a torch tensor's. `cost` maps a
@@ -56,6 +58,7 @@ class StandIn:
         self.library = load_library(self.gpu.arch.backend)
         self.evaluate, self.extent_of, self.cost = evaluate, extent_of, cost
         self.launches, self.loads, self.errors = [], [], []
+        self.emulator = Stream() if evaluate == "emulator" else None
         self.clock = 0.0
         self.synchronizations = 0
         self._current = _Current()
@@ -186,7 +189,8 @@ class StandIn:
         kernel.check(launch, current.device)
         launched = Launched(kernel.metadata.name, tuple(launch.grid), launch.stream, current.device)
         self.launches.append(launched)
-        evaluate = kernel.read(launch, self.extent_of) if self.evaluate is True else lambda: None
+        runs = self.evaluate in (True, "emulator")
+        evaluate = kernel.read(launch, self.extent_of, self.emulator) if runs else lambda: None
 
         def run():
             self.clock += self.cost(launched)

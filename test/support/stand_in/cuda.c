@@ -43,7 +43,8 @@ CUresult cuPointerGetAttribute(void *data, CUpointer_attribute name, CUdeviceptr
   return *(CUdeviceptr *)data = pointer, 0;
 }
 
-/* The words of a descriptor: 0 is the address, 2 the fill, 3 on the sizes, 8 on the strides. */
+/* The words of a descriptor: 0 is the address, 2 the fill, 3 on the sizes, 8 on the strides.
+   From word 12 on, 16 bits each: the rank, the type, the swizzle, and the box. */
 CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
                                 void *address, const cuuint64_t *sizes, const cuuint64_t *strides,
                                 const cuuint32_t *box, const cuuint32_t *steps,
@@ -54,6 +55,9 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
   map->opaque[2] = fill;
   memcpy(&map->opaque[3], sizes, rank * sizeof *sizes);
   memcpy(&map->opaque[8], strides, (rank - 1) * sizeof *strides);
+  uint16_t tile[8] = {rank, type, swizzle};
+  for (unsigned axis = 0; axis < rank; axis++) tile[3 + axis] = box[axis];
+  memcpy(&map->opaque[12], tile, sizeof tile);
   return 0;
 }
 

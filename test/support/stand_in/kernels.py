@@ -1,4 +1,4 @@
-"""From what a driver is given, a binary and raw parameters, to a launch on the evaluator."""
+"""From what a driver is given, a binary and raw parameters, to a launch on the CPU."""
 
 import ctypes
 import gc
@@ -15,6 +15,9 @@ from triton.compiler.compiler import CompiledKernel
 from opt_fuse.dialects_ext.formats import format_named
 from opt_fuse.dialects_ext.host import kernels_of
 from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.runtime.emulation import assembly_of
+from opt_fuse.runtime.emulator import read_kernel
+from opt_fuse.runtime.emulator.ptx.tensor_maps import encode_tensor_map
 from opt_fuse.runtime.evaluator import Descriptor, Memory, Pointer, PreparedKernel
 from opt_fuse.runtime.host_evaluator import bytes_at
 
@@ -58,10 +61,10 @@ class LoadedKernel:
     """A function in a module, which belongs to the device that was current when it was loaded."""
 
     def __init__(self, compiled, device):
-        self.metadata = compiled.metadata
+        self.compiled, self.metadata = compiled, compiled.metadata
         self.text = compiled.asm["ttir"]
         self.device = device
-        self._prepared = None
+        self._kernel = self._prepared = None
 
     def check(self, launch, device):
         metadata = self.metadata
@@ -69,14 +72,16 @@ class LoadedKernel:
         given = (device, launch.threads, launch.shared_bytes)
         assert given == expected, f"device, threads and shared bytes are {given}, not {expected}"
 
-    def read(self, launch, extent_of):
-        """A function that evaluates this launch. The parameters are copied now, as a GPU does."""
+    def read(self, launch, extent_of, stream=None):
+        """A function that runs this launch. The parameters are copied now, as a GPU does.
+
+        With the emulator's `stream` it runs the compiled code, and without one the IR.
+        """
         with _evaluating:
-            if self._prepared is None:
+            if self._kernel is None:
                 self._module = parse_module(self.text, trusted=True)
-                kernel = kernels_of(self._module)[self.metadata.name]
+                kernel = self._kernel = kernels_of(self._module)[self.metadata.name]
                 self._types = [str(each.type) for each in kernel.regions[0].blocks[0].arguments]
-                self._prepared = PreparedKernel(kernel)
         memories = {}
 
         def pointer(address):
@@ -96,11 +101,29 @@ class LoadedKernel:
             assert room >= needed and bool(room) == bool(needed), f"wrong {kind} scratch pointer"
             scratch.memory.data[scratch.byte_offset :][:needed] = 0xA5
 
+        if stream is not None:
+            sizes = read_kernel(assembly_of(self.compiled)).parameter_sizes
+            parameters = [_for_emulator(ctypes.string_at(slots[i], n)) for i, n in enumerate(sizes)]
+            buffers = [memory.data for memory in memories.values()]
+            return lambda: stream.launch(self.compiled, grid, parameters, buffers)
+
         def evaluate():
             with _evaluating:
+                self._prepared = self._prepared or PreparedKernel(self._kernel)
                 self._prepared.launch(grid, arguments)
 
         return evaluate
+
+
+def _for_emulator(parameter):
+    """A parameter as it is, unless it is a tensor map, whose layout is the emulator's own."""
+    if len(parameter) < 128:
+        return parameter
+    words = struct.unpack("16Q", parameter)
+    rank, type_, swizzle, *box = struct.unpack_from("8H", parameter, 96)
+    type_ = {8: 9, 9: 10, 10: 8}.get(type_, type_)  # The driver and PTX number these differently.
+    layout = words[3 : 3 + rank], words[8 : 7 + rank], box[:rank]
+    return encode_tensor_map(words[0], *layout, type_, swizzle, words[2])
 
 
 def _argument(type_, slot, pointer):
