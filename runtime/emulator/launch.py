@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from opt_fuse.dialects_ext.errors import SourceLine
-from opt_fuse.runtime.emulator.errors import EmulationError, UnknownInstruction
+from opt_fuse.runtime.emulator.errors import EmulationError
 from opt_fuse.runtime.emulator.floats import Array
 from opt_fuse.runtime.emulator.memory import Changes, GlobalMemory
 from opt_fuse.runtime.emulator.settings import Settings
@@ -62,7 +62,9 @@ class Kernel(Protocol):
 def read_kernel(assembly: str) -> Kernel:
     """Triton's `asm["ptx"]` or `asm["amdgcn"]`, ready to launch."""
     if ".amdgcn_target" in assembly:
-        raise UnknownInstruction("AMDGCN is not emulated")
+        from opt_fuse.runtime.emulator.amdgcn import AmdgcnKernel
+
+        return AmdgcnKernel(assembly)
     from opt_fuse.runtime.emulator.ptx import PtxKernel
 
     return PtxKernel(assembly)
