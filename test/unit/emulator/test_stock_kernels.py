@@ -31,6 +31,7 @@ def check(target, a, b, style="pointers", total=None):
     [
         *(("h100", style) for style in STYLES),
         ("l40s", "pointers"),
+        *(("mi300x", style) for style in STYLES),
         pytest.param("a100", "pointers", marks=slow),
         pytest.param("a100", "host descriptors", marks=slow),
     ],
@@ -39,7 +40,7 @@ def test_a_matmul(target, style, name):
     check(target, *operands(dtype_for(name, target)), style)
 
 
-@pytest.mark.parametrize("target", ["h100", "a100"])
+@pytest.mark.parametrize("target", ["h100", "a100", "mi300x"])
 def test_an_operand_that_the_matrix_units_transpose(target):
     a, b = operands(torch.bfloat16)
     check(target, a, b.contiguous())
@@ -52,6 +53,10 @@ def test_an_operand_that_the_matrix_units_transpose(target):
 )
 def test_other_operands_and_accumulators(target, dtype, total):
     check(target, *operands(dtype, k=112), total=total)
+
+
+def test_f32_operands_on_amd():
+    check("mi300x", *operands(torch.float32, k=112))
 
 
 def test_warps_that_specialize():
