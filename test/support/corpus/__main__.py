@@ -1,14 +1,16 @@
 """Optimize chains of public Triton kernels, and print what became of each."""
 
 import argparse
+import itertools
 import logging
 import sys
 import traceback
 import warnings
+from collections import Counter
 
 from corpus import CHAINS
 from corpus.inputs import Inputs
-from corpus.measure import VENDORS, measure, spills
+from corpus.measure import VENDORS, DoesNotCompile, compare_compiled, measure, spills
 from opt_fuse import OptFuseError
 
 _ROW = "{:32} {:>4}  {:8} {:6} {:20} {:>11} {:>13}  {}"
@@ -27,6 +29,7 @@ def main():
         action="store_true",
         help="leave out the spills, which take most of the time",
     )
+    add("--emulate", metavar="GPU", help="instead, compare compiled original and compiled fused")
     add("--verbose", action="store_true", help="print refusals and errors in full")
     options = parser.parse_args()
     chains = [c for c in CHAINS.values() if any(name in c.name for name in options.names or [""])]
@@ -34,6 +37,8 @@ def main():
         parser.error(f"no chain matches; they are {', '.join(CHAINS)}")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    if options.emulate:
+        return emulate(chains, options)
 
     headings = (f"{vendor} spills" for vendor in VENDORS)
     print(_ROW.format("chain", "M", "launches", "raised", "values", *headings, "refusals"))
@@ -58,6 +63,25 @@ def main():
         f"{wrong} results are wrong, and {len(chains) - len(whole)} chains fail."
     )
     return int(bool(wrong or len(whole) < len(chains)))
+
+
+def emulate(chains, options):
+    counts = Counter()
+    for chain, m in itertools.product(chains, options.m):
+        data, details = Inputs(m, options.n, options.k), []
+        try:
+            optimized, details = compare_compiled(chain, data, options.emulate, options.fusion)
+            exact = all(guarantee.exact for guarantee in optimized.guarantees)
+            outcome = "WRONG" if details else "exact" if exact else "bounded"
+        except DoesNotCompile as error:
+            outcome, details = "does not compile", [error]
+        except Exception as error:
+            outcome = "FAILED"
+            details = [traceback.format_exc() if options.verbose else repr(error)]
+        counts[outcome] += 1
+        print(f"{chain.name:32} {m:4}  {outcome}", *details, sep="\n    ", flush=True)
+    print("\n" + ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+    return int(bool(counts["WRONG"] or counts["FAILED"]))
 
 
 def report(chain, m, options):

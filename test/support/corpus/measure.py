@@ -6,14 +6,19 @@ import tempfile
 from dataclasses import dataclass
 from unittest import mock
 
+from triton.compiler.errors import CompilationError
+
 import opt_fuse
+from compiled import compiled_mismatches
 from differential import mismatches, outputs, refusals
 from opt_fuse.dialects_ext.host import HostFunction
 from opt_fuse.dialects_ext.reader import clone_module
 from opt_fuse.frontends.capture import pretend_gpu
 from opt_fuse.passes.pipeline import run_pipeline
 from opt_fuse.passes.registry import build_pass
+from opt_fuse.targets.compile import CompileError
 from opt_fuse.targets.gpus import gpu_named
+from opt_fuse.targets.retarget import UnsupportedOnTarget
 
 VENDORS = ("h100", "mi350x")
 """One GPU of each vendor. Both have the kind of fp8 that these packages write."""
@@ -31,13 +36,13 @@ def importing_for(target):
         yield
 
 
-def capture(chain, data):
+def capture(chain, data, target=VENDORS[0]):
     """The chain's program, and its arguments."""
     if "bitsandbytes" in chain.packages:
         import bitsandbytes  # noqa: F401  Told of a GPU, it would load its CUDA library.
     with importing_for(VENDORS[0]):
         function, arguments = chain.build(data)
-        return opt_fuse.capture(function, *arguments, target=VENDORS[0]), arguments
+        return opt_fuse.capture(function, *arguments, target=target), arguments
 
 
 def raise_launches(program):
@@ -72,6 +77,23 @@ def measure(chain, data, fusion="always"):
         mismatches(expected, actual, optimized.guarantees),
         identical=not mismatches(expected, actual, []),
     )
+
+
+class DoesNotCompile(Exception):
+    """Stock Triton cannot build or launch a chain, as its authors wrote it, for some GPU."""
+
+
+def compare_compiled(chain, data, target, fusion="always"):
+    """The optimized program, and how its compiled code differs from the original's."""
+    try:
+        original, arguments = capture(chain, data, target)
+        excesses = [launch.excess for launch in original.compile() if launch.excess]
+    except (CompilationError, CompileError, UnsupportedOnTarget) as error:
+        raise DoesNotCompile(str(error).strip().splitlines()[-1]) from error
+    if excesses:
+        raise DoesNotCompile(excesses[0])
+    optimized = original.optimize(fusion)
+    return optimized, compiled_mismatches(original, optimized, arguments)
 
 
 def spills(original, target, fusion="always"):

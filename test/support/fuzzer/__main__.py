@@ -12,7 +12,7 @@ import warnings
 
 from fuzzer import coverage
 from fuzzer.campaign import Summary, verdicts
-from fuzzer.check import check
+from fuzzer.check import EMULATED, check
 from fuzzer.choices import Choices
 from fuzzer.faults import FAULTS
 from fuzzer.generators import GENERATORS
@@ -27,6 +27,7 @@ def main():
     add("--programs", type=int, help="how many to check (default: 100, or no limit with --minutes)")
     add("--minutes", type=float, help="stop after this long")
     add("--compile-every", type=int, default=0, metavar="N", help="also compile every Nth program")
+    add("--emulate", choices=EMULATED, default="", metavar="GPU", help="also compare compiled code")
     add("--jobs", type=int, default=1, help="how many processes to use")
     add("--plant", choices=FAULTS, help="break the compiler on purpose, to see the fault caught")
     add("--coverage", action="store_true", help="list the raiser's statements that never ran")
@@ -37,9 +38,13 @@ def main():
     warnings.filterwarnings("ignore", message=".*is deprecated")
     with FAULTS[options.plant]() if options.plant else contextlib.nullcontext():
         if options.case is not None or options.show is not None:
-            choices = Choices(options.show, {"generator": options.generator} | (options.case or {}))
+            choices = Choices(options.show, fixed_by(options) | (options.case or {}))
             return show(choices, options, reduce=options.case is None and not options.no_shrink)
         return campaign(options)
+
+
+def fixed_by(options):
+    return {"generator": options.generator, "emulate": options.emulate}
 
 
 def show(choices, options, reduce):
@@ -59,7 +64,7 @@ def show(choices, options, reduce):
 def campaign(options):
     count = options.programs or (1 << 40 if options.minutes else 100)
     deadline = time.monotonic() + 60 * (options.minutes or float("inf"))
-    summary, fixed = Summary(), {"generator": options.generator}
+    summary, fixed = Summary(), fixed_by(options)
     check(Choices(0))  # Children inherit the imports that these two make.
     importlib.import_module("torch._dynamo")
     gc.freeze()
@@ -67,7 +72,7 @@ def campaign(options):
     with contextlib.suppress(KeyboardInterrupt):
         seeds = range(options.seed, options.seed + count)
         how = options.compile_every, options.jobs, options.generator, options.coverage
-        for seed, verdict, seconds in verdicts(seeds, *how):
+        for seed, verdict, seconds in verdicts(seeds, *how, options.emulate):
             summary.add(seed, verdict, seconds)
             if verdict.failure:
                 last_line = "".join(verdict.detail.strip().splitlines()[-1:])

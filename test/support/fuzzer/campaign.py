@@ -17,10 +17,10 @@ _BATCH = 200
 """Triton keeps every kernel that it has seen, so a child retires after this many programs."""
 
 
-def verdicts(seeds, compile_every=0, jobs=1, generator="layers", traces=False):
+def verdicts(seeds, compile_every=0, jobs=1, generator="layers", traces=False, emulate=""):
     """Yields each seed with its verdict and the processor time that it took."""
     context = multiprocessing.get_context("fork")
-    interrupted, running, fixed = [], {}, {"generator": generator}
+    interrupted, running, fixed = [], {}, {"generator": generator, "emulate": emulate}
     try:
         while seeds or interrupted or running:
             while (seeds or interrupted) and len(running) < jobs:
@@ -87,6 +87,7 @@ class Summary:
             after=verdict.after,
             raised=verdict.raised,
             rewritten=verdict.rewritten,
+            emulated=int(verdict.emulated),
             bitwise=int(verdict.bitwise),
             plain=int(is_plain),
             plain_fused=int(is_plain and verdict.after < verdict.before),
@@ -118,6 +119,8 @@ class Summary:
             f"hazards: {listed(self.hazards)}",
             f"refusals: {listed(self.refusals)}",
         ]
+        if counts["emulated"]:
+            lines.append(f"{counts['emulated']} ran as compiled code, original and fused")
         for kind, seeds in self.failures.items():
             lines.append(
                 f"FAILED {len(seeds)} times: {kind}; seeds {' '.join(map(str, seeds[:12]))}"

@@ -3,6 +3,7 @@
 import contextlib
 import linecache
 import os
+import re
 import signal
 import traceback
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import opt_fuse
+from compiled import compiled_mismatches, compiles
 from differential import mismatches, outputs, refusals
 from fuzzer.generators import generate
 from opt_fuse.dialects_ext.reader import clone_module
@@ -20,6 +22,14 @@ from opt_fuse.targets.tiles import ImpossibleTile
 
 CPU_SECONDS = 60
 """A program that takes longer counts as a hang."""
+
+EMULATED = ("", "h100", "mi300x", "a100", "l40s")
+_AMD_FP8 = {
+    "float8_e4m3fn": "float8_e4m3fnuz",
+    "float8_e5m2": "float8_e5m2fnuz",
+    "float8e4nv": "float8e4b8",
+    "float8e5": "float8e5b16",
+}
 
 
 @dataclass
@@ -38,6 +48,8 @@ class Verdict:
     """How many of the original launches gave way to an emitted kernel."""
     bitwise: bool = True
     """Whether every output had to keep its bits."""
+    emulated: bool = False
+    """Whether the compiled code of both programs ran."""
     refusals: list = field(default_factory=list)
     reached: set = field(default_factory=set)
     """The lines of the raiser that ran, where a campaign traces them."""
@@ -56,9 +68,13 @@ class Settings:
     tile: str
     """Forced on every dot, and every group is emitted afresh. Empty for the default pipeline."""
     through_text: bool
+    emulate: bool = False
+    """Whether to compare the compiled code as well."""
 
     @staticmethod
     def draw(choices, program):
+        choices.scope = ""
+        emulated = choices.given("emulate", *EMULATED)
         choices.scope = "settings."
         targets = filter(program.suits, ["h100", "h100", "b200", "mi350x", "a100", "mi300x"])
         tile = ""
@@ -71,12 +87,16 @@ class Settings:
                 choices.pick("split", 1, 1, 1, 1, 1, 1, 2, 3),
                 choices.pick("descriptors", 0, 0, 0, 1),
             )
-        return Settings(
-            choices.pick("fusion", *["always"] * 7, "auto"),
-            choices.pick("target", *targets),
-            tile,
-            not tile and choices.chance("text", 16),
-        )
+        fusion = choices.pick("fusion", *["always"] * 7, "auto")
+        target = choices.pick("target", *targets)
+        through_text = not tile and choices.chance("text", 16)
+        return Settings(fusion, emulated or target, tile, through_text, bool(emulated))
+
+    def source(self, program):
+        """The program's text, with the kind of fp8 that the target has."""
+        if self.target != "mi300x":
+            return program.source()
+        return re.sub(r"float8\w+", lambda name: _AMD_FP8.get(name[0], name[0]), program.source())
 
     def optimize(self, program):
         if self.tile:
@@ -91,7 +111,7 @@ class Settings:
 def check(choices, compile=False):
     program = generate(choices)
     settings = Settings.draw(choices, program)
-    verdict = Verdict(choices.case, program.source(), program.hazards, settings)
+    verdict = Verdict(choices.case, settings.source(program), program.hazards, settings)
     try:
         with _time_limit(), mock.patch.dict(os.environ, OPT_FUSE_RAISE_INTERNAL_ERRORS="1"):
             _run(program, verdict, settings, compile)
@@ -148,6 +168,21 @@ def _run(program, verdict, settings, compile):
             and not any(launch.excess for launch in original.compile())
         ):
             raise _Failure("cannot launch", excesses[0])
+    if settings.emulate:
+        _compare_compiled(verdict, original, optimized, arguments)
+
+
+def _compare_compiled(verdict, original, optimized, arguments):
+    with _stage("compiling"):
+        if not compiles(original):
+            return
+        if any(launch.excess for launch in optimized.compile()) and verdict.settings.tile:
+            return
+    with _stage("the emulator"):
+        found = compiled_mismatches(original, optimized, arguments)
+    verdict.emulated = True
+    if found:
+        raise _Failure("compiled code differs", "\n".join(found))
 
 
 def _count(verdict, original, optimized):
