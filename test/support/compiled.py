@@ -2,10 +2,18 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 from differential import mismatches, outputs
-from opt_fuse.runtime.emulator import CORNERS
+from opt_fuse.runtime.emulator import CORNERS, read_kernel
 from opt_fuse.targets.compile import CompileError
+
+
+def editing_assembly(edit):
+    """A context in which each kernel's assembly goes through `edit` on its way to the emulator."""
+    return mock.patch(
+        "opt_fuse.runtime.emulation.read_kernel", lambda text: read_kernel(edit(text))
+    )
 
 
 def compiles(program):

@@ -174,8 +174,13 @@ def _approximate(threads: Threads, op: Instruction) -> None:
         _ERRORS[op.name, op.types[0].removesuffix("x2")],
         threads.settings.approximation,
     )
-    exact = [_FUNCTIONS[op.name](x) for (x,) in _sources(threads, op)]
-    _write(threads, op, [error.move(each, _kind(op), direction) for each in exact])
+    results = []
+    for (x,) in _sources(threads, op):
+        exact = _FUNCTIONS[op.name](x)
+        # The manual fixes the results at 0 and infinity. libdevice relies on exact powers of two.
+        is_fixed = x == np.rint(x) if op.name == "ex2" else (x == 0) | np.isinf(x)
+        results.append(np.where(is_fixed, exact, error.move(exact, _kind(op), direction)))
+    _write(threads, op, results)
 
 
 @instruction("rcp.approx.ftz rsqrt.approx.ftz", "f64")
