@@ -32,7 +32,7 @@ $(VENV)/.develops: $(VENV)/.runs $(wildcard requirements/*.txt)
 	@$(BIN)/python -c 'import jax, torch, triton'
 	@touch $@
 
-demo: $(VENV)/.runs ## Fuse the example, check its bits, and compile it for both vendors
+demo: $(VENV)/.runs ## Fuse the example, and check the bits of its compiled code for both vendors
 	@$(BIN)/python examples/demo.py
 
 setup: $(VENV)/.develops ## Install everything that the tests need

@@ -123,6 +123,13 @@ class Program:
         report = run_pipeline(module, passes, target or self.target)
         return Program(module, report.remarks, self.captured)
 
+    def retargeted(self, target: str) -> Program:
+        """The same kernels for another GPU, with no pass run on them."""
+        with self.lock:
+            module = clone_module(self.module)
+        run_pipeline(module, [], target)
+        return Program(module, self.remarks, self.captured)
+
     def fitted(self, target: str | None = None) -> Program:
         """What is compiled and launched: this program, or a copy in which each tile that spills or
         exceeds the GPU has given way to the next. The copy's remarks say which."""

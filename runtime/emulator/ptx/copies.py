@@ -132,7 +132,9 @@ def _replace_field(threads: Threads, op: Instruction) -> None:
 def _publish(threads: Threads, op: Instruction) -> None:
     leaders = threads.active()[::WARP]
     data = threads.shared.read(threads.in_shared(op.operands[1], leaders, 128))
-    threads.memory.store(threads.gather(threads.address(op.operands[0]), leaders), data)
+    threads.memory.store(
+        threads.gather(threads.address(op.operands[0]), leaders), data, alignment=64
+    )
 
 
 def _uses(threads: Threads, place: Operand, number: Operand) -> Array:

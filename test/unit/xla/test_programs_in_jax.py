@@ -1,6 +1,7 @@
 """`opt_fuse.jax.call`, and whole functions launched by XLA through the real handler."""
 
 import contextlib
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -15,9 +16,8 @@ from jax.sharding import PartitionSpec as P
 
 import opt_fuse
 import opt_fuse.jax
-from opt_fuse.dialects_ext.formats import format_of
-from opt_fuse.dialects_ext.host import kernels_of
-from opt_fuse.runtime.evaluator import Memory, Pointer, PreparedKernel
+from opt_fuse.runtime.emulation import Stream, assembly_of
+from opt_fuse.runtime.emulator import read_kernel
 from opt_fuse.runtime.host_evaluator import bytes_at
 from qwix_functions import activations, assert_same_bits, layer_case, quantize_groups
 
@@ -136,9 +136,9 @@ def test_every_kind_of_file_that_jax_exports(tmp_path):
 
 
 @contextlib.contextmanager
-def evaluating(gpu, program):
-    """Have the stand-in driver run each binary's IR on the parameters that it is really given."""
-    kernels, host = kernels_of(program.module), program.host
+def emulating(gpu, program):
+    """Have the stand-in driver run each binary on the parameters that it is really given."""
+    host, stream = program.host, Stream()
     pending = list(zip(host.launches, program.compile(), strict=True))
     scratch = []
 
@@ -147,17 +147,18 @@ def evaluating(gpu, program):
         assert (launched.image, launched.grid) == (compiled.kernel.kernel, launch.grid)
         assert launched.threads == launch.options["num_warps"] * compiled.gpu.arch.warp_size
         assert launched.shared_bytes == compiled.shared_bytes
-        arguments = []
-        for n, value in enumerate(launch.operands):
-            if view := host.view(value):
-                start = int.from_bytes(parameter(n, 8), "little") - view.offset
-                arguments.append(Pointer(Memory(bytes_at(start, view.storage.bytes)), view.offset))
-            else:
-                element = format_of(value.type)
-                arguments.append(np.frombuffer(parameter(n, element.bytes), element.numpy).item())
-        scratch.append([int.from_bytes(parameter(len(arguments) + n, 8), "little") for n in (0, 1)])
-        with program.module.context:
-            PreparedKernel(kernels[launch.kernel_name]).launch(launched.grid, arguments)
+        sizes = read_kernel(assembly_of(compiled.kernel)).parameter_sizes
+        parameters = [parameter(n, size) for n, size in enumerate(sizes)]
+        words = [int.from_bytes(each, "little") for each in parameters]
+        buffers = [
+            bytes_at(word - view.offset, view.storage.bytes)
+            for word, value in zip(words, launch.operands, strict=False)
+            if (view := host.view(value))
+        ]
+        scratch.append(words[-2:])
+        each_program = getattr(compiled.kernel.metadata, "global_scratch_size", 0)
+        buffers.append(bytes_at(words[-2], each_program * math.prod(launched.grid)))
+        stream.launch(compiled.kernel, launched.grid, parameters, buffers)
 
     with ThreadPoolExecutor(1) as worker:
         worker.submit(print).result()  # Start it here, where subnormals are not flushed.
@@ -175,7 +176,7 @@ def run_as_lowered_for(platform, function, *arguments):
 def test_a_qwix_layer_from_xla_to_the_driver(gpu):
     function, (x, w) = layer_case("w4a8", 5, 128, 64)
     fused = opt_fuse.jax.fuse(function, target=TARGETS[gpu.platform], fusion="always")
-    with evaluating(gpu, fused.program(x, w)) as scratch:
+    with emulating(gpu, fused.program(x, w)) as scratch:
         result = run_as_lowered_for(gpu.platform, fused, x, w)
     assert_same_bits(result, function(x, w))
     assert scratch == [[0, 0]]
@@ -191,7 +192,7 @@ def test_a_program_for_one_vendor_lowers_for_the_other():
 
 def test_scalars_and_offsets_from_xla_to_the_driver(gpu):
     program = captured(views_and_a_fill, X, target=TARGETS[gpu.platform])
-    with evaluating(gpu, program):
+    with emulating(gpu, program):
         result = run_as_lowered_for(gpu.platform, opt_fuse.jax.call(program), X)
     assert_same_bits(result, expected_views())
 
@@ -208,6 +209,6 @@ def test_xla_allocates_triton_s_scratch_memory(gpu):
     function = opt_fuse.jax.call(program)
     lowered = jax.jit(function).trace(x).lower(lowering_platforms=("cuda",)).as_text()
     assert "tensor<384xui8>" in lowered, "a 128-byte descriptor for each of three programs"
-    with evaluating(gpu, program) as scratch:
+    with emulating(gpu, program) as scratch:
         assert_same_bits(run_as_lowered_for("cuda", function, x), np.stack([x] * 3))
     assert scratch[0][0] != 0 and scratch[0][1] == 0
