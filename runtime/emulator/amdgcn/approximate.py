@@ -12,7 +12,7 @@ from opt_fuse.runtime.emulator.amdgcn.formats import Mode
 from opt_fuse.runtime.emulator.floats import F32, F64, Array, FloatType
 
 _F64_ERROR = 1 << 29
-"""In units of the last place. The narrower types are within 1."""
+"""In units of the last place. The narrower types are within 1, which is assumed for sin and cos."""
 
 
 def _sine(turns: Array) -> Array:

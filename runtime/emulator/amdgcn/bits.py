@@ -54,7 +54,8 @@ def field(values: Array, offset: Array, width: Array) -> Array:
     """So many bits from an offset, with their sign extended if the values are signed."""
     bits = 8 * values.itemsize
     spare = (bits - np.minimum(width, bits)).astype(values.dtype)
-    return np.where(width == 0, values.dtype.type(0), shift_right(values, offset) << spare >> spare)
+    extracted: Array = shift_right(values, offset) << spare >> spare
+    return np.where(width == 0, values.dtype.type(0), extracted)
 
 
 def field_mask(width: Array, offset: Array, dtype: str) -> Array:
@@ -66,7 +67,8 @@ def _bytes(values: Array) -> Array:
 
 
 def reverse(values: Array) -> Array:
-    return _REVERSED_BYTES.take(_bytes(values)[..., ::-1]).view(values.dtype)[..., 0]
+    mirrored: Array = _REVERSED_BYTES.take(_bytes(values)[..., ::-1])
+    return mirrored.view(values.dtype)[..., 0]
 
 
 def ones(values: Array) -> Array:

@@ -24,7 +24,8 @@ _TINY = {F32: 24, F64: 53}
 def exponent(numbers: Array, kind: FloatType) -> Array:
     """The field of the number's code, and so 0 for a subnormal."""
     biased = (numbers.view(np.int64) >> 52 & 0x7FF) - 1023 + kind.bias
-    return np.clip(biased, 0, 2 * kind.bias + 1)
+    field: Array = np.clip(biased, 0, 2 * kind.bias + 1)
+    return field
 
 
 def scale(kind: FloatType, value: Array, divisor: Array, dividend: Array) -> tuple[Array, Array]:

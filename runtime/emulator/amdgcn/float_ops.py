@@ -60,7 +60,8 @@ def _extreme(wins: bits.Function, kind: FloatType, mode: Mode, *codes: Array) ->
 def _ordinal(codes: Array, kind: FloatType) -> Array:
     """Integers that are in the order of the floats."""
     signed = codes.view(f"i{codes.itemsize}")
-    return signed ^ signed >> kind.bits - 1 & kind.sign - 1
+    ordinal: Array = signed ^ signed >> kind.bits - 1 & kind.sign - 1
+    return ordinal
 
 
 def _median(kind: FloatType, mode: Mode, a: Array, b: Array, c: Array) -> Array:
@@ -110,10 +111,10 @@ def _to_fp8(kind: FloatType, mode: Mode, a: Array, b: Array) -> Array:
 
 
 def _from_fp8(kind: FloatType, count: int, codes: Array) -> Array:
-    words = np.zeros((1, 1), np.uint64)
+    words: Array = np.zeros((1, 1), np.uint64)
     for index in range(count):
         numbers = floats.decode(codes >> 8 * index, kind)
-        word = np.where(np.isnan(numbers), np.uint32(0xFFC00000), floats.encode(numbers, F32))
+        word = np.where(np.isnan(numbers), formats.default_nan(F32), floats.encode(numbers, F32))
         words = words | word.astype(np.uint64) << 32 * index
     return words
 

@@ -92,6 +92,11 @@ def quiet_bit(kind: FloatType) -> int:
     return 1 << kind.fraction_bits - 1
 
 
+def default_nan(kind: FloatType) -> Array:
+    """What an invalid operation gives."""
+    return np.full((1, 1), kind.sign | infinity(kind) | quiet_bit(kind), kind.storage)
+
+
 def magnitude(codes: Array, kind: FloatType) -> Array:
     return codes & kind.sign - 1
 

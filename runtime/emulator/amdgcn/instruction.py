@@ -89,6 +89,8 @@ class Instruction:
         """A modifier such as `op_sel:[0,1]`, padded to this length."""
         text = self.modifiers.pop(name, "[]")
         given = [integer(each.strip()) for each in text[1:-1].split(",") if each]
+        if len(given) > count:
+            raise UnknownInstruction(f"the modifier {name}:{text} has more than {count} entries")
         return given + [default] * (count - len(given))
 
     def register(self, position: int, count: int, is_vector: bool) -> int:

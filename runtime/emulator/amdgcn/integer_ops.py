@@ -48,7 +48,8 @@ def _median(a: Array, b: Array, c: Array) -> Array:
 
 
 def _permute(high: Array, low: Array, selectors: Array) -> Array:
-    pair, result = join(low, high), np.zeros((1, 1), np.uint32)
+    pair = join(low, high)
+    result: Array = np.zeros((1, 1), np.uint32)
     for place in (0, 8, 16, 24):
         selector = selectors >> place & 0xFF
         byte = (pair >> (selector & 7) * 8).astype(np.uint32) & 0xFF

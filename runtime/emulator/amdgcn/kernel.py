@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -47,7 +48,9 @@ class AmdgcnKernel:
     def __init__(self, assembly: str) -> None:
         self._listing = listing = Listing(assembly)
         self.name = listing.name
-        self.parameter_sizes = [each.size for each in listing.arguments if not each.is_hidden]
+        self.parameter_sizes: Sequence[int] = [
+            each.size for each in listing.arguments if not each.is_hidden
+        ]
         self._mode = sum(
             listing.directive(name, default) << place
             for name, (place, default) in _MODE_FIELDS.items()

@@ -138,7 +138,7 @@ def _swizzle_sources(text: str) -> Array:
     elif found[1] == "BITMASK_PERM":
         sources = LANE_IDS & 32
         for bit, rule in enumerate(reversed(found[2].strip('" '))):
-            choices = {"0": 0, "1": LANES - 1, "p": LANE_IDS, "i": ~LANE_IDS}
+            choices = {"0": LANE_IDS * 0, "1": LANE_IDS | -1, "p": LANE_IDS, "i": ~LANE_IDS}
             sources = sources | choices[rule] & 1 << bit
         return sources
     else:

@@ -22,6 +22,7 @@ _READS = _WORDS | {
     for sign in "ui"
     for size in (1, 2)
     for suffix, half in (("", None), ("_d16", 0), ("_d16_hi", 1))
+    if half is None or (sign, size) != ("i", 2)
 }
 _WRITES = _WORDS | {
     f"b{8 * size}{suffix}": Width(size, half=half)
@@ -134,7 +135,8 @@ def _decoders() -> dict[str, Decoder]:
     }
     for name, atomic in atomics.items():
         verb, _, type_name = name.rpartition("_")
-        decoders[f"ds_{name}"] = partial(_atomic, atomic, False)
+        if verb != "wrxchg":
+            decoders[f"ds_{name}"] = partial(_atomic, atomic, False)
         decoders[f"ds_{verb}_rtn_{type_name}"] = partial(_atomic, atomic, True)
     return decoders
 

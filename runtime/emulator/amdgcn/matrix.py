@@ -10,7 +10,7 @@ import numpy as np
 
 from opt_fuse.runtime.emulator import floats
 from opt_fuse.runtime.emulator.amdgcn.float_ops import FP8_KINDS
-from opt_fuse.runtime.emulator.amdgcn.formats import FORMATS
+from opt_fuse.runtime.emulator.amdgcn.formats import FORMATS, default_nan
 from opt_fuse.runtime.emulator.amdgcn.instruction import Decoder, Instruction, Operand
 from opt_fuse.runtime.emulator.amdgcn.waves import LANE_IDS, LANES, Step, Waves, join
 from opt_fuse.runtime.emulator.errors import UnknownInstruction
@@ -157,7 +157,9 @@ def _decode(instruction: Instruction) -> Step:
                 "zero" if waves.settings.truncate_dots and kind is F32 else "nearest"
             )
             total = _sum_floats(shape, a, b, total, kind, rounding, steps=left_name == name)
-            total = floats.encode(total, kind, rounding)
+            total = np.where(
+                np.isnan(total), default_nan(kind), floats.encode(total, kind, rounding)
+            )
         else:
             total = shape.output(a @ b.swapaxes(2, 3)).astype(np.int32).view(np.uint32) + total
         lanes = None if waves.all_lanes else waves.active  # It ignores EXEC.

@@ -71,9 +71,9 @@ class Operation:
         is_nan = np.isnan(numbers)
         if not is_nan.any():
             return codes
-        # The first NaN among the sources passes through, made quiet. A new one is negative.
+        # The first NaN among the sources passes through, made quiet.
         quiet = formats.infinity(kind) | formats.quiet_bit(kind)
-        nans: Array = np.full((1, 1), kind.sign, kind.storage)
+        nans = formats.default_nan(kind)
         for source, format in zip(sources[::-1], self.sources[::-1], strict=True):
             if format.kind:
                 moved = _sign_and_payload(source, format.kind, kind)

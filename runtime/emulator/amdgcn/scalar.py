@@ -81,7 +81,7 @@ def _overflowing(function: bits.Function) -> Callable[..., tuple[Array, Array]]:
 
 
 def _choosing(first_wins: bits.Function) -> Callable[..., tuple[Array, Array]]:
-    return lambda a, b: (np.where(first_wins(a, b), a, b), first_wins(a, b))
+    return lambda a, b: (_select(a, b, first_wins(a, b)), first_wins(a, b))
 
 
 def _shift_and_add(count: int, a: Array, b: Array) -> tuple[Array, Array]:

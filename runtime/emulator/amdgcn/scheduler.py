@@ -128,7 +128,7 @@ class Scheduler:
         """A wave that has ended counts as having arrived."""
         waves = self._waves
         waiting = waves.at_barrier.reshape(-1, waves.per_program)
-        is_open = (waiting | waves.has_ended.reshape(waiting.shape)).all(axis=1)
+        is_open = np.asarray((waiting | waves.has_ended.reshape(waiting.shape)).all(axis=1))
         if (is_open & waiting.any(axis=1)).any():
             waves.shared.synchronize(np.broadcast_to(is_open[:, None], waiting.shape))
             waiting[is_open] = False

@@ -73,6 +73,10 @@ def float_atomic(function: Function, kind: FloatType) -> Atomic:
     return Atomic(kind.storage.str, on_codes, parts=2 if kind.bits == 16 else 1)
 
 
+def _compare_and_swap(old: Array, new: Array, expected: Array) -> Array:
+    return np.where(old == expected, new, old)
+
+
 def integer_atomics(size: int) -> dict[str, Atomic]:
     """By their names in instructions on global memory."""
     unsigned: dict[str, Function] = {
@@ -91,7 +95,7 @@ def integer_atomics(size: int) -> dict[str, Atomic]:
         **{name: Atomic(f"u{size}", function) for name, function in unsigned.items()},
         "smin": Atomic(f"i{size}", np.minimum),
         "smax": Atomic(f"i{size}", np.maximum),
-        "cmpswap": Atomic(f"u{size}", lambda old, new, seen: np.where(old == seen, new, old), 2),
+        "cmpswap": Atomic(f"u{size}", _compare_and_swap, 2),
     }
 
 

@@ -163,6 +163,8 @@ def _half_of(instruction: Instruction, operand: Operand, format: Format, is_high
 def _decode_packed(operation: Operation, instruction: Instruction) -> Step:
     operands, format = _source_operands(operation, instruction), operation.results[0]
     result, count = instruction.register(0, format.bits // 16, True), len(operands)
+    if any(each != Operand(each.text) for each in operands):
+        raise UnknownInstruction("a packed operand takes no modifier but neg_lo and neg_hi")
     clamps = _clamps(operation, instruction)
     halves = []
     for selector, default, negation in (("op_sel", 0, "neg_lo"), ("op_sel_hi", 1, "neg_hi")):
@@ -190,6 +192,7 @@ def _decode_packed(operation: Operation, instruction: Instruction) -> Step:
 def _decode_packed_move(instruction: Instruction) -> Step:
     instruction.expect(3)
     result, is_high = instruction.register(0, 2, True), instruction.numbers("op_sel", 2)
+    instruction.numbers("op_sel_hi", 2)  # It has no effect here.
     sources = [
         _half_of(instruction, Operand(text), U32, high)
         for text, high in zip(instruction.operands[1:], is_high, strict=False)
