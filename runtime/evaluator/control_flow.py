@@ -137,7 +137,10 @@ def _for(step: Step) -> Handler:
                 index = counter.holding(counter.data.astype(dtype))
                 yielded = batch.run(step.regions[0][0], [index, *carried])
             carried = yielded if active is batch.active else _merge(active, yielded, carried)
-            counter = lanewise(lambda i, by: i + np.maximum(by, 0), counter, stride)
+            # A program that is done waits for the others. Its counter must not wrap meanwhile.
+            counter = lanewise(
+                lambda i, n, by: np.where(i < n, i + np.maximum(by, 0), i), counter, stop, stride
+            )
         return carried
 
     return run

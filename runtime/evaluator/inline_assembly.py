@@ -104,7 +104,11 @@ def _inline_assembly(step: Step) -> Handler:
         registers: Registers = {}
         position = sum(counts)
         for operand, type_ in zip(operands, step.operand_types, strict=False):
-            packs = unsigned(operand.data).reshape(shape[0], -1, lanes)
+            # Triton fills up a pack that is short, as that of a scalar is.
+            flat = np.pad(
+                unsigned(operand.data).reshape(shape[0], -1), [(0, 0), (0, -size % lanes)]
+            )
+            packs = flat.reshape(shape[0], -1, lanes)
             for word in _to_registers(packs, type_.held):
                 tied = constraints[position] if position < len(constraints) else ""
                 registers[f"${tied if tied.isdigit() else position}"] = word
@@ -118,13 +122,14 @@ def _inline_assembly(step: Step) -> Handler:
         if not all(name in registers for name in names):
             what = "an output that its inline assembly never writes"
             poison = batch.launch.poison(np.ones(shape, np.bool_), step, what)
-        outputs = (
-            np.broadcast_to(registers.get(name, 0), (shape[0], size // lanes)) for name in names
-        )
+        words = shape[0], -(-size // lanes)
+        outputs = (np.broadcast_to(registers.get(name, 0), words) for name in names)
         results = [
-            _from_registers(list(islice(outputs, count)), format_, lanes).reshape(shape)
+            _from_registers(list(islice(outputs, count)), format_, lanes).reshape(shape[0], -1)
             for format_, count in zip(formats, counts, strict=True)
         ]
-        return [Value(data, operands[0].sharing, poison) for data in results]
+        return [
+            Value(data[:, :size].reshape(shape), operands[0].sharing, poison) for data in results
+        ]
 
     return run

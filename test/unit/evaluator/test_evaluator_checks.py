@@ -207,6 +207,32 @@ def test_a_work_queue_is_no_spin_loop(any_batch_size):
 
 
 @triton.jit
+def count_from_the_end(out):
+    trips, end = 0, tl.full((), 2**63 - 2, tl.int64)
+    for _ in range(end - 2 * tl.program_id(0), end, 2):
+        trips += 1
+    tl.store(out + tl.program_id(0), trips)
+
+
+def test_a_program_that_has_left_a_loop_stays_out_of_it():
+    out = np.zeros(2, np.int32)
+    evaluate_kernel(count_from_the_end, [2], out)
+    assert out.tolist() == [0, 1]
+
+
+@triton.jit
+def short_pack(x):
+    value = tl.load(x)
+    tl.store(x, tl.inline_asm_elementwise("not.b32 $0, $1;", "=r,r", [value], tl.int8, True, 4))
+
+
+def test_packed_inline_assembly_takes_a_scalar():
+    x = np.array([5], np.int8)
+    evaluate_kernel(short_pack, [1], x)
+    assert x.tolist() == [~5]
+
+
+@triton.jit
 def asserts(x):
     if tl.program_id(0) > 0:
         tl.device_assert(tl.load(x + tl.program_id(0)) != 0, "a zero")
