@@ -4,9 +4,9 @@ A generated program has `source()`, `hazards`, `suits(target)`, `broken_promise(
 optimized)`, and `arguments` and `results` whose `buffer` says what their values depend on.
 """
 
-from fuzzer import chains
+from fuzzer import chains, grammar
 
-GENERATORS = {"layers": chains.generate}
+GENERATORS = {"layers": chains.generate, "grammar": grammar.generate}
 
 
 def generate(choices):
