@@ -130,3 +130,12 @@ def float_to_integer(values: Array, to: Format, is_signed: bool = True) -> Array
     if to.bits == 64:  # The upper limit is no f64.
         result = np.where(exact >= float(highest), carrier.type(highest), result)
     return wrap(result, to)
+
+
+def with_ptx_nan(values: Array, integers: Array) -> Array:
+    """PTX converts NaN to the top bit alone, not to 0, if the source or the result has 64 bits."""
+    size = integers.dtype.itemsize
+    if 8 not in (values.dtype.itemsize, size):
+        return integers
+    top_bit = np.array(1 << 8 * size - 1, _UNSIGNED[size]).view(integers.dtype)
+    return np.where(np.isnan(widen(values)), top_bit, integers)

@@ -73,7 +73,8 @@ class Evaluation:
                     )
                     compiled.launch(self.stream, call.grid, arguments)
                 else:
-                    _prepared(call.text).launch(call.grid, arguments, check_races=self.check_races)
+                    prepared = _prepared(call.text, self.gpu.name)
+                    prepared.launch(call.grid, arguments, check_races=self.check_races)
             storages.copy_back()
 
 
@@ -86,10 +87,10 @@ def _parsed(text: str) -> ir.Module:
 
 
 @functools.lru_cache(maxsize=256)
-def _prepared(text: str) -> PreparedKernel:
+def _prepared(text: str, target: str) -> PreparedKernel:
     module = _parsed(text)
     with module.context:
-        return PreparedKernel(ops_in(module.body)[0])
+        return PreparedKernel(ops_in(module.body)[0], target)
 
 
 class _Storages:

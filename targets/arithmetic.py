@@ -77,3 +77,34 @@ _ROWS = {"cuda": _NVIDIA, "hip": _AMD, "gfx950": replace(_AMD, converts_to_bf16=
 
 def arithmetic_of(gpu: Gpu) -> Arithmetic:
     return _ROWS.get(gpu.arch.name) or _ROWS[gpu.arch.backend]
+
+
+@dataclass(frozen=True)
+class Deviations:
+    """Where the code that Triton compiles does not round once, saturate or wrap as its op says."""
+
+    bf16_by_f32: bool = False
+    """An integer becomes a bf16 by way of f32, which rounds twice."""
+    fp8_by_truncated_f16: bool = False
+    """An f32 becomes an fp8 by way of an f16 that is rounded towards zero."""
+    ptx_nan: bool = False
+    """NaN becomes an integer as PTX's `cvt` has it."""
+    f16_overflow_mode: bool = False
+    """Every f16 result saturates in a kernel that converts to fp8."""
+    saturates_int8_dots: bool = False
+    wrapping_dot_rows: int = 0
+    """An int8 dot with a multiple of this many rows gets another instruction, which wraps."""
+
+
+_PTX = Deviations(ptx_nan=True, saturates_int8_dots=True)
+_DEVIATIONS = {
+    "cuda": _PTX,
+    **dict.fromkeys(("sm_80", "sm_86", "sm_87"), replace(_PTX, bf16_by_f32=True)),
+    "sm_89": replace(_PTX, bf16_by_f32=True, fp8_by_truncated_f16=True),
+    "sm_90": replace(_PTX, wrapping_dot_rows=64),
+    "hip": Deviations(bf16_by_f32=True, f16_overflow_mode=True),
+}
+
+
+def deviations_of(gpu: Gpu) -> Deviations:
+    return _DEVIATIONS.get(gpu.arch.name) or _DEVIATIONS[gpu.arch.backend]

@@ -20,15 +20,23 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from opt_fuse.dialects_ext.formats import FORMATS
+from opt_fuse.dialects_ext.scalar_arguments import as_passed
 from opt_fuse.dialects_ext.shim import from_triton
 from opt_fuse.frontends.capture.addresses import pointed_tensor
 from opt_fuse.frontends.capture.options import compiled_options, recorded_options, with_knobs
 from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
-from opt_fuse.frontends.capture.trace import DescriptorArgument
+from opt_fuse.frontends.capture.trace import CaptureError, DescriptorArgument, user_line
 from opt_fuse.frontends.nesting import map_leaves
 from opt_fuse.targets.gpus import Gpu
 
 _KEPT_KERNELS = 512
+_SCALAR_FORMATS = {
+    **{f"{sign}{bits}": FORMATS[f"i{bits}"] for sign in "iu" for bits in (1, 8, 16, 32, 64)},
+    **{f"fp{bits}": FORMATS[f"f{bits}"] for bits in (16, 32, 64)},
+    "bf16": FORMATS["bf16"],
+}
+"""By the names in a Triton signature."""
 
 
 @dataclass(frozen=True)
@@ -135,8 +143,24 @@ def _flatten(types: Any, values: Any, gpu: Gpu) -> Iterator[Any]:
             yield from _flatten(type_, value, gpu)
         elif type_.startswith("tensordesc"):
             yield from _descriptor_arguments(value, gpu)
-        elif type_ != "constexpr":
+        elif type_.startswith("*"):
             yield pointed_tensor(value)
+        elif type_ != "constexpr":
+            yield _scalar_argument(value, type_)
+
+
+def _scalar_argument(value: Any, type_: str) -> int | float:
+    try:
+        if type_ not in _SCALAR_FORMATS:
+            raise TypeError("Triton passes no such scalar")
+        number = as_passed(value, _SCALAR_FORMATS[type_])
+        is_out_of_range = value < 0 if type_[0] == "u" else type_[0] == "i" and value >= 1 << 63
+        if is_out_of_range:
+            raise OverflowError("it is out of the launcher's range")
+    except (TypeError, OverflowError) as error:
+        given = repr(value) if isinstance(value, int | float) else type(value).__name__
+        raise CaptureError(f"it passes {given} for a {type_}: {error}", user_line()) from None
+    return number
 
 
 def _descriptor_arguments(descriptor: Any, gpu: Gpu) -> Iterator[Any]:

@@ -151,8 +151,8 @@ class _HostBuilder:
             return value if same else host_ops.create_bitcast(value, pointee)
         if str(type_).startswith("!tt.ptr") or not isinstance(given, int | float):
             raise CaptureError(f"it passes {type(given).__name__} for a {type_}", self.where)
-        if isinstance(type_, ir.IntegerType) and given >= 2 ** (type_.width - 1):
-            given -= 2**type_.width  # Unsigned numbers have the same bits as these.
+        if isinstance(type_, ir.IntegerType) and type_.width == 1:
+            given = -int(given)  # MLIR reads an i1 as signed.
         key = (repr(given), type_)
         if key not in self.values:
             self.values[key] = constant(given, type_)

@@ -13,6 +13,7 @@ from opt_fuse.dialects_ext.conversions import Array, round_float, wrap
 from opt_fuse.dialects_ext.formats import F32, I1, Format
 from opt_fuse.runtime.evaluator.batch import Batch
 from opt_fuse.runtime.evaluator.code import Handler, Step, handles
+from opt_fuse.runtime.evaluator.deviations import on_target
 from opt_fuse.runtime.evaluator.errors import Unsupported
 from opt_fuse.runtime.evaluator.values import Value, align, either_poison, lanewise, select
 
@@ -86,7 +87,7 @@ def _scalar_op(step: Step) -> Handler:
         return _select
     if step.type.is_pointer:  # A bitcast, which keeps the address.
         return lambda batch, pointer: pointer
-    function = scalar_ops.bind(step.name, step.attributes, step.type.format)
+    function = on_target(step, scalar_ops.bind(step.name, step.attributes, step.type.format))
     undefined = scalar_ops.SCALAR_OPS[step.name].undefined
     what = "a shift by the width or more" if "sh" in step.name else "an integer division by zero"
     is_index = not step.type.shape and not step.type.format.is_float

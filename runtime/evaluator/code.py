@@ -10,9 +10,11 @@ from typing import Any
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, tt
 from opt_fuse.dialects_ext.builder import python_value
 from opt_fuse.dialects_ext.errors import OptFuseError, SourceLine
+from opt_fuse.dialects_ext.f16_overflow import converts_to_fp8
 from opt_fuse.dialects_ext.formats import I64, Format, format_named
 from opt_fuse.dialects_ext.host import symbol_name
 from opt_fuse.runtime.evaluator.errors import Unsupported
+from opt_fuse.targets.arithmetic import Deviations
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Step:
     result_types: list[Type]
     attributes: dict[str, Any]
     regions: list[list[Block]]
+    deviations: Deviations
+    is_beside_fp8: bool
+    """Whether its kernel converts to fp8."""
     dead: list[int] = field(default_factory=list)
     """The slots that nothing reads after this step."""
     run: Handler = field(init=False)
@@ -85,8 +90,9 @@ def handles(*names: str) -> Callable[[Preparer], Preparer]:
 class Code:
     """A kernel and the functions that it calls."""
 
-    def __init__(self, kernel: ir.Operation) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: ir.Operation, deviations: Deviations) -> None:
+        self._kernel, self._deviations = kernel, deviations
+        self._converts_to_fp8 = deviations.f16_overflow_mode and converts_to_fp8(kernel)
         self._slots: dict[ir.Value, int] = {}
         self._slot_types: list[Type] = []
         self._types: dict[ir.Type, Type] = {}
@@ -134,6 +140,8 @@ class Code:
                 [self._slot_types[slot] for slot in results],
                 {key: python_value(attributes[key]) for key in attributes},
                 [self._callee(op)] if name == "tt.call" else [*map(self._region, op.regions)],
+                self._deviations,
+                self._converts_to_fp8,
             )
             if not is_terminator:
                 if name not in _PREPARERS:

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from opt_fuse.dialects_ext.conversions import Array, as_f64, round_float, unsigned, wrap
+from opt_fuse.dialects_ext.formats import I8
 from opt_fuse.runtime.evaluator.batch import Batch
 from opt_fuse.runtime.evaluator.code import Handler, Step, Type, handles
 from opt_fuse.runtime.evaluator.values import (
@@ -15,6 +16,9 @@ from opt_fuse.runtime.evaluator.values import (
     lanewise,
     poison_or_zeros,
 )
+
+_INSTRUCTION_DEPTH = 32
+"""How many int8 products NVIDIA's matrix instruction adds before it saturates."""
 
 
 @handles("tt.dot")
@@ -33,12 +37,30 @@ def _dot(step: Step) -> Handler:
     def run(batch: Batch, left: Value, right: Value, accumulator: Value) -> Value:
         left, right = left.spread(left_type.shape), right.spread(right_type.shape)
         left, right = left.holding(convert(left.data)), right.holding(convert(right.data))
+        if saturates and np.abs(accumulator.data, dtype=np.int64).max() + (depth << 14) >= 1 << 31:
+            for start in range(0, depth, _INSTRUCTION_DEPTH):
+                parts = _terms_from(start, left), _swapped(_terms_from(start, _swapped(right)))
+                accumulator = _accumulate(step.type, *parts, accumulator, saturates=True)
+            return accumulator
         return _accumulate(step.type, left, right, accumulator)
 
+    depth, saturates = left_type.shape[-1], _saturates(step)
     return run
 
 
-def _accumulate(result: Type, left: Value, right: Value, accumulator: Value) -> Value:
+def _saturates(step: Step) -> bool:
+    left, rows = step.operand_types[0], step.deviations.wrapping_dot_rows
+    wraps = rows and len(left.shape) == 2 and left.shape[0] % rows == 0
+    return left.format is I8 and step.deviations.saturates_int8_dots and not wraps
+
+
+def _terms_from(start: int, value: Value) -> Value:
+    return value.rearranged(lambda array: array[..., start : start + _INSTRUCTION_DEPTH])
+
+
+def _accumulate(
+    result: Type, left: Value, right: Value, accumulator: Value, saturates: bool = False
+) -> Value:
     sharing, (left, right) = align([left, right])
     data = np.matmul(left.data, right.data)
     poisons = [
@@ -49,6 +71,13 @@ def _accumulate(result: Type, left: Value, right: Value, accumulator: Value) -> 
     if result.format.is_float:
         return lanewise(
             lambda x, y: round_float(x + as_f64(y), result.format), product, accumulator
+        )
+    if saturates:
+        limits = -(1 << 31), (1 << 31) - 1
+        return lanewise(
+            lambda x, y: np.clip(x.astype(np.int64) + y, *limits).astype(np.int32),
+            product,
+            accumulator,
         )
     return lanewise(lambda x, y: wrap(x.astype(np.int64), result.format) + y, product, accumulator)
 

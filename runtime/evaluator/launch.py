@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir, source_line
+from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.effects import kernel_effects
 from opt_fuse.dialects_ext.host import symbol_name
+from opt_fuse.dialects_ext.scalar_arguments import as_passed
 
 # Importing these registers their ops.
 from opt_fuse.runtime.evaluator import descriptors, dots, inline_assembly, tensors  # noqa: F401
@@ -21,6 +23,8 @@ from opt_fuse.runtime.evaluator.control_flow import run_region
 from opt_fuse.runtime.evaluator.errors import EvaluationError
 from opt_fuse.runtime.evaluator.memory import Argument, Descriptor, Memory, Pointer
 from opt_fuse.runtime.evaluator.values import Value
+from opt_fuse.targets.arithmetic import Deviations, deviations_of
+from opt_fuse.targets.gpus import gpu_named
 
 MEMORY_LIMIT = 8 << 30
 """The most bytes that a launch may take beyond its buffers."""
@@ -30,12 +34,19 @@ LANES_PER_BATCH = 1 << 20
 
 
 class PreparedKernel:
-    """A kernel that is read once and can be launched many times. Keep its module unchanged."""
+    """A kernel that is read once and can be launched many times. Keep its module unchanged.
 
-    def __init__(self, kernel: ir.Operation) -> None:
+    Ops that differ between GPUs follow `target`, or else the target of the kernel's module. With
+    neither, each rounds once, and integer sums wrap.
+    """
+
+    def __init__(self, kernel: ir.Operation, target: str = "") -> None:
         self._kernel = kernel
+        if not target and kernel.parent is not None:
+            target = get_attribute(kernel.parent.operation, "fuse.target", "")
+        deviations = deviations_of(gpu_named(target)) if target else Deviations()
         with np.errstate(all="ignore"):
-            self._code = Code(kernel)
+            self._code = Code(kernel, deviations)
         self._writes = kernel_effects(kernel).writes
 
     def launch(
@@ -108,7 +119,12 @@ class PreparedKernel:
             case None if type_.is_pointer:
                 return Value.of(0, np.int64)
             case int() | float() | np.generic() if not (type_.is_descriptor or type_.shape):
-                return Value(number_as(argument, type_.held))
+                try:
+                    number = argument.item() if isinstance(argument, np.generic) else argument
+                    return Value(number_as(as_passed(number, type_.held), type_.held))
+                except (TypeError, OverflowError) as error:
+                    message = f"cannot take {argument!r} as argument {position}: {error}"
+                    raise self._error(message) from None
         wanted = self._kernel.regions[0].blocks[0].arguments[position].type
         raise self._error(f"takes {wanted} as argument {position}, not {type(argument).__name__}")
 
@@ -136,8 +152,5 @@ def evaluate_launch(
     target: str = "",
     **options: Any,
 ) -> None:
-    """Run one launch, with the options of `PreparedKernel.launch`.
-
-    An op means the same on every target, so `target` changes nothing.
-    """
-    PreparedKernel(kernel).launch(grid, arguments, **options)
+    """Run one launch, with the options of `PreparedKernel.launch`."""
+    PreparedKernel(kernel, target).launch(grid, arguments, **options)

@@ -18,6 +18,7 @@ from opt_fuse.dialects_ext.conversions import (
     round_float,
     unsigned,
     widen,
+    with_ptx_nan,
 )
 from opt_fuse.dialects_ext.formats import FORMATS, Format
 
@@ -73,7 +74,7 @@ def _move() -> Instruction:
 def _to_integer(direction: str, sign: str, width: str, source: str) -> Instruction:
     def convert(x: Array) -> Array:
         whole = _TO_WHOLE[direction](widen(_read(x, source)))
-        number = float_to_integer(whole, FORMATS[f"i{width}"], sign == "s")
+        number = with_ptx_nan(whole, float_to_integer(whole, FORMATS[f"i{width}"], sign == "s"))
         return (number if sign == "s" else unsigned(number)).astype(np.uint64)
 
     return convert

@@ -125,13 +125,13 @@ def _evaluate(frame: Any) -> None:
         value if buffer < 0 else Pointer(memories[buffer], value)
         for buffer, value in zip(call["buffers"], call["values"], strict=True)
     ]
-    module, kernel = _prepared(texts["kernel"], call["name"])
+    module, kernel = _prepared(texts["kernel"], call["name"], call.get("target", ""))
     with module.context:
         kernel.launch(call["grid"], arguments)
 
 
 @functools.lru_cache(maxsize=256)
-def _prepared(text: str, name: str) -> tuple[ir.Module, PreparedKernel]:
+def _prepared(text: str, name: str, target: str) -> tuple[ir.Module, PreparedKernel]:
     module = parse_module(text, trusted=True)
     with module.context:
-        return module, PreparedKernel(kernels_of(module)[name])
+        return module, PreparedKernel(kernels_of(module)[name], target)

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.formats import format_of
 from opt_fuse.dialects_ext.host import Launch
 from opt_fuse.runtime.jax.registration import CALL_FORMAT, EVALUATE_CALL, LAUNCH_CALL
@@ -46,6 +47,7 @@ class Call:
         description = {
             "version": CALL_FORMAT,
             "name": self.launch.kernel_name,
+            "target": get_attribute(self.kernel.parent.operation, "fuse.target", ""),
             "grid": self.launch.grid,
             "buffers": self.buffers,
             "values": self.values,
