@@ -20,6 +20,7 @@ from opt_fuse.kernels.layout import (
     row_tile,
     tile_ranges,
 )
+from opt_fuse.targets.arithmetic import deviations_of
 
 GROUP_SIZES = (32, 64, 128, 256)
 FP8_BLOCK = 128
@@ -29,12 +30,26 @@ LEAST_AMAX = tl.constexpr(2.0**-100)
 """Keeps a scale and its reciprocal normal, so that zeros quantize to zeros."""
 _ROUNDER = tl.constexpr(1.5 * 2.0**23)
 """Adding this to an f32 rounds it to the nearest even integer, on both vendors."""
+_DROPPED_BITS = tl.constexpr((1 << 18) - 1)
 
 
 @triton.jit
 def _scale_and_reciprocal(amax: tl.tensor, LARGEST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     amax = tl.maximum(amax, LEAST_AMAX)
     return tl.div_rn(amax, LARGEST), tl.div_rn(LARGEST, amax)
+
+
+@triton.jit
+def _for_fp8(values: tl.tensor, TO_ODD: tl.constexpr) -> tl.tensor:
+    """Where the conversion truncates to f16 first, round to odd, with five fraction bits.
+
+    That fits an f16 over all of fp8's range, and stays on the same side of every fp8 tie.
+    """
+    if TO_ODD:
+        bits = values.to(tl.int32, bitcast=True)
+        odd = (bits | ((bits & _DROPPED_BITS) + _DROPPED_BITS)) & ~_DROPPED_BITS
+        values = odd.to(tl.float32, bitcast=True)
+    return values
 
 
 @triton.jit
@@ -50,6 +65,7 @@ def quantize_rows_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
+    TO_ODD: tl.constexpr = False,
 ) -> None:
     row = block_range(tl.program_id(0), BLOCK_ROWS, WIDE)
     x += row[:, None] * row_stride
@@ -65,7 +81,8 @@ def quantize_rows_kernel(
         column = block_range(block, BLOCK_COLUMNS, WIDE)[None, :]
         mask = (row < rows)[:, None] & (column < COLUMNS)
         values = tl.load(x + column * column_stride, mask, 0.0).to(tl.float32)
-        tl.store(codes + row[:, None] * COLUMNS + column, values * reciprocal[:, None], mask)
+        scaled = _for_fp8(values * reciprocal[:, None], TO_ODD)
+        tl.store(codes + row[:, None] * COLUMNS + column, scaled, mask)
     tl.store(scales + row, scale, row < rows)
 
 
@@ -83,6 +100,7 @@ def quantize_blocks_kernel(
     BLOCK_ROWS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDE: tl.constexpr,
+    TO_ODD: tl.constexpr = False,
 ) -> None:
     groups = (columns - 1) // GROUP + 1
     row, column = tile_ranges(groups, BLOCK_ROWS, GROUP, WIDE)
@@ -95,7 +113,7 @@ def quantize_blocks_kernel(
     else:
         scale, reciprocal = _scale_and_reciprocal(amax, LARGEST)
         tl.store(scales + row * groups + tl.program_id(0) % groups, scale, row < rows)
-    tl.store(codes + row * columns + column, values * reciprocal, mask)
+    tl.store(codes + row * columns + column, _for_fp8(values * reciprocal, TO_ODD), mask)
 
 
 @triton.jit
@@ -147,6 +165,7 @@ def quantize_fp8_rowwise(
         BLOCK_ROWS=block_rows,
         BLOCK_COLUMNS=block_columns,
         WIDE=needs_wide_offsets(x, scales),
+        TO_ODD=deviations_of(launcher.gpu).fp8_by_truncated_f16,
     )
     return codes, scales
 
@@ -179,6 +198,7 @@ def quantize_fp8_blockwise(
         BLOCK_ROWS=tile_rows,
         GROUP=FP8_BLOCK,
         WIDE=needs_wide_offsets(x),
+        TO_ODD=deviations_of(launcher.gpu).fp8_by_truncated_f16,
     )
     return codes, scales
 
