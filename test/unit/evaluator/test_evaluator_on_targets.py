@@ -39,7 +39,9 @@ def _converted(number, source, result, target, executor, how="cast"):
 
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("source", [torch.int32, torch.int64])
-@pytest.mark.parametrize(("target", "step"), [("h100", 2**17), ("a100", 0), ("l40s", 0)])
+@pytest.mark.parametrize(
+    ("target", "step"), [("h100", 2**17), ("a100", 0), ("l40s", 0), ("mi300x", 0)]
+)
 def test_only_hopper_and_later_round_an_integer_to_bf16_once(target, step, source, executor):
     assert _converted(2**24 + 2**16 + 1, source, torch.bfloat16, target, executor) == 2**24 + step
 
@@ -77,9 +79,10 @@ def _dot(a, b, total, ROWS: tl.constexpr):
 
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize(
-    ("target", "rows", "saturates"), [("a100", 64, True), ("h100", 16, True), ("h100", 64, False)]
+    ("target", "rows", "saturates"),
+    [("a100", 64, True), ("h100", 16, True), ("h100", 64, False), ("mi300x", 16, False)],
 )
-def test_an_int8_dot_saturates_after_each_instruction_but_in_wgmma(
+def test_an_int8_dot_saturates_after_each_instruction_on_nvidia_but_in_wgmma(
     target, rows, saturates, executor
 ):
     up_then_down = torch.tensor([1, -1], dtype=torch.int8).repeat_interleave(32).repeat(64, 1)

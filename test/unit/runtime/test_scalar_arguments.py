@@ -95,8 +95,7 @@ def test_every_executor_agrees_with_tritons_launcher(target, scalars, reals, int
         assert _lists(function(_X)) == expected
     for each in (program, fused):
         assert _lists(each.run(_X)) == expected
-        if target == "h100":
-            assert _lists(each.run(_X, executor="emulator")) == expected
+        assert _lists(each.run(_X, executor="emulator")) == expected
 
 
 @pytest.mark.parametrize(("scalars", "reals", "integers"), _CASES)
