@@ -9,7 +9,7 @@ from opt_fuse.dialects_ext.bindings import ir, tt
 from opt_fuse.dialects_ext.builder import build, constant, i64_attribute
 from opt_fuse.dialects_ext.formats import I1, I32, I64, Format, element_type, format_of
 from opt_fuse.passes.analysis.index import Atom, Axis, Index, Quotient, Remainder, ceil_div
-from opt_fuse.passes.emission.scopes import Scopes, Tensor, spread, tensor_type, union
+from opt_fuse.passes.emission.scopes import Dimensions, Scopes, Tensor, spread, tensor_type, union
 
 _LESS, _AT_LEAST = 2, 5
 """`slt` and `sge`, as predicates of `arith.cmpi`."""
@@ -140,8 +140,14 @@ class IndexEmitter:
         tensor: Tensor = self._scopes.once(("holds", condition), condition.grains, make)
         return tensor
 
-    def pointer(self, buffer: int, format: Format, offset: Index) -> Tensor:
-        """Each step is added to the pointer apart, so that only a step that needs it is 64-bit."""
+    def pointer(self, buffer: int, format: Format, offset: Index, lanes: Dimensions = ()) -> Tensor:
+        """Each step is added to the pointer apart, so that only a step that needs it is 64-bit.
+
+        An offset that runs of lanes share is repeated to fill `lanes` before it is added, since
+        AMD's back end cannot reshape a tensor of pointers.
+        """
+        own = self._scopes.dimensions_of(offset.grains)
+        lanes = union(own, tuple(each for each in lanes if dict(own).get(each[0], 1) > 1))
 
         def make() -> Tensor:
             if offset.value == 0:
@@ -150,10 +156,15 @@ class IndexEmitter:
                     return Tensor(base)
                 return Tensor(build("tt.bitcast", [base], pointer_type(format)))
             early, late = self._steps(offset)
-            operands = [self.pointer(buffer, format, early), self.index(late)]
+            step = self.index(late)
+            filled = tuple((a, dict(lanes)[a] if n > 1 else n) for a, n in step.dimensions)
+            operands = [
+                self.pointer(buffer, format, early, lanes),
+                Tensor(spread(step, filled), filled),
+            ]
             return apply("tt.addptr", operands, pointer_type(format))
 
-        tensor: Tensor = self._scopes.once((buffer, format, offset), offset.grains, make)
+        tensor: Tensor = self._scopes.once((buffer, format, offset, lanes), offset.grains, make)
         return tensor
 
     def _steps(self, offset: Index) -> tuple[Index, Index]:

@@ -207,7 +207,7 @@ class _KernelEmitter:
             held = self._scopes.dimensions_of(value.grains)
             if (conditions := undecided(store.conditions)) is None:
                 continue
-            pointer = self._indices.pointer(write.buffer, value.format, write.offset)
+            pointer = self._indices.pointer(write.buffer, value.format, write.offset, held)
             dimensions = union(held, pointer.dimensions)
             operands.append([spread(pointer, dimensions), self._values.value(value, dimensions)])
             if conditions:

@@ -124,7 +124,7 @@ class ValueEmitter:
             loaded = descriptor_load(node, dimensions, alignment, self._scopes, self._indices)
             if loaded is not None:
                 return loaded
-        pointer = self._indices.pointer(node.buffer, node.format, node.offset)
+        pointer = self._indices.pointer(node.buffer, node.format, node.offset, dimensions)
         operands = [spread(pointer, dimensions)]
         if node.guards:
             operands.append(spread(self._indices.mask(node.guards), dimensions))
