@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 
@@ -131,23 +132,36 @@ def contenders() -> dict[str, tuple[Layer, bool]]:
     }
 
 
+class Problem:
+    """Seeded operands, and what a contender must make of them."""
+
+    def __init__(self, device: torch.device, m: int, n: int, k: int) -> None:
+        generator = torch.Generator().manual_seed(0)
+        weights = torch.randn(n, k, generator=generator).to(device)
+        x = torch.randn(m, k, generator=generator).to(device, torch.bfloat16)
+        w, w_scale = w8a8.quantize_weights(weights)
+        self.operands = x, w, w_scale
+        self._unquantized = x.float() @ (w * w_scale[:, None]).T
+
+    def is_solved_by(self, layer: Layer, is_exact: bool) -> bool:
+        # The first call checks and tunes. It is what later calls run that is timed.
+        results = [layer(*self.operands) for _ in range(2)]
+        if is_exact and not all(torch.equal(y, w8a8.linear(*self.operands)) for y in results):
+            return False
+        limit = TOLERANCE * self._unquantized.abs().max()
+        return all((y - self._unquantized).abs().max() <= limit for y in results)
+
+
 def run(site: LaunchSite, sizes: Sequence[int], n: int, k: int, names: Sequence[str]) -> Results:
-    results, generator = Results(site.gpu.name), torch.Generator().manual_seed(0)
-    weights = w8a8.quantize_weights(torch.randn(n, k, generator=generator))
-    w, w_scale = (each.to(site.device) for each in weights)
-    layers = contenders()
+    results, layers = Results(site.gpu.name), contenders()
     for m in sizes:
         torch.compiler.reset()
-        x = torch.randn(m, k, generator=generator).to(site.device, torch.bfloat16)
-        expected = w8a8.linear(x, w, w_scale)
-        unquantized = x.float() @ (w * w_scale[:, None]).T
+        problem = Problem(site.device, m, n, k)
         for name in names:
             layer, is_exact = layers[name]
-            call = functools.partial(layer, x, w, w_scale)
+            call = functools.partial(layer, *problem.operands)
             try:
-                y = call()
-                is_near = (y - unquantized).abs().max() <= TOLERANCE * unquantized.abs().max()
-                is_right = is_near and (not is_exact or torch.equal(y, expected))
+                is_right = problem.is_solved_by(layer, is_exact)
                 results.add(name, m, measure(site, call) if is_right else {"note": "WRONG VALUES"})
             except Exception as error:  # One contender's failure should not lose the others' times.
                 results.add(name, m, {"note": f"failed: {error}".partition("\n")[0][:200]})
@@ -171,8 +185,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     results = run(site, arguments.m, arguments.n, arguments.k, arguments.only)
     print(results.table())
-    results.save(arguments.json, arguments.plot)
-    print(f"wrote {arguments.json} and {arguments.plot}")
+    plot = arguments.plot if importlib.util.find_spec("matplotlib") else None
+    results.save(arguments.json, plot)
+    print(f"wrote {arguments.json} and {plot or 'no plot, which needs matplotlib'}")
     return int(any(row.get("note") == "WRONG VALUES" for row in results.rows))
 
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from opt_fuse.frontends.capture import on_device
 from opt_fuse.runtime.devices import LaunchSite
 
 _BURSTS = 7
+_SAMPLE_MILLISECONDS = 2.0
+_MOST_REPLAYS = 50
 
 
 def time_calls(
@@ -44,27 +48,40 @@ def measure(site: LaunchSite, call: Callable[[], object], calls: int = 20) -> di
     The first includes the host's time wherever the host is the slower. The L2 cache stays warm.
     """
     interface = site.driver.get_device_interface()
-
-    def burst() -> None:
-        for _ in range(calls):
-            call()
-
-    def microseconds(work: Callable[[], object]) -> float:
-        times = []
-        for _ in range(_BURSTS):
-            start, end = (interface.Event(enable_timing=True) for _ in range(2))
-            interface.synchronize()
-            start.record()
-            work()
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end))
-        return float(statistics.median(times)) * 1000 / calls
-
     with on_device(site.device):
         call()
-        eager = microseconds(burst)
+        eager = [_milliseconds(interface, [call] * calls) for _ in range(_BURSTS)]
+    return {
+        "eager_us": statistics.median(eager) * 1000 / calls,
+        "graph_us": statistics.median(time_in_graph(site, [call] * calls)),
+    }
+
+
+def time_in_graph(site: LaunchSite, calls: Sequence[Callable[[], object]]) -> list[float]:
+    """Samples of the mean microseconds of calls that are replayed, in order, from one graph.
+
+    Each call must have run before. A sample takes many replays of a short graph, so that the time
+    to start the first of them is lost in it.
+    """
+    interface = site.driver.get_device_interface()
+    with on_device(site.device):
         graph = interface.CUDAGraph()
         with interface.graph(graph):
-            burst()
-        return {"eager_us": eager, "graph_us": microseconds(graph.replay)}
+            for call in calls:
+                call()
+        graph.replay()  # The first replay also uploads the graph.
+        once = max(_milliseconds(interface, [graph.replay]), _SAMPLE_MILLISECONDS / _MOST_REPLAYS)
+        replays = [graph.replay] * math.ceil(_SAMPLE_MILLISECONDS / once)
+        samples = [_milliseconds(interface, replays) for _ in range(_BURSTS)]
+    return [sample * 1000 / len(replays) / len(calls) for sample in samples]
+
+
+def _milliseconds(interface: Any, calls: Sequence[Callable[[], object]]) -> float:
+    start, end = (interface.Event(enable_timing=True) for _ in range(2))
+    interface.synchronize()
+    start.record()
+    for call in calls:
+        call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end))
