@@ -1,4 +1,7 @@
-"""XLA launches fused kernels on a real GPU. Eager JAX on the CPU is the oracle."""
+"""XLA launches fused kernels on a real GPU. Eager JAX on the CPU is the oracle.
+
+A rehearsal builds the handler too, but XLA's CPU backend then runs the kernels on the evaluator.
+"""
 
 import os
 import shutil
@@ -14,18 +17,20 @@ jnp = jax.numpy
 
 @pytest.fixture(scope="module")
 def fuse(tmp_path_factory):
-    if jax.default_backend() != "gpu":
+    if jax.default_backend() != "gpu" and not os.environ.get("OPT_FUSE_REHEARSE"):
         pytest.skip("JAX has no GPU: there is none, or its plugin is not installed")
     import opt_fuse.jax
     import xla_gpu
-    from opt_fuse.runtime.jax.registration import LIBRARY_VARIABLE, library_path
+    from opt_fuse.runtime.jax.registration import LIBRARY_VARIABLE, library_path, open_library
 
     with pytest.MonkeyPatch.context() as patch:
         if not library_path().is_file():
             if not shutil.which("cmake"):
                 pytest.skip("building the XLA handler needs CMake")
-            built = xla_gpu.build_handler(tmp_path_factory.mktemp("handler"))
+            # Another compiler's warnings are no reason to lose these tests.
+            built = xla_gpu.build_handler(tmp_path_factory.mktemp("handler"), "-Wno-error")
             patch.setenv(LIBRARY_VARIABLE, str(built))
+        open_library(library_path())
         yield lambda function: opt_fuse.jax.fuse(function, fusion="always")
 
 

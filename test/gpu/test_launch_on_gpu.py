@@ -8,8 +8,6 @@ import runpy
 import pytest
 
 torch = pytest.importorskip("torch")
-if not torch.cuda.is_available():
-    pytest.skip("these tests launch kernels, and there is no GPU", allow_module_level=True)
 
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
@@ -27,34 +25,40 @@ from launch_kernels import (  # noqa: E402
 from opt_fuse.kernels import w8a8  # noqa: E402
 from opt_fuse.tools import fuse_run  # noqa: E402
 
-fuse = functools.partial(opt_fuse.fuse, fusion="always", strict=True)
+
+@pytest.fixture
+def fuse(card):
+    return functools.partial(opt_fuse.fuse, fusion="always", strict=True, executor=card.executor)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     "shape", [(1, 4096, 4096), (16, 512, 1024), (128, 512, 1024), (37, 101, 203)]
 )
-def test_the_fused_chain_gives_the_originals_bits(shape, dtype):
-    tensors = layer(*shape, dtype, "cuda")
+def test_the_fused_chain_gives_the_originals_bits(card, shape, dtype):
+    shape = card.size(shape, [min(size, 256) for size in shape])
+    tensors = layer(*shape, dtype, card.device)
     expected = w8a8.linear(*tensors)
     # The GPU's division is approximate, so a few of its codes are one step from torch's.
     oracle = linear_oracle(*tensors).float()
     assert (expected.cpu() - oracle).abs().max() <= 0.02 * oracle.abs().max()
     program = opt_fuse.parse(str(opt_fuse.capture(w8a8.linear, *tensors).optimize("always")))
     assert program.launch_count == 1
-    assert torch.equal(program.run(*tensors), expected)
+    assert torch.equal(program.run(*tensors, executor=card.executor), expected)
 
 
-def test_fuse_run_checks_and_times_the_example(root, tmp_path, capsys):
-    example, times = root / "examples" / "w8a8_decode.mlir", tmp_path / "times.json"
-    assert fuse_run.main([str(example), "--check", "--bench", f"--json={times}"]) == 0
+def test_fuse_run_checks_and_times_the_example(card, example, tmp_path, capsys):
+    command, times = [str(example), f"--executor={card.executor}"], tmp_path / "times.json"
+    assert fuse_run.main([*command, "--check"]) == 0
+    with card.only_timing():
+        assert fuse_run.main([*command, "--bench", f"--json={times}"]) == 0
     assert "evaluator" not in capsys.readouterr().out
     assert [row["graph_us"] > 0 for row in json.loads(times.read_text())["rows"]] == [True] * 2
 
 
 @pytest.mark.parametrize("fusion", ["auto", "always"])
-def test_the_decorator_checks_each_layout_on_first_use(fusion):
-    x, w, w_scale = layer(40, 256, 512, device="cuda")
+def test_the_decorator_checks_each_layout_on_first_use(card, fuse, fusion):
+    x, w, w_scale = layer(40, 256, 512, device=card.device)
     w, linear = w[:, :256].contiguous(), fuse(w8a8.linear, fusion=fusion)
     for each in [
         x[:1, :256],
@@ -66,7 +70,7 @@ def test_the_decorator_checks_each_layout_on_first_use(fusion):
         assert torch.equal(linear(each, w, w_scale), w8a8.linear(each, w, w_scale))
 
 
-def test_torch_operators_literals_and_writes_in_place():
+def test_torch_operators_literals_and_writes_in_place(card, fuse):
     def function(x, y):
         padded = torch.zeros(41, dtype=x.dtype, device=x.device)
         scale(x.flip(0), out=padded[1:])
@@ -74,38 +78,39 @@ def test_torch_operators_literals_and_writes_in_place():
         y[:3] += subtract(padded[[0, 5, 7]], torch.tensor([1, 2, 3], dtype=x.dtype).to(x.device))
         return padded.view(torch.int16)[1::2]
 
-    x, fused = integers(40).cuda(), fuse(function)
-    y, expected = integers(40, seed=1).cuda(), integers(40, seed=1).cuda()
+    x, fused = integers(40).to(card.device), fuse(function)
+    y, expected = integers(40, seed=1).to(card.device), integers(40, seed=1).to(card.device)
     for _ in range(2):
         assert torch.equal(fused(x, y), function(x, expected)) and torch.equal(y, expected)
 
 
-def test_descriptors_and_scratch_memory():
+def test_descriptors_and_scratch_memory(card):
     def function(x):
         from_host, on_device = x.new_empty(8, 16), x.new_empty(8, 16)
         descriptor_kernel[(1,)](TensorDescriptor.from_tensor(x, [8, 16]), from_host)
         device_descriptor_kernel[(1,)](x, on_device)
         return from_host, on_device
 
-    x = integers(12, 16).cuda()
+    x = integers(12, 16).to(card.device)
     expected = torch.cat([x[8:], x.new_zeros(4, 16)]) + 1
-    assert all(torch.equal(each, expected) for each in opt_fuse.capture(function, x).run(x))
+    results = opt_fuse.capture(function, x).run(x, executor=card.executor)
+    assert [torch.equal(each, expected) for each in results] == [True, True]
 
 
-def test_the_evaluator_takes_gpu_tensors():
-    x, y = integers(40).cuda(), integers(40, seed=1).cuda()
+def test_the_evaluator_takes_gpu_tensors(card, fuse):
+    x, y = integers(40).to(card.device), integers(40, seed=1).to(card.device)
     expected = x * 2 - y
     function = fuse(lambda x, y: subtract(scale(x), y, out=y) + 0, executor="evaluator")
     assert torch.equal(function(x, y), expected) and torch.equal(y, expected)
 
 
 @pytest.mark.parametrize("is_warm", [False, True])
-def test_graph_capture(is_warm):
-    x, w, w_scale = layer(2, 256, 512, device="cuda")
+def test_graph_capture(card, fuse, is_warm):
+    x, w, w_scale = layer(2, 256, 512, device=card.device)
     linear = fuse(w8a8.linear)
     (linear if is_warm else w8a8.linear)(x, w, w_scale)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph = card.interface.CUDAGraph()
+    with card.interface.graph(graph):
         y = linear(x, w, w_scale)
     x.mul_(-3)
     graph.replay()
@@ -113,12 +118,12 @@ def test_graph_capture(is_warm):
     assert linear.cache_info().signatures == is_warm
 
 
-def test_eight_threads_on_their_own_streams():
+def test_eight_threads_on_their_own_streams(card, fuse):
     function = fuse(chain)
 
     def work(thread):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            x, y = integers(1000, seed=thread).cuda(), integers(1000).cuda()
+        with card.interface.stream(card.interface.Stream()):
+            x, y = integers(1000, seed=thread).to(card.device), integers(1000).to(card.device)
             expected = x * 2**10 - y * (2**10 - 1)
             for _ in range(10):
                 x = function(x, y)
@@ -128,7 +133,7 @@ def test_eight_threads_on_their_own_streams():
         assert all(pool.map(work, range(8)))
 
 
-def test_a_second_gpu():
+def test_a_second_gpu(real_card, fuse):
     if torch.cuda.device_count() < 2:
         pytest.skip("there is only one GPU")
     function = fuse(chain)
@@ -137,16 +142,17 @@ def test_a_second_gpu():
         assert torch.equal(function(x, y), x * 2 - y) and torch.cuda.current_device() == 0
 
 
-def test_torch_compile():
-    x, w, w_scale = layer(4, 256, 512, device="cuda")
+def test_torch_compile(card, fuse):
+    x, w, w_scale = layer(4, 256, 512, device=card.device)
     linear = fuse(w8a8.linear)
     compiled = torch.compile(lambda x: -linear(-x, w, w_scale), fullgraph=True)
     for m in (2, 3):
         assert torch.equal(compiled(x[:m]), w8a8.linear(x[:m], w, w_scale))
 
 
-def test_the_benchmarks_contenders_give_right_values(root):
+def test_the_benchmarks_contenders_give_right_values(card, root):
     benchmark = runpy.run_path(str(root / "benchmarks" / "w8a8_on_gpu.py"))
     names = [name for name in benchmark["contenders"]() if "torch" not in name]
-    results = benchmark["run"](benchmark["present_site"](), [2], 256, 512, names)
-    assert [row.get("note") for row in results.rows] == [None] * len(names)
+    problem = benchmark["Problem"](card.device, 2, *card.size((256, 512), (128, 256)))
+    layers = benchmark["contenders"]()
+    assert [name for name in names if not problem.is_solved_by(*layers[name])] == []

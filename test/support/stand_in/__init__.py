@@ -14,6 +14,7 @@ import functools
 import itertools
 import threading
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -137,6 +138,19 @@ class StandIn:
 
     def Event(self, enable_timing=False):  # noqa: N802
         return _Event(self)
+
+    def Stream(self):  # noqa: N802
+        return next(_handles)
+
+    def stream(self, stream):
+        return self.using(self._current.device, stream)
+
+    def get_device_properties(self, device=None):
+        return SimpleNamespace(
+            name=f"a stand-in for {self.gpu.name}",
+            multi_processor_count=self.gpu.cores,
+            L2_cache_size=int(self.gpu.l2_mib * 2**20),
+        )
 
     def _triton_driver(self):
         backend, current = self.gpu.arch.backend, self._current
