@@ -4,6 +4,7 @@ VENV ?= .venv
 # Left to itself, nproc reports the limit on OpenMP threads.
 JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 ARGS ?=
+OUT ?= build/on-gpu
 
 BIN := $(abspath $(VENV))/bin
 # Most of what is installed is never imported, so bytecode is left to be written on first use.
@@ -13,7 +14,7 @@ WITH_SUPPORT := PYTHONPATH=test/support $(BIN)/python
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo setup test test-unit test-lit test-slow test-gpu lint format docs \
+.PHONY: help demo setup test test-unit test-lit test-slow test-gpu on-gpu lint format docs \
 	check-install versions fuzz fuzz-reader check-division corpus spills clean
 
 help:
@@ -50,6 +51,10 @@ test-slow: setup ## Run the long sweeps
 
 test-gpu: setup ## Run the tests that need a GPU
 	$(BIN)/pytest -q -rs test/gpu $(ARGS)
+
+# A machine with a GPU has its own builds of torch and JAX, and may have no network.
+on-gpu: ## Run all that needs a GPU, with the packages that PYTHON has, into OUT
+	$(PYTHON) benchmarks/on_gpu.py --out $(OUT) $(ARGS)
 
 lint: setup ## Run ruff, strict mypy and the check of import directions
 	$(BIN)/ruff check .

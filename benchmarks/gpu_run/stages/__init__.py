@@ -1,0 +1,1 @@
+"""One module for each stage. Its `run` takes a `Worker`."""
