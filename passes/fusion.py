@@ -24,6 +24,13 @@ from opt_fuse.passes.group_builder import create_group
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.targets.gpus import gpu_named
 
+_FIRST_MOST_RESULTS = 8
+"""The most results of a merge in the first round. Each round doubles it.
+
+A merge takes time for all that its groups hold, so one that grew a launch at a time would take
+quadratic time.
+"""
+
 
 @dataclass(frozen=True)
 class FusionPass(HostPass):
@@ -48,9 +55,17 @@ class FusionPass(HostPass):
 
     def fuse(self, host: HostFunction, dependences: Dependences, report: Report) -> None:
         refused: dict[tuple[Step, Step], Refusal] = {}
+        postponed: list[Step] = []
+        most_results = _FIRST_MOST_RESULTS
 
         def grown(second: Step) -> Step | None:
             for first in self.partners(second, dependences):
+                earlier = refused.get((first, second))
+                if earlier is not None and earlier.reason is TOO_LARGE:
+                    continue
+                if _results(first) + _results(second) > most_results:
+                    postponed.append(second)
+                    continue
                 try:
                     with contained(OptFuseError):
                         if merged := self._try(host, dependences, first, second, report):
@@ -60,11 +75,15 @@ class FusionPass(HostPass):
             return None
 
         # A merge may remove what stood between two other groups, so go round until none is made.
-        count = None
-        while count != (count := len(dependences.steps)):
-            for step in dependences.steps:
+        while True:
+            steps = dependences.steps
+            for step in steps:
                 while step.group and step in dependences and (merged := grown(step)):
                     step = merged
+            if not postponed and len(dependences.steps) == len(steps):
+                break
+            postponed.clear()
+            most_results *= 2
         for (first, second), reason in refused.items():
             if first in dependences and second in dependences:
                 report.apart(first.op, second.op, reason, f"{first.label} and {second.label}")
@@ -83,6 +102,7 @@ class FusionPass(HostPass):
         for name in (name for part in parts for name in part.names if name in report.barred):
             raise report.barred[name]
         storages = list(dict.fromkeys(parts[0].storages + parts[1].storages))
+        slots = {storage: slot for slot, storage in enumerate(storages)}
         needed = tuple(
             dependences.is_needed(step, write, ignoring=second)
             for step, part in zip((first, second), parts, strict=True)
@@ -91,7 +111,7 @@ class FusionPass(HostPass):
         early, late = (
             renumber(
                 with_known_zeros(host, dependences, step),
-                dict(enumerate(map(storages.index, part.storages))),
+                {old: slots[storage] for old, storage in enumerate(part.storages)},
             )
             for step, part in zip((first, second), parts, strict=True)
         )
@@ -116,6 +136,10 @@ class FusionPass(HostPass):
             erase(step.op)
         dependences.add(step := Step.of_group(group, place.position))
         return step
+
+
+def _results(step: Step) -> int:
+    return len(step.group.computation.writes) if step.group else 0
 
 
 def _replace(

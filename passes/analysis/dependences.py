@@ -62,6 +62,8 @@ class Step:
 
 
 def meet(first: Accesses, second: Accesses) -> bool:
+    if len(first) > len(second):
+        first, second = second, first
     return any(
         ranges_meet(one, other)
         for storage, ranges in first.items()

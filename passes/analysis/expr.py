@@ -61,6 +61,12 @@ class Expr(metaclass=_Interned):
         """How deep reductions nest in here."""
         return max((child.height for child in self.children), default=0)
 
+    @cached_property
+    def is_affine(self) -> bool:
+        """Whether no index in here divides."""
+        parts: list[Expr | Index] = [*self.children, *self.indices]
+        return all(part.is_affine for part in parts)
+
 
 @dataclass(frozen=True, eq=False)
 class Const(Expr):
@@ -319,10 +325,18 @@ def depth(roots: Iterable[Expr]) -> int:
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     """Apply a rule to every node, children first."""
+    return rewrite_all([root], rule)[0]
+
+
+def rewrite_all(roots: Sequence[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:
     done: dict[Expr, Expr] = {}
-    for node in nodes([root]):
+    for node in nodes(roots):
         done[node] = rule(rebuild(node, [done[child] for child in node.children]))
-    return done[root]
+    return [done[root] for root in roots]
+
+
+def with_values(writes: Sequence[Write], values: Sequence[Expr]) -> list[Write]:
+    return [replace(write, value=value) for write, value in zip(writes, values, strict=True)]
 
 
 def map_indices(node: Expr, change: Callable[[Index], Index], guards: Conditions = ()) -> Expr:

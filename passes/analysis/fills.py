@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.host import HostFunction
 from opt_fuse.passes.analysis import expr
@@ -33,4 +31,5 @@ def with_known_zeros(host: HostFunction, dependences: Dependences, step: Step) -
         is_zero = number == 0 and expr.const(number, view.format).bits == 0
         return Param(node.format, 0) if covered and is_zero else node
 
-    return [replace(w, value=expr.rewrite(w.value, rule)) for w in group.computation.writes]
+    writes = group.computation.writes
+    return expr.with_values(writes, expr.rewrite_all([write.value for write in writes], rule))

@@ -64,10 +64,8 @@ def renumber(writes: Sequence[Write], slots: dict[int, int]) -> tuple[Write, ...
 
     if all(old == new for old, new in slots.items()):
         return tuple(writes)
-    return tuple(
-        replace(write, buffer=slots[write.buffer], value=expr.rewrite(write.value, rule))
-        for write in writes
-    )
+    moved = expr.with_values(writes, expr.rewrite_all([write.value for write in writes], rule))
+    return tuple(replace(write, buffer=slots[write.buffer]) for write in moved)
 
 
 def used_slots(writes: Sequence[Write]) -> list[int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 
 from opt_fuse.passes.analysis import expr
@@ -13,7 +12,7 @@ from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import as_load, covers, locate, may_overlap
 from opt_fuse.passes.analysis.raising.reductions import simplify_reductions
 from opt_fuse.passes.analysis.ranges import lies_in
-from opt_fuse.passes.analysis.schedule import check_size, dots_in
+from opt_fuse.passes.analysis.schedule import check_indices, check_size, dots_in
 from opt_fuse.passes.remarks import Reason
 
 _MOST_BATCH_GROWTH = 16
@@ -49,7 +48,9 @@ def merge(
     Raises a `Refusal`.
     """
     later = [w for w, used in zip(second, needed[len(first) :], strict=True) if used]
-    merged = [normalize(replace(w, value=forward(w.value, first))) for w in later]
+    merged = expr.with_values(later, forward_all([write.value for write in later], first))
+    check_indices(merged, [*first, *second])
+    merged = list(map(normalize, merged))
     for write, used in zip(first, needed, strict=False):
         clashes = [w for w in later if w.buffer == write.buffer and may_overlap(w, as_load(write))]
         if used and not any(covers(other, write) for other in clashes):
@@ -76,6 +77,10 @@ def _batch_size(writes: Sequence[Write]) -> int:
 
 def forward(value: Expr, writes: Sequence[Write]) -> Expr:
     """Replace each load of what the writes stored by the value stored, rounding and all."""
+    return forward_all([value], writes)[0]
+
+
+def forward_all(values: Sequence[Expr], writes: Sequence[Write]) -> list[Expr]:
     done: dict[Expr, Expr] = {}
 
     def visit(node: Expr) -> Expr:
@@ -90,8 +95,9 @@ def forward(value: Expr, writes: Sequence[Write]) -> Expr:
                 done[node] = expr.rebuild(node, children)
         return done[node]
 
-    forwarded = visit(value)
-    return value if forwarded is value else simplify_reductions(forwarded)
+    return [
+        value if visit(value) is value else simplify_reductions(visit(value)) for value in values
+    ]
 
 
 def _rounded(term: Expr) -> Expr:

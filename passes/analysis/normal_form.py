@@ -36,7 +36,8 @@ def normalize(write: Write) -> Write:
     write = _join(Write(write.buffer, tuple(axes), write.offset, write.value), lambda *_: True)
     while cut := max(_cuts(write), key=lambda cut: (cut[1], cut[0]), default=None):
         write = split_axis(write, *cut)
-    reductions = [node for node in expr.nodes([write.value]) if isinstance(node, Reduction)]
+    inside = expr.nodes([write.value] if write.value.height else [])
+    reductions = [node for node in inside if isinstance(node, Reduction)]
     dots = [node for node in reductions if isinstance(node, Dot)]
     over_dots = [node for node in reductions if not set(dots).isdisjoint(expr.nodes(node.children))]
     deciding = [*over_dots, *(side for dot in dots for side in dot.children)] or reductions
@@ -66,6 +67,8 @@ def _join(write: Write, allowed: Callable[[Axis, Axis], bool]) -> Write:
 
 def _cuts(write: Write) -> Iterator[tuple[Axis, int]]:
     """Each axis and divisor of its size by which the value takes the axis apart."""
+    if write.value.is_affine:
+        return
     indices = (index for node in expr.nodes([write.value]) for index in node.indices)
     for atom in (atom for index in indices for atom in index.atoms()):
         if isinstance(atom, Quotient | Remainder):

@@ -26,11 +26,12 @@ IN_PLACE = Reason(
 MAX_NODES = 600
 MAX_CHAIN = 120
 MAX_NESTING = 6
+MAX_INDEX_TERMS = 64
 
 TOO_LARGE = Reason(
     "too-large",
     f"The kernel would hold over {MAX_NODES} ops, a chain of over {MAX_CHAIN}, "
-    f"or reductions over {MAX_NESTING} deep.",
+    f"reductions over {MAX_NESTING} deep, or an index of over {MAX_INDEX_TERMS} terms.",
     "Nothing: so large a kernel would spill registers",
 )
 
@@ -91,7 +92,7 @@ def sides_of(dot: Dot) -> tuple[Axis | None, Axis | None]:
 
 
 def dots_in(roots: Iterable[Expr]) -> list[Dot]:
-    return [node for node in expr.nodes(roots) if isinstance(node, Dot)]
+    return [node for node in expr.nodes(r for r in roots if r.height) if isinstance(node, Dot)]
 
 
 def reductions_of_dots(roots: Iterable[Expr]) -> list[Reduce]:
@@ -112,6 +113,17 @@ def check_size(writes: Sequence[Write]) -> None:
         raise TOO_LARGE(f"one kernel would hold a chain of {chain} ops")
     if any(value.height > MAX_NESTING for value in values):
         raise TOO_LARGE(f"one kernel would nest over {MAX_NESTING} reductions")
+
+
+def check_indices(merged: Sequence[Write], parts: Sequence[Write]) -> None:
+    """Each merge may double an index's length, as in a chain of transposes that do not cancel."""
+
+    def longest(writes: Sequence[Write]) -> int:
+        nodes = expr.nodes(write.value for write in writes if not write.value.is_affine)
+        return max((index.length for node in nodes for index in node.indices), default=0)
+
+    if (length := longest(merged)) > MAX_INDEX_TERMS and length > longest(parts):
+        raise TOO_LARGE(f"one kernel would hold an index of {length} terms")
 
 
 @lru_cache(maxsize=1 << 10)
@@ -188,8 +200,11 @@ def _split_ragged_groups(stores: Sequence[Store], reductions: Sequence[Reduction
 
 def _share_axes(store: Store, main: Write) -> Store:
     """Rename a store's axes to the main store's, in the way that shares the most work."""
-    write, known = store.write, set(expr.nodes([main.value]))
-    stretch = bool(dots_in([main.value]))
+    write, stretch = store.write, bool(dots_in([main.value]))
+    sizes = {axis.size for axis in main.axes}
+    if write.axes == main.axes and len(sizes) == len(main.axes) and not stretch:
+        return store  # No other naming shares more.
+    known = set(expr.nodes([main.value]))
 
     def choices(place: int, axis: Axis) -> list[Axis]:
         fitting = [a for a in main.axes if a.size == axis.size or (stretch and a.size > axis.size)]
@@ -257,6 +272,10 @@ def _overwritten(grid: tuple[Axis, ...], stores: Sequence[Store]) -> frozenset[S
     A kernel computes all the values of a loop nest before it stores any. Nests that overwrite
     come last, and the stores outside any loop after them.
     """
+    written = {store.write.buffer for store in stores}
+    nodes = expr.nodes(store.write.value for store in stores)
+    if not any(isinstance(node, Load) and node.buffer in written for node in nodes):
+        return frozenset()
     conflicts = [
         (writer, reader, load, context)
         for reader in stores
