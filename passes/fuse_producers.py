@@ -2,10 +2,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from opt_fuse.dialects_ext.host import HostFunction, Storage
 from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.dependences import Dependences, Step
+from opt_fuse.passes.analysis.dependences import Dependences, Step, meet
 from opt_fuse.passes.analysis.expr import Load
 from opt_fuse.passes.analysis.group import Group
 from opt_fuse.passes.fusion import FusionPass
@@ -16,20 +17,24 @@ OP_BETWEEN = Reason(
     "The first kernel's result reaches the second through a torch or XLA op, which is not raised.",
     "Do that op inside one of the two kernels, or in a Triton kernel of its own",
 )
+_MOST_PASSED = 16
+"""How many other users of a buffer the search for a fellow reader looks past."""
 
 
 @dataclass(frozen=True)
 class FuseProducers(FusionPass):
     """Merge chains of maps and reductions, such as a norm or an activation and then a quantizer.
 
-    It also joins dots that share their left operand, such as gate and up, and takes any pair that
-    only became mergeable through the other passes.
+    It also joins dots that share their left operand, such as gate and up, and other groups that
+    share their main input, such as a quantizer and a maximum. It takes any pair that only became
+    mergeable through the other passes.
     """
 
     name = "fuse-producers"
 
     def partners(self, step: Step, dependences: Dependences) -> Iterable[Step]:
-        return [*dependences.producers(step), *_sibling_dots(step, dependences)]
+        siblings = [*_sibling_dots(step, dependences), *_fellow_readers(step, dependences)]
+        return dict.fromkeys([*dependences.producers(step), *siblings])
 
     def takes(self, first: Group, second: Group) -> bool:
         return True
@@ -60,4 +65,25 @@ def _sibling_dots(step: Step, dependences: Dependences) -> Iterator[Step]:
                 break
             if storage in _left_operands(earlier):
                 yield earlier
+                break
+
+
+def _main_inputs(step: Step) -> list[Storage]:
+    """The storages of which a group without dots reads the most."""
+    if step.group is None or step.group.computation.dots:
+        return []
+    sizes = {storage: max(map(len, ranges)) for storage, ranges in step.reads.items()}
+    return [storage for storage, size in sizes.items() if size == max(sizes.values())]
+
+
+def _fellow_readers(step: Step, dependences: Dependences) -> Iterator[Step]:
+    """The nearest earlier group with each of this one's main inputs, unless it feeds this one."""
+    for storage in _main_inputs(step):
+        read = {storage: step.reads[storage]}
+        for earlier in islice(dependences.before(step, storage), _MOST_PASSED):
+            if meet(earlier.writes, read):
+                break
+            if meet(earlier.reads, read) and storage in _main_inputs(earlier):
+                if not dependences.leads_to(earlier, step):
+                    yield earlier
                 break

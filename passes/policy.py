@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opt_fuse.passes.analysis.group import Computation, Group
+from opt_fuse.passes.analysis.shuffles import shuffles_in
 from opt_fuse.passes.analysis.workload import describe, tuning_key
 from opt_fuse.passes.remarks import Reason
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.problems import Matmul
+from opt_fuse.targets.problems import Matmul, Rowwise
 from opt_fuse.targets.ranking import best_tile
 from opt_fuse.targets.store import verdict_for
 
@@ -23,10 +25,19 @@ def predicted_microseconds(computation: Computation, gpu: Gpu) -> float:
     return best_tile(describe(computation, gpu), gpu)[1]
 
 
+def _microseconds_alone(group: Group, gpu: Gpu) -> float:
+    problem = describe(group.computation, gpu)
+    is_butterfly = shuffles_in(write.value for write in group.computation.writes)
+    if group.has_origin and is_butterfly and isinstance(problem, Rowwise):
+        # Its author's kernel would stay, and that may move lanes for less than an emitted one.
+        problem = replace(problem, instructions=0, depth_instructions=0)
+    return best_tile(problem, gpu)[1]
+
+
 def judge(merged: Computation, parts: Sequence[Group], gpu: Gpu) -> str:
     """Why a merge pays, for its remark. Raises a `Refusal` if it does not."""
     together = predicted_microseconds(merged, gpu)
-    apart = sum(predicted_microseconds(part.computation, gpu) for part in parts)
+    apart = sum(_microseconds_alone(part, gpu) for part in parts)
     estimates = f"predicted {together:.1f} us merged and {apart:.1f} us apart on {gpu.name}"
     if verdict := verdict_for(tuning_key(merged, gpu), gpu):
         if verdict.emit:

@@ -128,6 +128,16 @@ class Dependences:
         found = {self.last_writer(step, *read) for read in reads}
         return sorted(filter(None, found), key=_position, reverse=True)
 
+    def leads_to(self, first: Step, second: Step) -> bool:
+        """Whether a result of one step reaches a later one, perhaps through others."""
+        pending, seen = [second], {second}
+        while pending:
+            for producer in self.producers(pending.pop()):
+                if producer.position >= first.position and producer not in seen:
+                    seen.add(producer)
+                    pending.append(producer)
+        return first in seen
+
     def meeting_place(self, first: Step, second: Step) -> Step:
         """The one of two steps that the other can move to. Raises a `Refusal` if neither can."""
         if (below := self._blocker(first, first, second)) is None:

@@ -317,9 +317,16 @@ def nodes(roots: Iterable[Expr]) -> Iterator[Expr]:
 
 def depth(roots: Iterable[Expr]) -> int:
     """The length of the longest chain of nodes."""
+    return nesting(roots, lambda _: True)
+
+
+def nesting(roots: Iterable[Expr], counts: Callable[[Expr], object]) -> int:
+    """The most nodes that count in any one chain."""
     depths: dict[Expr, int] = {}
     for node in nodes(roots):
-        depths[node] = 1 + max((depths[child] for child in node.children), default=0)
+        depths[node] = bool(counts(node)) + max(
+            (depths[child] for child in node.children), default=0
+        )
     return max(depths.values(), default=0)
 
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
 from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.expr import Dot, Reduction, Write
+from opt_fuse.passes.analysis.expr import Dot, Write
 from opt_fuse.passes.analysis.index import Axis, Index, Quotient, Remainder, split_digits
+from opt_fuse.passes.analysis.shuffles import is_true_reduction, shuffles_in
 
 _PACKED = 8
 """The most elements that share a word. So short an axis is better left inside its neighbour."""
@@ -37,7 +38,8 @@ def normalize(write: Write) -> Write:
     while cut := max(_cuts(write), key=lambda cut: (cut[1], cut[0]), default=None):
         write = split_axis(write, *cut)
     inside = expr.nodes([write.value] if write.value.height else [])
-    reductions = [node for node in inside if isinstance(node, Reduction)]
+    reductions = [node for node in inside if is_true_reduction(node)]
+    shuffled = bool(shuffles_in([write.value]))
     dots = [node for node in reductions if isinstance(node, Dot)]
     over_dots = [node for node in reductions if not set(dots).isdisjoint(expr.nodes(node.children))]
     deciding = [*over_dots, *(side for dot in dots for side in dot.children)] or reductions
@@ -45,7 +47,7 @@ def normalize(write: Write) -> Write:
     def alike(outer: Axis, inner: Axis) -> bool:
         packed = inner.size <= _PACKED and inner.size & inner.size - 1 == 0
         same_role = all((outer in node.grains) == (inner in node.grains) for node in deciding)
-        return same_role and (bool(dots) or packed)
+        return same_role and (bool(dots) or packed or shuffled)
 
     return _join(write, alike)
 

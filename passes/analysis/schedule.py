@@ -15,12 +15,19 @@ from opt_fuse.passes.analysis.index import Axis, Index, ceil_div
 from opt_fuse.passes.analysis.normal_form import normalize, reindex, split_axis
 from opt_fuse.passes.analysis.overlap import locate, may_overlap
 from opt_fuse.passes.analysis.ranges import Conditions, decide
+from opt_fuse.passes.analysis.shuffles import is_true_reduction, shuffles_in
 from opt_fuse.passes.remarks import Reason
 
 IN_PLACE = Reason(
     "in-place",
     "The merged kernel would overwrite memory that another of its programs still has to read.",
     "Write that result to a buffer of its own",
+)
+SHUFFLED_DOT = Reason(
+    "shuffled-dot",
+    "A butterfly, such as a Hadamard rotation, reads the result of a dot. It needs whole runs of "
+    "lanes, and the dot's tiles need not hold them.",
+    "Nothing: the butterfly merges with what follows it",
 )
 
 MAX_NODES = 600
@@ -111,7 +118,7 @@ def check_size(writes: Sequence[Write]) -> None:
         raise TOO_LARGE(f"one kernel would hold {count} ops")
     if (chain := expr.depth(values)) > MAX_CHAIN:
         raise TOO_LARGE(f"one kernel would hold a chain of {chain} ops")
-    if any(value.height > MAX_NESTING for value in values):
+    if expr.nesting(values, is_true_reduction) > MAX_NESTING:
         raise TOO_LARGE(f"one kernel would nest over {MAX_NESTING} reductions")
 
 
@@ -129,6 +136,8 @@ def check_indices(merged: Sequence[Write], parts: Sequence[Write]) -> None:
 @lru_cache(maxsize=1 << 10)
 def schedule(writes: tuple[Write, ...]) -> Schedule:
     """Raises a `Refusal` if no order of the loads and stores is safe."""
+    if dots_in(each.source for each in shuffles_in(write.value for write in writes)):
+        raise SHUFFLED_DOT("a butterfly would mix the lanes of a dot's result")
     stores = [Store(write, (), write) for write in map(normalize, writes)]
     stores.sort(key=lambda store: _importance(store.write), reverse=True)
     if not dots_in([stores[0].write.value]):
@@ -232,8 +241,8 @@ def _outermost_reductions(roots: Iterable[Expr]) -> list[Reduction]:
         node = pending.pop()
         if node.height and node not in found:
             found[node] = None
-            pending += () if isinstance(node, Reduction) else node.children
-    return [node for node in found if isinstance(node, Reduction)]
+            pending += () if is_true_reduction(node) else node.children
+    return [node for node in found if isinstance(node, Reduction) and is_true_reduction(node)]
 
 
 def _grid(main: Write, values: Sequence[Expr]) -> tuple[Axis, ...]:

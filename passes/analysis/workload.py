@@ -22,6 +22,7 @@ from opt_fuse.passes.analysis.schedule import (
     schedule,
     sides_of,
 )
+from opt_fuse.passes.analysis.shuffles import as_shuffle
 from opt_fuse.targets.constants import constants_for
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.problems import (
@@ -36,6 +37,8 @@ from opt_fuse.targets.problems import (
 from opt_fuse.targets.store import Key
 
 _ASSEMBLY_INSTRUCTIONS = 3
+_SHUFFLE_INSTRUCTIONS = 4
+"""For each lane, as counted in the PTX of a 128-point butterfly."""
 _IEEE_PRECISION = "2 : i32"
 _MASKING = ("arith.select", "arith.andi")
 """These come and go with whether a tile divides M, so they say nothing of which problem it is."""
@@ -78,9 +81,14 @@ def _values(node: Expr) -> int:
 
 def instructions_of(nodes: Iterable[Expr]) -> int:
     """By the table of scalar ops, for every value of these nodes."""
-    total = 0
+    total, nodes = 0, list(nodes)
+    masking = {node.children[0] for node in nodes if as_shuffle(node)}
     for node in nodes:
-        if isinstance(node, Op) and scalar_ops.is_scalar_op(node.name):
+        if node in masking:
+            continue
+        if as_shuffle(node):
+            total += _SHUFFLE_INSTRUCTIONS * _values(node)
+        elif isinstance(node, Op) and scalar_ops.is_scalar_op(node.name):
             attributes = {name: text.strip('"') for name, text in node.attributes}
             total += scalar_ops.cost(node.name, attributes, node.format) * _values(node)
         elif isinstance(node, Op):
@@ -265,7 +273,7 @@ class _DotWork:
 def _rowwise(plan: Schedule, computation: Computation) -> Rowwise:
     grid, loops = list(plan.grid), plan.stores[0].loops
     last = grid.pop() if grid and not loops else None
-    reductions = [node for node in plan.nodes if isinstance(node, Reduction)]
+    reductions = [n for n in plan.nodes if isinstance(n, Reduction) and not as_shuffle(n)]
     depth = max(
         [_size(store.loops) for store in plan.stores] + [node.axis.size for node in reductions]
     )
@@ -273,7 +281,8 @@ def _rowwise(plan: Schedule, computation: Computation) -> Rowwise:
     rows, columns = _size(grid), _size([last])
 
     def is_in_loop(node: Expr) -> bool:
-        return isinstance(node, Reduction) or not node.grains.keys() <= set(plan.grid)
+        beyond_grid = isinstance(node, Reduction) or not node.grains.keys() <= set(plan.grid)
+        return beyond_grid and depth > 1
 
     accesses = _loads(plan.nodes, computation.buffers) + _stores(plan, computation.buffers)
     largest = max(access.elements for access in accesses)
@@ -281,7 +290,7 @@ def _rowwise(plan: Schedule, computation: Computation) -> Rowwise:
     along = [0, 0, 0]
     for access in large:
         axes = [axis for axis in access.offset.grains if access.is_contiguous_along(axis)]
-        axis = axes[0] if axes else last
+        axis = axes[0] if axes and (depth > 1 or axes[0] in grid) else last
         along[0 if axis in grid else 1 if axis == last else 2] += access.bytes
     share = bytes_moved(computation) / sum(along)
     visited = rows * (columns if in_columns else 1) * depth

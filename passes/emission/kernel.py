@@ -22,7 +22,7 @@ from opt_fuse.passes.emission.blocks import Blocks, Lane, Role
 from opt_fuse.passes.emission.indices import IndexEmitter, pointer_type
 from opt_fuse.passes.emission.packs import fill_packs
 from opt_fuse.passes.emission.scopes import Scopes, spread, union
-from opt_fuse.passes.emission.values import ValueEmitter
+from opt_fuse.passes.emission.shuffles import ShuffleEmitter
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import Tile
 
@@ -66,7 +66,7 @@ class _KernelEmitter:
         self._scopes = Scopes(self._body)
         self._indices = IndexEmitter(self._scopes, list(self._body.arguments), self._limit_of)
         alignments = [buffer.alignment for buffer in computation.buffers]
-        self._values = ValueEmitter(
+        self._values = ShuffleEmitter(
             self._scopes, self._indices, self._blocks, gpu, self._parameter, alignments
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -31,8 +32,9 @@ from opt_fuse.passes.analysis.raising.reasons import (
 from opt_fuse.passes.analysis.raising.reductions import simplify_reductions
 from opt_fuse.passes.analysis.raising.site import Found, Frame, Site
 from opt_fuse.passes.analysis.raising.trips import Loop
-from opt_fuse.passes.analysis.raising.walk import LOOPS, Walker
+from opt_fuse.passes.analysis.raising.walk import LOOPS, PICKS, Walker
 from opt_fuse.passes.analysis.ranges import Conditions, lies_in, undecided
+from opt_fuse.passes.analysis.shuffles import LONGEST_WINDOW, as_shuffle, shortest_window
 from opt_fuse.passes.analysis.tables import ANALYSIS_LIMIT, fits_int64, has_table, tidy
 from opt_fuse.passes.remarks import Refusal
 
@@ -70,6 +72,7 @@ _WITHOUT_EFFECT = (
     *("scf.yield", "scf.condition", "tt.return", "cf.br", "cf.cond_br"),
     *("tt.reduce.return", "tt.scan.return", "llvm.intr.assume", "gpu.barrier", BARRIER),
 )
+_FEWEST_STAGES = 3
 _ATOMIC_KINDS = ("andi", "ori", "xori", "addi", "addf", "maxsi", "minsi", "maxui", "minui")
 """By Triton's `RMWOp`, which counts from 1."""
 _FLOAT_EXTREMES = ({"arith.maxsi", "arith.minui"}, {"arith.minsi", "arith.maxui"})
@@ -79,13 +82,29 @@ _FLOAT_EXTREMES = ({"arith.maxsi", "arith.minui"}, {"arith.minsi", "arith.maxui"
 def raise_launch(kernel: ir.Operation, shape: LaunchShape) -> tuple[Write, ...]:
     """What a launch writes, in terms of memory as it was before. Raises a `Refusal`."""
     try:
-        return _Raiser(kernel, shape).writes()
+        return _as_butterfly(kernel, shape) or _Raiser(kernel, shape).writes()
     except RecursionError:
         raise ANALYSIS_LIMIT("its expressions nest too deeply", kernel) from None
 
 
+def _as_butterfly(kernel: ir.Operation, shape: LaunchShape) -> tuple[Write, ...] | None:
+    """The writes with shuffles, if the kernel mixes its lanes in too many stages to spell out."""
+    picks = [op for op in walk(kernel) if op.name in PICKS]
+    if len(picks) < _FEWEST_STAGES and all(op.parent == kernel for op in picks):
+        return None
+    writes = None
+    with suppress(Refusal):
+        found = _Raiser(kernel, shape, LONGEST_WINDOW).writes()
+        values = [write.value for write in found]
+        if expr.nesting(values, as_shuffle) >= _FEWEST_STAGES:
+            writes = found
+            # The author's tile may hold many windows, and the next tile need not.
+            writes = _Raiser(kernel, shape, shortest_window(values)).writes()
+    return writes
+
+
 class _Raiser:
-    def __init__(self, kernel: ir.Operation, shape: LaunchShape) -> None:
+    def __init__(self, kernel: ir.Operation, shape: LaunchShape, window: int = 0) -> None:
         self._kernel, self._buffers = kernel, shape.buffers
         arguments: dict[ir.Value, Found] = {}
         descriptors = {}
@@ -104,7 +123,7 @@ class _Raiser:
         order = {op: position for position, op in enumerate(walk(kernel))}
         self._memory = Memory(shape.buffers, descriptors, order)
         rules = branches.RULES | contractions.rules(shape.has_mx) | loops.RULES | self._memory.rules
-        self._walker = Walker(arguments, shape.grid, shape.may_contract, rules)
+        self._walker = Walker(arguments, shape.grid, shape.may_contract, rules, window)
         self._program = tuple(map(self._walker.new_axis, shape.grid))
         self._redundant: list[tuple[Store, Write]] = []
         """The stores that only repeat an earlier one. Their place in the order still counts."""

@@ -18,6 +18,7 @@ from opt_fuse.passes.analysis.combiners import (
 )
 from opt_fuse.passes.analysis.expr import Const, Dot, Expr, Load, Op, Reduce, Reduction, Within
 from opt_fuse.passes.analysis.index import ZERO, Axis, Index, split_digits
+from opt_fuse.passes.analysis.shuffles import as_shuffle
 from opt_fuse.passes.analysis.tables import FEW_POINTS, tidy, values_at
 
 
@@ -30,7 +31,7 @@ def simplify_reductions(root: Expr) -> Expr:
         return done[node]
 
     def change(node: Expr) -> Expr:
-        if not isinstance(node, Reduce | Dot):
+        if not isinstance(node, Reduce | Dot) or as_shuffle(node):
             return expr.rebuild(node, [visit(child) for child in node.children])
         if isinstance(node, Reduce) and (hoisted := _hoist(node)):
             return visit(hoisted)
@@ -99,7 +100,7 @@ def _over(node: Reduce | Dot, axis: Axis, mapping: dict[Axis, Index]) -> Reduce 
 
 def _as_reduction(node: Expr, combiner: str, name: str) -> Reduce | Dot | None:
     """`node` as a reduction over an axis with a new name, moving a branch around it inside."""
-    if isinstance(node, Reduce | Dot) and node.combiner == combiner:
+    if isinstance(node, Reduce | Dot) and node.combiner == combiner and not as_shuffle(node):
         axis = Axis(name, node.axis.size)
         return _over(node, axis, {node.axis: axis.index})
     if not isinstance(node, Op) or node.name != "arith.select":

@@ -7,8 +7,9 @@ an index in bytes, one of whose terms stands for the unknown address of its buff
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -23,13 +24,16 @@ from opt_fuse.passes.analysis.index import ZERO, Axis, Index, join_digits, split
 from opt_fuse.passes.analysis.raising import integers
 from opt_fuse.passes.analysis.raising.fma import may_contract
 from opt_fuse.passes.analysis.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
-from opt_fuse.passes.analysis.raising.site import Found, Lanes, Site
+from opt_fuse.passes.analysis.raising.site import Found, Frame, Lanes, Site
 from opt_fuse.passes.analysis.ranges import lies_in
 from opt_fuse.passes.analysis.scalar_ir import attributes_of
+from opt_fuse.passes.analysis.shuffles import can_shuffle, shuffle
 from opt_fuse.passes.analysis.tables import ANALYSIS_LIMIT, has_table, tidy
 from opt_fuse.passes.remarks import Refusal
 
 LOOPS = ("scf.for", "scf.while")
+PICKS = ("tt.split", "tt.gather")
+"""The ops by which one lane can meet another of the same tensor."""
 _MOST_LANES = 12_000
 """Lanes of data looked at in one launch. A sort or a butterfly multiplies them at each stage."""
 _LONGEST_INDEX = 256
@@ -56,6 +60,7 @@ class Walker:
 
     `rules` maps an op's name to the rule for its results, and with ".argument" appended, to the
     rule for the arguments of its blocks. They add to the elementwise and shape ops known here.
+    With a `window`, data that the `PICKS` take is read through shuffles of at most that many lanes.
     """
 
     def __init__(
@@ -64,11 +69,15 @@ class Walker:
         grid: Sequence[int],
         may_contract: bool,
         rules: Mapping[str, Rule],
+        window: int = 0,
     ) -> None:
         self._arguments = arguments
         self._grid = grid
         self._may_contract = may_contract
         self._rules = rules
+        self._window = window
+        self._windows: set[Query] = set()
+        self._window_axes: dict[tuple[ir.Value, tuple[Frame, ...]], Axis] = {}
         self._answers: dict[Query, Found | Refusal] = {}
         self._depths: dict[ir.Operation, int] = {}
         self._numbers = itertools.count()
@@ -162,6 +171,8 @@ class Walker:
                     return _as_data(index, format)
             except Refusal:
                 pass  # It depends on data, so its ops are kept as they are.
+        if self._window and (shuffled := self._shuffled(query)):
+            return shuffled
         if (given := self._arguments.get(value)) is not None:
             return given
         if rule := self._rules.get(owner.name + ".argument" * is_argument):
@@ -174,6 +185,23 @@ class Walker:
         if isinstance(found, Index) and not query.as_index:
             return _as_data(found, format)
         return tidy(found) if isinstance(found, Index) and not lanes else found
+
+    def _shuffled(self, query: Query) -> Expr | None:
+        """A lane of a value that is picked from, as a shuffle of the window of lanes around it."""
+        value, site, shape = query.value, query.site, shape_of(query.value.type)
+        picked = (use.operand_number == 0 and use.owner.name in PICKS for use in value.uses)
+        if query.as_index or query in self._windows or not any(picked):
+            return None
+        size, place = min(self._window, math.prod(shape)), join_digits(query.lanes, shape)
+        position = tidy(place % size)
+        if not (can_shuffle(format_of(value.type), size) and position.terms):
+            return None
+        axis = self._window_axes.setdefault((value, site.frames), self.new_axis(size))
+        lanes = tuple(split_digits(tidy(place // size) * size + axis.index, shape))
+        # The facts are those of one reader, and all readers must share the window.
+        window = Query(value, lanes, replace(site, facts=()), as_index=False)
+        self._windows.add(window)
+        return shuffle(self.data(value, lanes, window.site), axis, position)
 
     def _source_lane(self, op: ir.Operation, query: Query) -> tuple[ir.Value, Lanes] | None:
         """Where a lane comes from, for the ops that only move lanes."""
@@ -197,11 +225,10 @@ class Walker:
             case "tt.split":
                 lanes = (*lanes, Index.of(query.value.result_number))
             case "tt.gather":
-                axis, picked = (
-                    get_attribute(op, "axis"),
-                    self.number(op.operands[1], lanes, query.site),
-                )
-                if not lies_in(picked, 0, shape_of(op.operands[0].type)[axis] - 1):
+                # A lane that is right only under some facts could lie in another window elsewhere.
+                site = replace(query.site, facts=()) if self._window else query.site
+                axis, picked = get_attribute(op, "axis"), self.number(op.operands[1], lanes, site)
+                if not lies_in(picked, 0, shape_of(op.operands[0].type)[axis] - 1, site.facts):
                     raise UNSUPPORTED_OP("a 'tt.gather' may pick a lane that does not exist")
                 lanes = (*lanes[:axis], picked, *lanes[axis + 1 :])
             case "tt.bitcast" | "tt.ptr_to_int" | "tt.int_to_ptr" if query.as_index:
