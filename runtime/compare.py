@@ -1,59 +1,30 @@
-"""The one comparison of the numerics contract: what each output promises, and the check of it."""
+"""The one comparison of the numerics contract: whether an output keeps its guarantee."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.effects import effects_of
-from opt_fuse.dialects_ext.formats import format_of
-from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
-from opt_fuse.passes.analysis import bounds
-from opt_fuse.passes.analysis.bounds import Bound
-from opt_fuse.passes.analysis.propagation import bounds_written
+from opt_fuse.passes.analysis.bounds import Limits
+from opt_fuse.runtime.differences import Differences, Flags, as_rows, unequal
+from opt_fuse.runtime.guarantees import Guarantee, guarantees
 
-_SHORTEST_ROW = 32
-"""A shorter row may cancel everywhere by chance, so the whole output sets its magnitude."""
+__all__ = ["Guarantee", "Mismatch", "compare", "guarantees"]
+
+_TIED_SHARE = 1 / 32
+_TIED_COUNT = 4
+"""So many elements may move by a step for no error at all, since equal values share a tie."""
 
 _PACKED_SHARE = 1 / 8
+_DEVIATIONS = 5
+"""How many standard deviations are put down to chance."""
 
-
-@dataclass(frozen=True)
-class Guarantee:
-    """What the contract promises of one output. The default promises the same bits."""
-
-    kind: Literal["result", "argument"] = "result"
-    """An `argument` is one that the program writes in place."""
-    position: int = 0
-    """Among the host function's results, or its arguments."""
-    tolerance: float = 0.0
-    """The distance allowed, relative to the largest magnitude in the element's row."""
-    reasons: tuple[str, ...] = ()
-    packed: bool = False
-    """The elements hold several codes each, so only the number that differ is checked."""
-
-    @property
-    def exact(self) -> bool:
-        return not self.reasons
-
-    @property
-    def name(self) -> str:
-        return f"{self.kind} {self.position}"
-
-    def __str__(self) -> str:
-        if self.exact:
-            return f"{self.name} is exact"
-        return (
-            f"{self.name} is bounded (one step, or {self.tolerance:.2g} of its row's largest "
-            f"value): it depends on {'; and on '.join(self.reasons)}"
-        )
+_FEWEST_FOR_BIAS = 16
 
 
 @dataclass(frozen=True)
@@ -63,69 +34,12 @@ class Mismatch:
     guarantee: Guarantee
     detail: str
     count: int = 0
-    """How many elements are wrong."""
+    """How many elements are wrong. Where only the whole is, how many differ."""
     index: tuple[int, ...] = ()
     """The first of them."""
 
     def __str__(self) -> str:
         return f"{self.guarantee.name}: {self.detail}"
-
-
-def guarantees(module: ir.Module) -> tuple[Guarantee, ...]:
-    """One guarantee for each result, in order, then one for each argument written in place.
-
-    They compare the module with the program that it was optimized from.
-    """
-    host = HostFunction.find(module)
-    if host is None:
-        return ()
-    with module.context:
-        written = _bounds_of_storages(host)
-        outputs: list[tuple[Literal["result", "argument"], list[ir.Value]]]
-        outputs = [("result", host.results), ("argument", host.arguments)]
-        found = []
-        for kind, values in outputs:
-            for position, value in enumerate(values):
-                view = host.view(value)
-                if kind == "argument" and (view is None or view.storage not in written):
-                    continue
-                if view is None or not (bound := written.get(view.storage)):
-                    found.append(Guarantee(kind, position))
-                    continue
-                reasons = tuple(str(cause) for cause in sorted(bound.causes))
-                packed = bound.packed and view.format.bits == 8
-                found.append(
-                    Guarantee(kind, position, bound.tolerance(view.format), reasons, packed)
-                )
-        return tuple(found)
-
-
-def _bounds_of_storages(host: HostFunction) -> dict[Storage, Bound]:
-    """The bound of every storage that the program writes."""
-    kernels = kernels_of(host.module)
-    state: dict[Storage, Bound] = {}
-    for op in host.ops:
-        effects = effects_of(op, kernels)
-        views = {i: view for i, value in enumerate(op.operands) if (view := host.view(value))}
-        read = {i: state.get(views[i].storage, Bound()) for i in effects.reads if i in views}
-        writes = [i for i in effects.writes if i in views]
-        if op.name == "fuse.launch":
-            launch = Launch(op)
-            passed = bounds_written(kernels[launch.kernel_name], read, math.prod(launch.grid))
-        else:
-            inputs = bounds.union(read.values())
-            passed = {i: _through_unknown(inputs, op.operands[i]) for i in writes}
-        own = bounds.from_attribute(get_attribute(op, bounds.ATTRIBUTE, []))
-        for i in writes:
-            before = state.get(views[i].storage, Bound())
-            state[views[i].storage] = before | passed.get(i, Bound()) | own.get(i, Bound())
-    return state
-
-
-def _through_unknown(bound: Bound, output: ir.Value) -> Bound:
-    format_ = format_of(output.type)
-    bound = bound.through("unknown", format_)
-    return bound if format_.is_float else bound.through("round", format_)
 
 
 def compare(
@@ -143,54 +57,101 @@ def compare(
             f"expected {expected.dtype}{list(expected.shape)}, "
             f"got {actual.dtype}{list(actual.shape)}",
         )
-    bits = f"u{expected.itemsize}"
-    wrong = np.atleast_1d(expected.view(bits) != actual.view(bits))
-    if not wrong.any():
+    if not expected.size:
         return None
-    want, got = np.atleast_1d(expected)[wrong], np.atleast_1d(actual)[wrong]
-    with np.errstate(all="ignore"):
-        still_wrong = (want != got) & ((want == want) | (got == got))
-        if not guarantee.exact:
-            allowed = guarantee.tolerance * _magnitudes(np.atleast_1d(expected))[wrong]
-            near = np.abs(want.astype(np.float64) - got.astype(np.float64)) <= allowed
-            still_wrong &= ~(near | _are_neighbours(want, got))
-    wrong[wrong.copy()] = still_wrong
-    count = int(still_wrong.sum())
-    if count <= (math.ceil(_PACKED_SHARE * expected.size) if guarantee.packed else 0):
+    want, got = as_rows(expected), as_rows(actual)
+    differing = unequal(want, got)
+    if not differing.any():
         return None
-    index = tuple(int(i) for i in np.unravel_index(wrong.argmax(), wrong.shape))[: expected.ndim]
-    limit = "" if guarantee.exact else f" by more than {guarantee.tolerance:.2g} of their row"
-    return Mismatch(
-        guarantee,
-        f"{count} of {expected.size} elements differ{limit}; at {list(index)} "
-        f"expected {expected[index].item()!r}, got {actual[index].item()!r}",
-        count,
-        index,
-    )
+    for wrong, how in _faults(want, got, differing, guarantee):
+        count = int(wrong.sum())
+        index = tuple(int(i) for i in np.unravel_index(wrong.argmax(), expected.shape))
+        return Mismatch(
+            guarantee,
+            f"{count} of {expected.size} elements differ{how}; at {list(index)} "
+            f"expected {expected[index].item()!r}, got {actual[index].item()!r}",
+            count,
+            index,
+        )
+    return None
 
 
-def _magnitudes(array: NDArray[Any]) -> NDArray[np.float64]:
-    """For each element, the largest finite magnitude of its row."""
-    sizes = np.nan_to_num(np.abs(array.astype(np.float64)), nan=0.0, posinf=0.0)
-    axis = -1 if array.shape[-1] >= _SHORTEST_ROW else None
-    return np.broadcast_to(sizes.max(axis=axis, keepdims=True), array.shape)
+def _faults(
+    expected: NDArray[Any], actual: NDArray[Any], differing: Flags, guarantee: Guarantee
+) -> Iterator[tuple[Flags, str]]:
+    """For each limit that is broken, the elements to blame and the end of a sentence."""
+    if guarantee.exact:
+        yield differing, ""
+        return
+    tolerance = guarantee.tolerance
+    limits = guarantee.limits or Limits(tolerance, tolerance, tolerance)
+    if guarantee.packed:
+        # A byte holds codes of up to 16 levels, and each moves as often as its error reaches one.
+        share = min(_TIED_SHARE + 4 * limits.bias, _PACKED_SHARE)
+        most = min(share * expected.size + _TIED_COUNT, math.ceil(_PACKED_SHARE * expected.size))
+        if differing.sum() > most:
+            yield differing, f", and at most {int(most)} may"
+        return
+    shifted_rows = min(1, 2 / len(expected) + 1 / 16)
+    error = limits.error + shifted_rows * (limits.row_error - limits.error)
+    rows = Differences.between(expected, actual, tolerance, error)
+    if rows.beyond.any():
+        yield rows.beyond, f" by more than {tolerance:.2g} of their row"
+    # For codes the mean magnitude may be mostly a zero point, which no error scales.
+    is_codes = expected.dtype.kind in "iu" and expected.itemsize == 1
+    for how in (
+        _too_many(rows),
+        _biased(rows, limits.bias, max(0.5, 256 * tolerance) if is_codes else math.inf),
+        _too_large(rows, error),
+        _lopsided(rows),
+    ):
+        if how:
+            yield differing, how
+    row_errors = rows.excess / rows.magnitude / np.maximum(rows.count, 1)
+    if (worst := row_errors.max()) > limits.row_error:
+        how = f" in rows that are off by up to {worst:.2g}, where {limits.row_error:.2g} is allowed"
+        yield differing & (row_errors > limits.row_error)[:, None], how
 
 
-def _are_neighbours(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
-    """Whether no value of the type lies between the two."""
-    if first.dtype.kind in "biu":
-        distance = np.abs(first.astype(np.float64) - second.astype(np.float64))
-    else:
-        distance = np.abs(_rank(first) - _rank(second))
-    neighbours: NDArray[np.bool_] = (distance <= 1) & (first == first) & (second == second)
-    return neighbours
+def _too_many(rows: Differences) -> str:
+    likely = rows.movable.sum() + _TIED_SHARE * rows.count.sum()
+    most = likely + _DEVIATIONS * math.sqrt(rows.movable.sum()) + _TIED_COUNT
+    return f", and at most {int(most)} may" if rows.moved.sum() > most else ""
 
 
-def _rank(floats: NDArray[Any]) -> NDArray[np.int64]:
-    """Sign and magnitude as one integer, which counts the floats between zero and each."""
-    codes = floats.view(f"u{floats.itemsize}").astype(np.uint64)
-    if floats.dtype == ml_dtypes.float8_e8m0fnu:
-        return codes.astype(np.int64)
-    sign = np.uint64(1 << (8 * floats.itemsize - 1))
-    magnitude = (codes & (sign - np.uint64(1))).astype(np.int64)
-    return np.where(codes & sign, -magnitude, magnitude)
+def _biased(rows: Differences, limit: float, ceiling: float) -> str:
+    """`ceiling` limits the mean difference too, in the output's own units."""
+    count = rows.count.sum()
+    if count < _FEWEST_FOR_BIAS:
+        return ""
+    steps = (rows.count * rows.step / rows.magnitude).sum()
+    allowed = (rows.count * np.minimum(limit, ceiling / rows.magnitude)).sum()
+    allowed += steps * (_TIED_SHARE + _TIED_COUNT / count) + (rows.largest / rows.magnitude).max()
+    for sums, scatter, words in (
+        (rows.outward, rows.outward_scatter, ("small", "large")),
+        (rows.upward, rows.upward_scatter, ("low", "high")),
+    ):
+        total = (sums / rows.magnitude).sum()
+        chance = _DEVIATIONS * math.hypot(*np.sqrt(scatter) / rows.magnitude)
+        if abs(total) > allowed + chance:
+            return (
+                f", and are too {words[int(total > 0)]} by {abs(total) / count:.2g} on average,"
+                f" where {(allowed + chance) / count:.2g} is allowed"
+            )
+    return ""
+
+
+def _too_large(rows: Differences, limit: float) -> str:
+    error = (np.maximum(rows.excess, 0) / rows.magnitude).sum() / max(rows.count.sum(), 1)
+    return f", by {error:.2g} on average, where {limit:.2g} is allowed" if error > limit else ""
+
+
+def _lopsided(rows: Differences) -> str:
+    """Small values hide in every sum. But an error takes them to zero no more often than away."""
+    collapsed, emerged = rows.collapsed.sum(), rows.emerged.sum()
+    both = collapsed + emerged
+    # Noise that takes some elements there and back moves others as well.
+    chance = 4 * math.sqrt(min(both, rows.moved.sum() - both))
+    if abs(collapsed - emerged) <= max(chance, both / 2, _TIED_COUNT, rows.count.sum() / 256):
+        return ""
+    return f", of which {int(collapsed)} fell to nearly nothing and {int(emerged)} rose from it"

@@ -6,12 +6,13 @@ dictionary for each cause and each operand written.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from opt_fuse.dialects_ext.errors import InvalidProgram
-from opt_fuse.dialects_ext.formats import F32, FORMATS, I8, Format, format_named
+from opt_fuse.dialects_ext.formats import BF16, F32, FORMATS, I8, Format, format_named
 
 ATTRIBUTE = "fuse.bounds"
 
@@ -57,8 +58,34 @@ class Cause:
             error += 2 * 2.0**-10
         return error
 
+    @property
+    def drift(self) -> float:
+        """How far they may differ on average, relative to the mean magnitude of the results.
+
+        Roundings seldom all fall one way. Equal terms come closest, at a quarter of the worst case.
+        """
+        if self.kind == "rewrite":
+            return self.error / 2
+        if self.kind == "tf32-dot":  # Truncation shrinks every term.
+            return self.error
+        roundoff = step_of(format_named(self.format_name)) / 2
+        by_chance = 4 * math.sqrt(self.length) * roundoff + _CANCELLATION * step_of(F32) / 2
+        return min(self.error, max(self.error / 4, by_chance))
+
     def __str__(self) -> str:
         return _CAUSES[self.kind].format(length=self.length, format=self.format_name)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the elements of an output may do together, relative to their mean magnitude."""
+
+    bias: float
+    """The mean of the differences, taken as they are or away from zero."""
+    error: float
+    """The mean size of the differences."""
+    row_error: float
+    """The same in one of a few rows, where a value that the whole row shares crossed a rounding."""
 
 
 @dataclass(frozen=True)
@@ -103,13 +130,29 @@ class Bound:
 
     def tolerance(self, stored: Format) -> float:
         """The distance allowed in an output of this format, relative to its largest element."""
-        carried = self.carried
-        if self.rounded and stored.is_float and step_of(self.rounded) > step_of(stored):
-            carried = _coarsest(carried, self.rounded)
+        carried = self._carried_into(stored)
         if stored.signless is I8 and carried and step_of(carried) < step_of(I8):
             carried = None  # The one step that any output may move covers the finer rounding.
         error = sum(cause.error for cause in sorted(self.causes))
         return min(error + (2 * step_of(carried) if carried else 0.0), _LARGEST_TOLERANCE)
+
+    def limits(self, stored: Format) -> Limits:
+        """The limits on an output of this format as a whole."""
+        drift = sum(cause.drift for cause in sorted(self.causes))
+        carried = self._carried_into(stored)
+        step = step_of(carried) if carried else 0.0
+        # A share drift / step of the values cross a rounding, and a sum adds those in quadrature.
+        error = drift + 2 * math.sqrt(drift * step)
+        # A row's scale or norm that crosses one moves the whole row. Those have 16 bits or more.
+        shift = 1.25 * min(step, step_of(BF16))
+        row_error = 2 * (error + shift) + 1.5 * math.sqrt(shift * step)
+        return Limits(math.hypot(drift, shift), error, row_error)
+
+    def _carried_into(self, stored: Format) -> Format | None:
+        """The coarsest rounding whose steps show in an output as more than its own."""
+        if self.rounded and stored.is_float and step_of(self.rounded) > step_of(stored):
+            return _coarsest(self.carried, self.rounded)
+        return self.carried
 
 
 def step_of(format_: Format) -> float:

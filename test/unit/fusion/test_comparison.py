@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opt_fuse
-from opt_fuse.dialects_ext.formats import BF16, F32, I8
+from opt_fuse.dialects_ext.formats import BF16, F32, I8, format_named
 from opt_fuse.passes.analysis.bounds import Bound, from_attribute, to_attribute
 from opt_fuse.runtime.compare import Guarantee, compare
 from user_kernels import maps, matmuls, quantizers
@@ -16,7 +16,7 @@ bfloat16, e4m3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 
 
 def promise(bound, stored):
-    return Guarantee(tolerance=bound.tolerance(stored), reasons=("a sum",))
+    return Guarantee.of(bound, stored)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16, e4m3, np.float64])
@@ -158,3 +158,68 @@ def test_only_a_multiply_and_add_within_one_kernel_may_contract():
     (together,) = guarantees_of(lambda x: maps.multiply_add(maps.add(x, x), x), x)
     assert apart.exact
     assert "free to fuse with an add" in str(together)
+
+
+def of_a_sum(stored, *roundings):
+    bound = Bound.of("sum", 4096, F32)
+    for format_ in roundings:
+        bound = bound.through("arith.truncf", format_).through("tt.dot", F32)
+    return Guarantee.of(bound.through("arith.truncf", stored), stored)
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def test_true_is_no_neighbour_of_false():
+    expected = noise(64) > 0
+    actual = expected ^ (np.arange(64) == 7)
+    assert compare(expected, actual, of_a_sum(format_named("bool"))).index == (7,)
+
+
+@pytest.mark.parametrize("mask", [-np.inf, -1e9, -1e4, np.finfo(np.float32).min])
+@pytest.mark.parametrize("added", [False, True])
+@pytest.mark.parametrize("length", [8, 64])
+def test_a_masked_value_sets_no_scale(length, added, mask):
+    hidden = ~np.tri(length, dtype=bool)
+
+    def masked(scores):
+        return np.where(hidden, scores * added + np.float32(mask), scores)
+
+    scores, guarantee = noise(length, length), of_a_sum(F32)
+    assert compare(masked(scores), masked(scores + 1e-5 * scores[::-1]), guarantee) is None
+    wrong = masked(scores)
+    wrong[2, 1] += 0.05
+    assert compare(masked(scores), wrong, guarantee).index == (2, 1)
+    assert compare(masked(scores), np.where(hidden, 0, scores), guarantee)
+
+
+def test_few_codes_may_move_though_each_moves_by_one_step():
+    expected, guarantee = np.rint(noise(8, 512) * 30).astype(np.int8), of_a_sum(I8)
+    either_way = np.sign(noise(8, 512, seed=1)).astype(np.int8)
+    assert compare(expected, expected + either_way * (expected == 40), guarantee) is None
+    assert "at most" in str(compare(expected, expected + either_way, guarantee))
+
+
+@pytest.mark.parametrize("rows", [1, 200])
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda y: y * 1.02, "too large"),
+        (lambda y: y - 0.02, "too low"),
+        (lambda y: y + 0.15 * np.sign(noise(*y.shape, seed=1)), "on average"),
+        (lambda y: y * (np.abs(y) > 0.12), "fell to nearly nothing"),
+    ],
+)
+def test_errors_that_each_element_may_have_but_not_all(spoil, words, rows):
+    expected, guarantee = noise(rows, 512), of_a_sum(F32, format_named("f8E4M3FN"))
+    assert guarantee.tolerance == 0.25
+    assert words in str(compare(expected, spoil(expected), guarantee))
+
+
+def test_one_noisy_row_among_many_is_named():
+    expected, guarantee = noise(3000, 512), of_a_sum(F32, format_named("f8E4M3FN"))
+    actual = expected.copy()
+    actual[2500] += 0.15 * np.sign(noise(512, seed=1))
+    mismatch = compare(expected, actual, guarantee)
+    assert (mismatch.count, mismatch.index) == (512, (2500, 0))
