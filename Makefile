@@ -15,7 +15,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo setup test test-unit test-lit test-slow test-gpu on-gpu lint format docs \
-	check-install versions fuzz fuzz-reader check-division corpus spills clean
+	check-install versions fuzz fuzz-reader check-division corpus planted-errors spills clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -89,6 +89,9 @@ spills: setup ## Compile the picked tile for every target, type and layer shape
 
 corpus: setup ## Replay the public kernels
 	$(WITH_SUPPORT) -m corpus $(ARGS)
+
+planted-errors: setup ## Plant errors in the public kernels' results, and count those caught
+	$(WITH_SUPPORT) -m planted_errors $(ARGS)
 
 clean: ## Remove what was built, but not the virtual environment
 	rm -rf build dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache

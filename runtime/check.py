@@ -12,20 +12,23 @@ from opt_fuse.dialects_ext.formats import format_named
 from opt_fuse.dialects_ext.host import ALIGNMENT, Storage, span
 from opt_fuse.runtime.arguments import Parameters
 from opt_fuse.runtime.host_evaluator import bytes_at
-from opt_fuse.runtime.program import Outputs, Program
-from opt_fuse.runtime.seeded import seeded_arrays
+from opt_fuse.runtime.program import Program
+from opt_fuse.runtime.seeded import Values, seeded_arrays, with_edges
 from opt_fuse.runtime.torch_calls import torch_dtype, view_from
-from opt_fuse.targets.compile import CompileError
 
 Runner = Callable[..., list[torch.Tensor]]
 
 
 def seeded_inputs(
-    program: Program, device: torch.device | str = "cpu", seed: int = 0, indices: bool = False
+    program: Program,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+    indices: bool = False,
+    values: Values = "normal values",
 ) -> list[torch.Tensor]:
     """`seeded_arrays`, as torch tensors on a device."""
     parameters = program.parameters
-    arrays = seeded_arrays(parameters, seed, indices)
+    arrays = seeded_arrays(parameters, seed, indices, values)
     inputs = _in_new_storages(parameters, {}, torch.device(device))
     for storage, root in parameters.roots.items():
         data = bytes_at(arrays[root].ctypes.data, storage.bytes, arrays[root])
@@ -50,30 +53,20 @@ def copied_inputs(
 
 
 def with_random_floats(
-    parameters: Parameters, inputs: Sequence[torch.Tensor]
+    parameters: Parameters, inputs: Sequence[torch.Tensor], values: Values = "normal values"
 ) -> list[torch.Tensor]:
     """The inputs with seeded values in place of the floats. Integers may be indices, and stay."""
     exact = {view.storage for view in parameters.views if not view.format.is_float}
     floats = [index for index, view in enumerate(parameters.views) if view.storage not in exact]
     copies = copied_inputs(parameters, inputs, floats)
     for position in floats:
-        _randomize(copies[position], seed=position)
+        tensor = copies[position]
+        count = span(tensor.shape, tensor.stride())
+        generator = torch.Generator(tensor.device).manual_seed(position)
+        normal = torch.randn(count, generator=generator, device=tensor.device)
+        drawn = with_edges(normal, parameters, position, values, seed=0)
+        view_from(tensor, 0, tensor.dtype, (count,), (1,)).copy_(drawn)
     return copies
-
-
-def reference_launcher(original: Program, device: torch.device) -> Runner:
-    """Launches the original kernels, in zeroed buffers."""
-    try:
-        return original.launcher(device, clears=True)
-    except CompileError:  # Stock Triton has no bf16 division, and the legalize passes supply it.
-        return original.optimize("never").launcher(device, clears=True)
-
-
-def outputs_of(run: Runner, parameters: Parameters, inputs: Sequence[torch.Tensor]) -> Outputs:
-    """What a program gives for these inputs, which stay as they are."""
-    arguments = copied_inputs(parameters, inputs, parameters.written)
-    outputs: Outputs = {("result", i): to_numpy(each) for i, each in enumerate(run(*arguments))}
-    return outputs | {("argument", i): to_numpy(arguments[i]) for i in parameters.written}
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
@@ -102,10 +95,3 @@ def _in_new_storages(
         )
         for view in parameters.views
     ]
-
-
-def _randomize(tensor: torch.Tensor, seed: int) -> None:
-    count = span(tensor.shape, tensor.stride())
-    generator = torch.Generator(tensor.device).manual_seed(seed)
-    values = torch.randn(count, generator=generator, device=tensor.device)
-    view_from(tensor, 0, tensor.dtype, (count,), (1,)).copy_(values)

@@ -13,9 +13,10 @@ from opt_fuse.passes.fit_tiles import complaint, misfits
 from opt_fuse.runtime import check
 from opt_fuse.runtime.arguments import ArgumentError, is_tensor
 from opt_fuse.runtime.devices import LaunchSite, NoGpu, launch_site, present_site
-from opt_fuse.runtime.program import Outputs, Program
-from opt_fuse.runtime.seeded import may_take_indices
+from opt_fuse.runtime.program import Program
+from opt_fuse.runtime.seeded import kinds_of_values, may_take_indices
 from opt_fuse.runtime.timing import time_calls
+from opt_fuse.runtime.verification import Reference, on_device, on_executor
 from opt_fuse.targets.compile import CompileError
 from opt_fuse.targets.gpus import gpu_named
 from opt_fuse.targets.tiles import Tile
@@ -42,14 +43,17 @@ class Bench:
                 "tuning times kernels on a GPU, and there is none, or the tensors are not on it"
             )
         self.gpu = site.gpu if site else gpu_named(original.target)
+        indices = may_take_indices(original.optimize("never", self.gpu.name))
         if tensors:
             original.parameters.check(inputs)
         else:
-            indices = may_take_indices(original.optimize("never", self.gpu.name))
             inputs = check.seeded_inputs(original, site.device if site else "cpu", 0, indices)
         self._inputs = inputs
-        run = check.reference_launcher(original, site.device) if site else _evaluating(original)
-        self._expected = self._outputs(run)
+        # Every candidate pays for each kind of data, so only the harshest joins the given one.
+        harshest = kinds_of_values(original.parameters, indices)[-1]
+        trials = [inputs, check.with_random_floats(original.parameters, inputs, harshest)]
+        execute = on_device(site.device) if site else on_executor("evaluator")
+        self._references = [Reference(original, execute, trial) for trial in trials]
 
     def time_original(self) -> float:
         try:
@@ -61,20 +65,16 @@ class Bench:
 
     def time(self, candidate: Program, tile: Tile | None) -> float:
         """Raises an `OptFuseError` if its values are wrong, or the kernel with `tile` is unfit."""
-        run = _evaluating(candidate)
         if self._site:
             tried = replace(tile, split_k=1).as_dict() if tile else None
             with candidate.lock:
                 for launch, compiled in misfits(candidate.host, self.gpu):
                     if get_attribute(launch.op, "fuse.tile") == tried:
                         raise CompileError(f"it {complaint(compiled)}")
-            run = candidate.launcher(self._site.device, clears=True)
-        if mismatches := candidate.mismatches(self._expected, self._outputs(run)):
-            raise WrongValues(str(mismatches[0]))
+        for reference in self._references:
+            if mismatches := reference.mismatches(candidate):
+                raise WrongValues(str(mismatches[0]))
         return self._clock(candidate)
-
-    def _outputs(self, run: check.Runner) -> Outputs:
-        return check.outputs_of(run, self._original.parameters, self._inputs)
 
     def _clock(self, program: Program) -> float:
         if self._timer:
@@ -92,7 +92,3 @@ def _site_for(inputs: Sequence[Any]) -> LaunchSite | None:
     if site is None or not inputs:
         return site
     return launch_site(inputs[0].device) if inputs[0].device.type == site.device.type else None
-
-
-def _evaluating(program: Program) -> check.Runner:
-    return lambda *inputs: program.evaluate(inputs)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.reader import parse_module, read_text
+from opt_fuse.dialects_ext.reader import clone_module, parse_module, read_text
 from opt_fuse.dialects_ext.stablehlo import is_stablehlo
-from opt_fuse.runtime.program import Outputs, Program, load
-from opt_fuse.runtime.seeded import may_take_indices, seeded_arrays
+from opt_fuse.passes.pipeline import run_pipeline
+from opt_fuse.runtime.program import Program, load
+from opt_fuse.runtime.seeded import Values, kinds_of_values, may_take_indices, seeded_arrays
 from opt_fuse.runtime.trace import tracing
+from opt_fuse.runtime.verification import Reference, on_device, on_executor, outputs_of
 from opt_fuse.targets.gpus import gpu_named, present_gpu
 
 if TYPE_CHECKING:
@@ -42,20 +43,26 @@ def run(arguments: argparse.Namespace) -> int:
                 print(remark, file=sys.stderr)
         if site is None and arguments.trace:
             fused.compile()
-        outputs = _runner(fused, site, arguments.seed)
-        where = f"on the {site.gpu.name}" if site else "on the CPU evaluator"
+        executor = "emulator" if arguments.executor == "emulator" else "evaluator"
+        execute = on_device(site.device) if site else on_executor(executor)
+        where = f"on the {site.gpu.name}" if site else f"on the CPU {executor}"
         print(f"launches: {original.launch_count} -> {fused.launch_count}, for {target}")
         if not (arguments.check or arguments.bench):
-            for (kind, position), array in outputs(fused).items():
+            inputs = _inputs(fused, site, arguments.seed)
+            for (kind, position), array in outputs_of(fused, execute, inputs).items():
                 print(f"{kind} {position}: {array.dtype}{list(array.shape)}, computed {where}")
             return 0
-        mismatches = fused.mismatches(outputs(original), outputs(fused))
-    for mismatch in mismatches:
-        print(f"MISMATCH {where}: {mismatch}")
-    if mismatches:
-        return 1
+        original = _for_target(original, fused.target)
+        kinds = kinds_of_values(fused.parameters, may_take_indices(fused))
+        for values in kinds:
+            reference = Reference(original, execute, _inputs(fused, site, arguments.seed, values))
+            if mismatches := reference.mismatches(fused, every_stage=True):
+                for mismatch in mismatches:
+                    print(f"MISMATCH {where}: {mismatch} (on {values})")
+                return 1
     for guarantee in fused.guarantees:
         print(guarantee)
+    print(f"checked on {'; '.join(kinds)}")
     print(f"ok: the fused program matches the original {where}, with seed {arguments.seed}")
     if arguments.bench:
         _bench(original, fused, site, arguments)
@@ -73,29 +80,24 @@ def _site(executor: str) -> LaunchSite | None:
     return launch_site() if executor == "triton" else present_site()
 
 
-def _runner(fused: Program, site: LaunchSite | None, seed: int) -> Callable[[Program], Outputs]:
-    parameters, indices = fused.parameters, may_take_indices(fused)
-
-    def evaluate(program: Program) -> Outputs:
-        inputs = seeded_arrays(parameters, seed, indices)
-        outputs: Outputs = {("result", i): each for i, each in enumerate(program.evaluate(inputs))}
-        return outputs | {("argument", i): inputs[i] for i in parameters.written}
-
+def _inputs(
+    fused: Program, site: LaunchSite | None, seed: int, values: Values = "normal values"
+) -> list[Any]:
+    indices = may_take_indices(fused)
     if site is None:
-        return evaluate
+        return seeded_arrays(fused.parameters, seed, indices, values)
     from opt_fuse.runtime import check
 
-    inputs = check.seeded_inputs(fused, site.device, seed, indices)
-    device = site.device
+    return check.seeded_inputs(fused, site.device, seed, indices, values)
 
-    def launch(program: Program) -> Outputs:
-        is_fused = program is fused
-        run = (
-            fused.launcher(device, True) if is_fused else check.reference_launcher(program, device)
-        )
-        return check.outputs_of(run, parameters, inputs)
 
-    return launch
+def _for_target(program: Program, target: str) -> Program:
+    """The emulator compiles for a program's own target, and both must run on the same GPU."""
+    if program.target == target:
+        return program
+    module = clone_module(program.module)
+    run_pipeline(module, [], target)
+    return Program(module)
 
 
 def _tune(original: Program, site: LaunchSite | None, force: bool) -> None:
@@ -115,10 +117,9 @@ def _bench(
     if site is None:
         print(NO_GPU)
     else:
-        from opt_fuse.runtime import check
         from opt_fuse.runtime.timing import measure
 
-        inputs = check.seeded_inputs(fused, site.device, arguments.seed, may_take_indices(fused))
+        inputs = _inputs(fused, site, arguments.seed)
         for name, program in (("original", original), ("fused", fused)):
             launch = program.launcher(site.device)
             results.add(name, None, measure(site, lambda: launch(*inputs)))  # noqa: B023

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -15,7 +15,9 @@ from opt_fuse.runtime import check
 from opt_fuse.runtime.devices import LaunchSite
 from opt_fuse.runtime.disk_cache import cache_key
 from opt_fuse.runtime.program import Program
+from opt_fuse.runtime.seeded import kinds_of_values, may_take_indices
 from opt_fuse.runtime.timing import time_calls
+from opt_fuse.runtime.verification import Reference, on_device
 
 NOISE = 0.03
 """The original must be faster by this share to be kept, since it costs the host more launches."""
@@ -30,13 +32,8 @@ def verify(
 ) -> Program:
     """The program to use from now on. The inputs stay as they are. Raises `MismatchError`."""
     parameters = fused.parameters
-    reference = check.reference_launcher(original, site.device)
-    candidate = fused.launcher(site.device, clears=True)
-    # A server warms up on zeros or on uninitialised memory, which would hide most faults.
-    random = check.with_random_floats(parameters, inputs)
-    for data, trial in (("its arguments", inputs), ("random values", random)):
-        outputs = [check.outputs_of(run, parameters, trial) for run in (reference, candidate)]
-        if found := fused.mismatches(*outputs):
+    for data, trial in _trials(fused, inputs):
+        if found := Reference(original, on_device(site.device), trial).mismatches(fused):
             saved = _save_reproducer(original, fusion, f"on {data}, {found[0]}")
             raise MismatchError(f"on {data} the fused kernels differ, in {found[0]}{saved}")
     if fusion != "auto" or not site.has_clock:
@@ -56,6 +53,16 @@ def verify(
 
     before, after = time_calls(site, [functools.partial(repeat, run) for run in launchers])
     return original if before < after * (1 - NOISE) else fused
+
+
+def _trials(
+    fused: Program, inputs: Sequence[torch.Tensor]
+) -> Iterator[tuple[str, Sequence[torch.Tensor]]]:
+    yield "its arguments", inputs
+    # A server warms up on zeros or on uninitialised memory, which would hide most faults.
+    for values in kinds_of_values(fused.parameters, may_take_indices(fused)):
+        name = "random values" if values == "normal values" else values
+        yield name, check.with_random_floats(fused.parameters, inputs, values)
 
 
 def _save_reproducer(original: Program, fusion: str, fault: str) -> str:

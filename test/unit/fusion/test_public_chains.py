@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 
+import planted_errors
 from corpus import CHAINS
 from corpus.inputs import Inputs
 from corpus.measure import measure
@@ -12,12 +13,16 @@ from corpus.measure import measure
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def check(name, m):
+def installed(name):
     chain = CHAINS[name]
     for package in chain.packages:
         if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")
-    outcome = measure(chain, Inputs(m, 256, 512))
+    return chain
+
+
+def check(name, m):
+    outcome = measure(installed(name), Inputs(m, 256, 512))
     assert not [str(mismatch) for mismatch in outcome.mismatches]
     assert outcome.optimized.launch_count == 1, outcome.refusals
     return outcome
@@ -32,3 +37,11 @@ def test_torchao_quantizer_and_fp8_gemm_become_one_launch(m):
 @pytest.mark.parametrize(("name", "m"), [*zip(CHAINS, itertools.cycle([37, 1, 128]))])
 def test_chain(name, m):
     check(name, m)
+
+
+@pytest.mark.parametrize("name", ["conch-norm-fp8", "liger-residual-norm-quantize"])
+def test_the_check_passes_the_true_result_and_catches_planted_errors(name):
+    """`make planted-errors` does this for every chain. These two have the widest bounds."""
+    verdicts = list(planted_errors.trials(installed(name), Inputs(1, 256, 512)))
+    assert len({trial for trial, *_ in verdicts}) >= 5
+    assert not [trial for trial, _, is_right in verdicts if not is_right]

@@ -11,6 +11,7 @@ from launch_kernels import chain, integers, scale
 from opt_fuse import Program
 from opt_fuse.tools.fuse_run import main
 from stand_in import StandIn
+from user_kernels import quantizers
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 
@@ -40,6 +41,23 @@ def test_check_sees_a_wrong_write_in_place(file, capsys, monkeypatch):
     monkeypatch.setattr(Program, "optimize", miscompile)
     assert main([file, "--check", "--executor=evaluator"]) == 1
     assert "MISMATCH on the CPU evaluator: argument 0: 40 of 40" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("target", ["h100", "a100"])
+def test_check_runs_compiled_code_on_the_emulator(file, capsys, target):
+    assert main([file, "--check", "--executor=emulator", f"--target={target}"]) == 0
+    assert "matches the original on the CPU emulator" in capsys.readouterr().out
+
+
+def test_check_sees_a_fault_that_only_a_nan_shows(tmp_path, capsys, monkeypatch):
+    def miscompile(program, *args):
+        return opt_fuse.parse(str(program).replace("arith.maxnumf", "arith.maximumf"))
+
+    program = opt_fuse.capture(lambda x: quantizers.whole_row(x)[1], torch.empty(8, 64))
+    (tmp_path / "p.mlir").write_text(str(program))
+    monkeypatch.setattr(Program, "optimize", miscompile)
+    assert main([str(tmp_path / "p.mlir"), "--check", "--executor=evaluator"]) == 1
+    assert "got nan (on NaN and infinities)" in capsys.readouterr().out
 
 
 def test_integers_that_may_be_indices_stay_in_range(tmp_path):
