@@ -26,9 +26,9 @@ def contained(*expected: type[Exception]) -> Iterator[None]:
     """Turn every error but the `expected` ones into a `Refusal`, unless the variable is set."""
     try:
         yield
-    except (Refusal, *expected):
-        raise
     except Exception as error:
+        if isinstance(error, (Refusal, *expected)):
+            raise
         if os.environ.get(RAISE_VARIABLE, "0") not in ("", "0"):
             raise
         frame = traceback.extract_tb(error.__traceback__)[-1]

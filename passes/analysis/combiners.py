@@ -44,6 +44,10 @@ COMBINERS = {
 }
 
 
+_EXACT_OPS = (
+    *("math.floor", "math.ceil", "math.absf", "math.absi", "math.roundeven", "math.fma"),
+    *("tt.precise_divf", "tt.precise_sqrt", "tt.bitcast"),
+)
 _BOOLEAN_OPS = ("arith.cmpi", "arith.cmpf", "arith.andi", "arith.ori", "arith.xori")
 
 
@@ -115,27 +119,51 @@ def _by_order(node: Expr, known: dict[Expr, Array | None]) -> Array | None:
     return known[node]
 
 
+def is_exact(node: Op) -> bool:
+    """Whether every GPU gives an op the value that NumPy does, for any operands."""
+    listed = node.name.startswith("arith.") or node.name in _EXACT_OPS
+    return listed and node.name not in ("arith.divf", "arith.remf") and not node.contract
+
+
 def fold_constants(root: Expr) -> Expr:
-    """Evaluate what is known. For analysis alone: hardware only approximates some of these ops."""
-    return rewrite(root, _fold)
+    """Evaluate what is known, and is the same on every GPU."""
+    near: dict[Expr, Array] = {}
+    """The values that hardware only approximates. They count only as finite factors of a zero."""
+
+    def fold(node: Expr) -> Expr:
+        values = [c.array if isinstance(c, Const) else near.get(c) for c in node.children]
+        known = [value for value in values if value is not None]
+        zeros = [isinstance(child, Const) and child.number == 0 for child in node.children]
+        if isinstance(node, Dot) and any(zeros):
+            # A float zero times an unknown may be NaN.
+            finite = len(known) == 2 and all(math.isfinite(float(value)) for value in known)
+            return const(0, node.format) if finite or not node.format.is_float else node
+        if isinstance(node, Reduce) and is_identity(node.combiner, node.body):
+            return node.body
+        if not isinstance(node, Op):
+            return node
+        if any(zeros) and node.name in ("arith.muli", "arith.andi"):
+            return const(0, node.format)
+        if len(known) < len(values):
+            return node
+        try:
+            result = const(evaluate_op(node, known), node.format)
+        except OptFuseError:
+            return node
+        if _is_certain(node, result, any(zeros)):
+            return result
+        near[node] = result.array
+        return node
+
+    return rewrite(root, fold)
 
 
-def _fold(node: Expr) -> Expr:
-    known = [child for child in node.children if isinstance(child, Const)]
-    has_zero = any(child.number == 0 for child in known)
-    if isinstance(node, Dot) and has_zero:
-        # A float zero times an unknown may be NaN.
-        finite = len(known) == 2 and all(math.isfinite(child.number) for child in known)
-        return const(0, node.format) if finite or not node.format.is_float else node
-    if isinstance(node, Reduce) and is_identity(node.combiner, node.body):
-        return node.body
-    if not isinstance(node, Op):
-        return node
-    if has_zero and node.name in ("arith.muli", "arith.andi"):
-        return const(0, node.format)
-    if len(known) < len(node.operands):
-        return node
-    try:
-        return const(evaluate_op(node, [child.array for child in known]), node.format)
-    except OptFuseError:
-        return node
+def _is_certain(node: Op, result: Const, has_zero: bool) -> bool:
+    if node.name in ("arith.mulf", "arith.divf", "tt.precise_divf") and has_zero:
+        return True
+    if not all(isinstance(operand, Const) for operand in node.operands):
+        return False
+    if node.name in ("arith.addf", "arith.subf") and node.contract:
+        return has_zero
+    # Approximate functions keep their zeros, infinities and NaNs.
+    return is_exact(node) or result.number == 0 or not math.isfinite(result.number)

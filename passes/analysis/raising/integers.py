@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from opt_fuse.dialects_ext import scalar_ops
 from opt_fuse.dialects_ext.formats import Format
 from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.combiners import fold_constants
+from opt_fuse.passes.analysis.combiners import fold_constants, is_exact
 from opt_fuse.passes.analysis.expr import TRUE, Const, Expr, Iota, Op, Within
 from opt_fuse.passes.analysis.index import ZERO, Index, choice
 from opt_fuse.passes.analysis.raising.reasons import DATA_DEPENDENT
@@ -28,7 +28,6 @@ from opt_fuse.passes.analysis.tables import (
 )
 
 PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
-_EXACT_MATH = ("math.floor", "math.ceil", "math.absf", "tt.precise_divf")
 _READS_UNSIGNED = ("divui", "remui", "shrui", "minui", "maxui", "extui")
 _MIXING = ("xori", "tt.mulhiui")
 """What random number generators repeat. Evaluating their rounds would find no formula."""
@@ -190,5 +189,4 @@ def _is_predictable(node: Expr) -> bool:
     if node.name == "arith.divf":
         divisor = fold_constants(node.operands[1])
         return isinstance(divisor, Const) and abs(math.frexp(divisor.number)[0]) == 0.5
-    exact = node.name.startswith("arith.") or node.name in _EXACT_MATH
-    return exact and not node.contract
+    return is_exact(node)

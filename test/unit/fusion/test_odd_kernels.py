@@ -8,7 +8,10 @@ import triton
 import triton.language as tl
 
 import opt_fuse
+from opt_fuse.dialects_ext.formats import F32
+from opt_fuse.passes.analysis import expr
 from opt_fuse.passes.analysis.assembly import why_not_lanewise
+from opt_fuse.passes.analysis.combiners import fold_constants
 from opt_fuse.targets import arithmetic
 from user_kernels.oracles import assert_equal, codes, fused
 
@@ -377,3 +380,12 @@ def test_a_fault_in_opt_fuse_leaves_the_launches_as_they_were(broken, monkeypatc
     assert reasons(optimized) == {"internal-error"}
     assert all("ZeroDivisionError" in str(r) for r in optimized.remarks if r.kind == "missed")
     assert_equal(optimized.run(x), x + 1)
+
+
+def test_a_constant_that_hardware_approximates_is_not_folded():
+    """Padding is dropped where it folds to zero, and a GPU's 1 / 3 may not be NumPy's."""
+    zero, one, three = (expr.const(number, F32) for number in (0, 1, 3))
+    third = expr.op("arith.divf", [one, three])
+    assert fold_constants(expr.op("arith.mulf", [zero, third])) is zero
+    gap = expr.op("arith.subf", [expr.op("arith.mulf", [third, three]), one])
+    assert fold_constants(gap) is gap
