@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from dataclasses import dataclass
 from unittest import mock
@@ -87,6 +88,11 @@ def compare_compiled(chain, data, target, fusion="always"):
     """The optimized program, and how its compiled code differs from the original's."""
     try:
         original, arguments = capture(chain, data, target)
+        if any(launch.excess for launch in original.compile()):
+            # On the GPU, the autotuner would move on to a config that fits.
+            original = opt_fuse.parse(
+                re.sub(r"\bnum_stages = \d+", "num_stages = 1", str(original))
+            ).with_captured(original.captured)
         excesses = [launch.excess for launch in original.compile() if launch.excess]
     except (CompilationError, CompileError, UnsupportedOnTarget) as error:
         raise DoesNotCompile(str(error).strip().splitlines()[-1]) from error

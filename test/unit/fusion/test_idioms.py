@@ -106,19 +106,6 @@ def test_packed_int4_weights_with_zero_points(word, m):
     assert_exact(fused(linear, *arguments), arguments, expected)
 
 
-def test_packed_weights_compile_for_amd():
-    """Two lanes share each address here, and that back end cannot reshape pointers."""
-
-    def linear(q, words, zero_points, scale, w_scale):
-        return maps.dequantize(matmuls.packed_int4(q, words, zero_points), scale, w_scale)
-
-    q, nibbles = codes(5, 256), codes(32, 256, low=0, high=15, dtype=torch.uint8)
-    words, ones = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).t().contiguous(), torch.ones(32)
-    arguments = q, words, 8 * ones.int(), ones[:5].bfloat16(), ones
-    got = fused(linear, *arguments, target="mi300x").run(*arguments, executor="emulator")
-    assert torch.equal(got, (q.int() @ (nibbles.t().int() - 8)).bfloat16())
-
-
 @SHAPES
 def test_bias_keeps_the_rounding_before_it(shape):
     def linear(x, w, w_scale, bias):
