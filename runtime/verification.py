@@ -18,6 +18,7 @@ from opt_fuse.passes.analysis.bounds import Bound
 from opt_fuse.runtime.arguments import is_tensor
 from opt_fuse.runtime.compare import Mismatch, compare
 from opt_fuse.runtime.differences import Flags, as_rows, unequal
+from opt_fuse.runtime.emulator import Settings
 from opt_fuse.runtime.guarantees import Guarantee, MemoryBounds
 from opt_fuse.runtime.host_evaluator import Array
 from opt_fuse.runtime.program import Outputs, Program
@@ -32,9 +33,9 @@ _NOISE_MARGIN = 2
 _SAMPLE = 4096
 
 
-def on_executor(executor: str) -> Execute:
+def on_executor(executor: str, settings: Settings | None = None) -> Execute:
     """For the executors that run on the CPU."""
-    return lambda program, inputs: program.run_flat(inputs, executor)
+    return lambda program, inputs: program.run_flat(inputs, executor, settings)
 
 
 def on_device(device: Any) -> Execute:

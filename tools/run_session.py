@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib.util
+import itertools
 import sys
 from typing import TYPE_CHECKING, Any
 
 from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.reader import clone_module, parse_module, read_text
+from opt_fuse.dialects_ext.reader import parse_module, read_text
 from opt_fuse.dialects_ext.stablehlo import is_stablehlo
-from opt_fuse.passes.pipeline import run_pipeline
+from opt_fuse.runtime.emulator import CORNERS
 from opt_fuse.runtime.program import Program, load
 from opt_fuse.runtime.seeded import Values, kinds_of_values, may_take_indices, seeded_arrays
+from opt_fuse.runtime.stages import Execute
 from opt_fuse.runtime.trace import tracing
 from opt_fuse.runtime.verification import Reference, on_device, on_executor, outputs_of
 from opt_fuse.targets.gpus import gpu_named, present_gpu
@@ -44,25 +47,27 @@ def run(arguments: argparse.Namespace) -> int:
         if site is None and arguments.trace:
             fused.compile()
         executor = "emulator" if arguments.executor == "emulator" else "evaluator"
-        execute = on_device(site.device) if site else on_executor(executor)
+        executions = _executions(site, executor)
         where = f"on the {site.gpu.name}" if site else f"on the CPU {executor}"
         print(f"launches: {original.launch_count} -> {fused.launch_count}, for {target}")
         if not (arguments.check or arguments.bench):
             inputs = _inputs(fused, site, arguments.seed)
-            for (kind, position), array in outputs_of(fused, execute, inputs).items():
+            for (kind, position), array in outputs_of(fused, executions[0][1], inputs).items():
                 print(f"{kind} {position}: {array.dtype}{list(array.shape)}, computed {where}")
             return 0
-        original = _for_target(original, fused.target)
+        original = original.retargeted(fused.target)
         kinds = kinds_of_values(fused.parameters, may_take_indices(fused))
-        for values in kinds:
+        for values, (settings, execute) in itertools.product(kinds, executions):
             reference = Reference(original, execute, _inputs(fused, site, arguments.seed, values))
             if mismatches := reference.mismatches(fused, every_stage=True):
                 for mismatch in mismatches:
-                    print(f"MISMATCH {where}: {mismatch} (on {values})")
+                    print(f"MISMATCH {where}: {mismatch} (on {values}{settings})")
                 return 1
     for guarantee in fused.guarantees:
         print(guarantee)
     print(f"checked on {'; '.join(kinds)}")
+    if len(executions) > 1:
+        print(f"checked under {len(executions)} settings of what the instruction set leaves open")
     print(f"ok: the fused program matches the original {where}, with seed {arguments.seed}")
     if arguments.bench:
         _bench(original, fused, site, arguments)
@@ -80,6 +85,16 @@ def _site(executor: str) -> LaunchSite | None:
     return launch_site() if executor == "triton" else present_site()
 
 
+def _executions(site: LaunchSite | None, executor: str) -> list[tuple[str, Execute]]:
+    """Each way to run a program, after the words that name it in a message."""
+    if site is not None or executor != "emulator":
+        return [("", on_device(site.device) if site else on_executor(executor))]
+    return [
+        (f", with {each}", on_executor(executor, dataclasses.replace(each, stray_loads=True)))
+        for each in CORNERS
+    ]
+
+
 def _inputs(
     fused: Program, site: LaunchSite | None, seed: int, values: Values = "normal values"
 ) -> list[Any]:
@@ -89,15 +104,6 @@ def _inputs(
     from opt_fuse.runtime import check
 
     return check.seeded_inputs(fused, site.device, seed, indices, values)
-
-
-def _for_target(program: Program, target: str) -> Program:
-    """The emulator compiles for a program's own target, and both must run on the same GPU."""
-    if program.target == target:
-        return program
-    module = clone_module(program.module)
-    run_pipeline(module, [], target)
-    return Program(module)
 
 
 def _tune(original: Program, site: LaunchSite | None, force: bool) -> None:

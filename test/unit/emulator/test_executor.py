@@ -16,6 +16,7 @@ from differential import to_numpy
 from opt_fuse.kernels import w8a8
 from opt_fuse.runtime.emulator import CORNERS, Settings, StrayLoad, UnknownInstruction
 from opt_fuse.targets import arithmetic
+from opt_fuse.tools import fuse_run
 from stock_kernels import matmul, operands, product, with_descriptors
 
 vendors = pytest.mark.parametrize("target", ["h100", "mi300x"])
@@ -60,6 +61,23 @@ def test_the_decorator_runs_compiled_code(layer, target):
             assert torch.equal(fused(*inputs), expected)
     (compiled,) = fused.program(*inputs).compile()
     assert set(ran) == {compiled.asm[compiled.gpu.arch.assembly]}
+
+
+@vendors
+def test_fuse_run_checks_compiled_code(layer, target, tmp_path, capsys):
+    (path := tmp_path / "layer.mlir").write_text(str(programs(layer[0], "h100")[0]))
+    command = [str(path), "--check", "--executor=emulator", "--fusion=always", f"--target={target}"]
+    assert fuse_run.main(command) == 0
+    assert "3 settings" in capsys.readouterr().out
+
+    def swap_operands(text):
+        if "fused_" not in text:
+            return text
+        return text.replace("n1, n0, upper", "n0, n1, upper").replace("v_max_f32", "v_min_f32")
+
+    with editing_assembly(swap_operands):
+        assert fuse_run.main(command) == 1
+    assert "MISMATCH on the CPU emulator" in capsys.readouterr().out
 
 
 def test_a_function_that_falls_back_runs_compiled_code_too():
