@@ -12,6 +12,7 @@ from opt_fuse.dialects_ext.host import VIEW_OPS, HostFunction, Launch, kernels_o
 from opt_fuse.passes.analysis import bounds
 from opt_fuse.passes.analysis.exactness import bounds_of
 from opt_fuse.passes.analysis.group import Computation, Group
+from opt_fuse.passes.analysis.merging import check_dots
 from opt_fuse.passes.analysis.scalar_ir import const_attribute
 from opt_fuse.passes.analysis.schedule import TOO_LARGE, check_size
 from opt_fuse.passes.emission.kernel import EmittedKernel, emit_kernel
@@ -35,6 +36,7 @@ class GroupEmitter:
         """Raises a `Refusal` if the group has no safe schedule."""
         options = group.options
         if (key := (group.computation, tile)) not in self._emitted:
+            check_dots(group.computation.writes)
             if group.has_origin:
                 check_size(group.computation.writes)
             self._emitted[key] = self._emit(group, tile)

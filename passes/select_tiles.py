@@ -9,6 +9,7 @@ from opt_fuse.dialects_ext.formats import Format
 from opt_fuse.dialects_ext.host import HostFunction, kernels_of
 from opt_fuse.passes.analysis.group import Group, groups_of
 from opt_fuse.passes.analysis.launch_cost import authors_tile
+from opt_fuse.passes.analysis.merging import check_dots
 from opt_fuse.passes.analysis.workload import describe, tuning_key
 from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
@@ -67,6 +68,7 @@ class SelectTiles(HostPass):
         self, host: HostFunction, group: Group, forced: Tile | None, gpu: Gpu, report: Report
     ) -> None:
         try:
+            check_dots(group.computation.writes)
             problem = describe(group.computation, gpu)
         except Refusal:
             if group.has_origin:

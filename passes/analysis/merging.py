@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.expr import Dot, Expr, Load, Op, Reduce, Write
+from opt_fuse.passes.analysis.expr import Expr, Load, Op, Reduce, Write
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import as_load, covers, locate, may_overlap
 from opt_fuse.passes.analysis.raising.reductions import simplify_reductions
@@ -57,13 +57,17 @@ def merge(
             if clashes:
                 raise OVERLAPPING_WRITES("the second overwrites only a part of the first's result")
             merged.append(write)
-    nodes = list(expr.nodes(write.value for write in merged))
-    if any(dots_in(node.children) for node in nodes if isinstance(node, Dot)):
-        raise DOT_FEEDS_DOT("the result of one dot is an operand of the other")
+    check_dots(merged)
     check_size(merged)
     if (count := _batch_size(merged)) > _MOST_BATCH_GROWTH * _batch_size([*first, *second]):
         raise TANGLED_DOT(f"the dot would fall apart into {count:,} small ones")
     return tuple(merged)
+
+
+def check_dots(writes: Sequence[Write]) -> None:
+    """No emitted kernel holds a dot of a dot, though an author's may."""
+    if any(dots_in(dot.children) for dot in dots_in(write.value for write in writes)):
+        raise DOT_FEEDS_DOT("the result of one dot is an operand of the other")
 
 
 def _batch_size(writes: Sequence[Write]) -> int:

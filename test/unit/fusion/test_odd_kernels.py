@@ -12,8 +12,9 @@ from opt_fuse.dialects_ext.formats import F32
 from opt_fuse.passes.analysis import expr
 from opt_fuse.passes.analysis.assembly import why_not_lanewise
 from opt_fuse.passes.analysis.combiners import fold_constants
+from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.targets import arithmetic
-from user_kernels.oracles import assert_equal, codes, fused
+from user_kernels.oracles import assert_equal, codes, fused, product
 
 
 @triton.jit
@@ -389,3 +390,23 @@ def test_a_constant_that_hardware_approximates_is_not_folded():
     assert fold_constants(expr.op("arith.mulf", [zero, third])) is zero
     gap = expr.op("arith.subf", [expr.op("arith.mulf", [third, three]), one])
     assert fold_constants(gap) is gap
+
+
+@triton.jit
+def _cube(X, Y):
+    i = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)
+    x = tl.load(X + i)
+    tl.store(Y + i, tl.dot(tl.dot(x, x).to(tl.int8), x))
+
+
+def test_a_kernel_with_two_dots_in_a_row_is_never_tiled_again():
+    def cube(x):
+        y = torch.empty_like(x, dtype=torch.int32)
+        _cube[(1,)](x, y)
+        return y
+
+    x = codes(32, 32)
+    program = opt_fuse.capture(cube, x, target="h100")
+    run_pipeline(program.module, default_pipeline("always", retile=True))
+    assert "fuse.tile" not in str(program)
+    assert_equal(program.run(x), product(product(x, x).to(torch.int8), x))
