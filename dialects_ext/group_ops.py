@@ -128,6 +128,8 @@ class MapOp(GroupMember):
 
     The body ends in `fuse.yield`. In it, `fuse.param` is a constant that is passed at run time, and
     the unit attribute `fuse.contract` marks an op that its kernel was free to contract.
+    `fuse.stored` is an identity that stands for a former store and load, and `fuse.saturates` says
+    whether an f16 op overflowed to 65504 on AMD.
     """
 
     name = "fuse.map"

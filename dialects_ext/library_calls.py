@@ -26,6 +26,13 @@ from opt_fuse.dialects_ext.formats import F64, Format
 
 Function = Callable[..., Array]
 
+FENCES = {"cuda": "llvm.arithmetic.fence", "hip": "llvm.amdgcn.softwqm"}
+"""An identity that LLVM does not look through. Its symbol ends in the type, as `.f32`.
+
+The first stops AMD's back end with a fatal error if all lanes hold one value. The second is a plain
+copy outside pixel shaders.
+"""
+
 
 def _exponent(values: Array) -> Array:
     special = np.where(values == 0, -np.inf, np.abs(values))
@@ -68,6 +75,14 @@ _KNOWN = {*_ON_FLOATS, *_ON_INTEGERS, *elementary.REAL_FUNCTIONS, "fma"}
 _TO_WHOLE: dict[str, Function] = {"rn": np.rint, "rz": np.trunc, "ru": np.ceil, "rd": np.floor}
 
 
+def is_fence(symbol: str) -> bool:
+    return symbol.rpartition(".")[0] in FENCES.values()
+
+
+def fence_symbol(backend: str, format_: Format) -> str:
+    return f"{FENCES[backend]}.{format_.name}"
+
+
 @cache
 def function_name(symbol: str) -> str:
     """A symbol without its vendor and its type: "rint" for `__nv_rintf` and `__ocml_rint_f32`."""
@@ -79,6 +94,8 @@ def function_name(symbol: str) -> str:
 def library_function(symbol: str, result: Format) -> Function | None:
     """The function behind a `tt.extern_elementwise`, or None if it is not known."""
     name = function_name(symbol)
+    if is_fence(symbol):
+        return lambda values: values
     if name == "fma":
         return lambda *operands: _arithmetic("fma", "rn", result)(*operands)
     if real := elementary.REAL_FUNCTIONS.get(name):

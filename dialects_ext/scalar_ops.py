@@ -26,11 +26,14 @@ from opt_fuse.dialects_ext.conversions import (
 )
 from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.formats import I1, Format
-from opt_fuse.dialects_ext.library_calls import Function, function_name, library_function
+from opt_fuse.dialects_ext.library_calls import Function, function_name, is_fence, library_function
 
 Attributes = Mapping[str, Any]
 Binder = Callable[[Attributes, Format], Function]
 """From an op's attributes and result format to the function that it computes."""
+
+STORED = "fuse.stored"
+"""An identity inside a `fuse.map`, where one kernel stored a value and the next loaded it."""
 
 
 class UnknownOperation(OptFuseError):
@@ -234,6 +237,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "arith.fptoui": ScalarOp(lambda _, to: lambda x: float_to_integer(x, to, is_signed=False)),
     "arith.bitcast": _BITCAST,
     "tt.bitcast": _BITCAST,
+    STORED: _BITCAST,
     "tt.extern_elementwise": ScalarOp(_library_call, _LIBRARY_COST),
 }
 _ONE_INSTRUCTION_CALLS = ("rint", "nearbyint", "floor", "ceil", "trunc", "fabs", "fma", "isnan")
@@ -273,5 +277,7 @@ def evaluate(
 def cost(name: str, attributes: Attributes | None = None, result_format: Format = I1) -> int:
     """Roughly how many GPU instructions an op takes for one element."""
     symbol = (attributes or {}).get("symbol", "")
+    if is_fence(symbol):
+        return 0
     count = 1 if function_name(symbol) in _ONE_INSTRUCTION_CALLS else SCALAR_OPS[name].cost
     return count * 2 if result_format.bits == 64 else count

@@ -1,7 +1,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import erase, ir, source_line, walk
@@ -10,7 +11,13 @@ from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.group_ops import GroupOp
 from opt_fuse.dialects_ext.host import VIEW_OPS, HostFunction, Launch, kernels_of, symbol_name
 from opt_fuse.passes.analysis import bounds
+from opt_fuse.passes.analysis.back_end import (
+    AMD_BOUNDS,
+    keeping_f16_overflow,
+    with_amd_contractions,
+)
 from opt_fuse.passes.analysis.exactness import bounds_of
+from opt_fuse.passes.analysis.expr import Write
 from opt_fuse.passes.analysis.group import Computation, Group
 from opt_fuse.passes.analysis.merging import check_dots
 from opt_fuse.passes.analysis.scalar_ir import const_attribute
@@ -48,13 +55,12 @@ class GroupEmitter:
             "fuse.tile": tile.as_dict(),
             "fuse.fusion": str(fusion),
         }
-        own = bounds_of(group.computation.writes)
-        moved = {
-            write.buffer: own.get(write.buffer, bounds.Bound()) | group.inherited_bound
-            for write in group.computation.writes
-        }
-        if entries := bounds.to_attribute(moved):
+        writes = group.computation.writes
+        if entries := _bound_entries(writes, group):
             attributes[bounds.ATTRIBUTE] = entries
+        on_amd = writes if self._gpu.arch.backend == "hip" else with_amd_contractions(writes)
+        if on_amd != writes and (amd_entries := _bound_entries(on_amd, group)) != entries:
+            attributes[AMD_BOUNDS] = amd_entries
         with ir.InsertionPoint(group.op), group.op.location:
             operands = [storage.root for storage in group.storages]
             with ir.Location.unknown():
@@ -68,8 +74,11 @@ class GroupEmitter:
         return launch
 
     def _emit(self, group: Group, tile: Tile) -> EmittedKernel:
+        computation = replace(
+            group.computation, writes=keeping_f16_overflow(group.computation.writes)
+        )
         with ir.InsertionPoint(self._host.op), ir.Location.unknown():
-            kernel = emit_kernel("kernel", group.computation, tile, self._gpu)
+            kernel = emit_kernel("kernel", computation, tile, self._gpu)
         if kernel.programs >= 1 << 31:
             erase(kernel.op)
             raise TOO_LARGE(f"its grid would have {kernel.programs:,} programs")
@@ -90,6 +99,13 @@ class GroupEmitter:
             name = f"{stem}_{(count := count + 1)}"
         self._names.add(name)
         return name
+
+
+def _bound_entries(writes: Sequence[Write], group: Group) -> list[dict[str, Any]]:
+    own, inherited = bounds_of(writes), group.inherited_bound
+    return bounds.to_attribute(
+        {write.buffer: own.get(write.buffer, bounds.Bound()) | inherited for write in writes}
+    )
 
 
 def restore_launch(op: ir.Operation) -> None:

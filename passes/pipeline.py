@@ -10,6 +10,7 @@ from opt_fuse.dialects_ext.builder import attribute, get_attribute
 from opt_fuse.dialects_ext.host import FORMAT_VERSION, HostFunction, kernels_of
 from opt_fuse.dialects_ext.timeline import timed
 from opt_fuse.dialects_ext.verifier import verify
+from opt_fuse.passes.analysis.back_end import move_bounds_to_amd
 from opt_fuse.passes.failures import GroupFailed
 from opt_fuse.passes.framework import HostPass, Pass, Policy
 from opt_fuse.passes.registry import build_pass
@@ -119,8 +120,10 @@ def _settle_target(module: ir.Module, target: str | None) -> None:
     else:
         target = gpu.name if (gpu := present_gpu()) else DEFAULT_TARGET
     attributes["fuse.target"] = attribute(target)
-    if HostFunction.find(module):
+    if host := HostFunction.find(module):
         attributes["fuse.format"] = attribute(FORMAT_VERSION)
+        if gpu_named(target).arch.backend == "hip":
+            move_bounds_to_amd(host)
 
 
 def _ask_for_launches(module: ir.Module, report: Report) -> None:

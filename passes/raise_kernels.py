@@ -3,11 +3,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import erase, ir, walk
-from opt_fuse.dialects_ext.builder import defining_op, get_attribute
+from opt_fuse.dialects_ext.builder import attribute, defining_op, get_attribute
 from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.formats import format_of
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
 from opt_fuse.passes.analysis import bounds, expr
+from opt_fuse.passes.analysis.back_end import as_compiled, saturation_bound
 from opt_fuse.passes.analysis.expr import Param, Write
 from opt_fuse.passes.analysis.group import Buffer
 from opt_fuse.passes.analysis.launch_options import value_options
@@ -35,7 +36,8 @@ class LaunchRaiser:
 
     def __init__(self, host: HostFunction) -> None:
         self._host, self._kernels = host, kernels_of(host.module)
-        self._has_mx = gpu_named(target_name(host.op)).arch.microscaling
+        arch = gpu_named(target_name(host.op)).arch
+        self._has_mx, self._on_amd = arch.microscaling, arch.backend == "hip"
         self._known: dict[tuple[str, LaunchShape], tuple[Write, ...] | Refusal] = {}
 
     def __call__(self, launch: Launch) -> tuple[list[Storage], tuple[Write, ...]]:
@@ -48,7 +50,9 @@ class LaunchRaiser:
         if (key := (launch.kernel_name, shape)) not in self._known:
             try:
                 with contained():
-                    self._known[key] = raise_launch(self._kernels[launch.kernel_name], shape)
+                    kernel = self._kernels[launch.kernel_name]
+                    writes = raise_launch(kernel, shape)
+                    self._known[key] = as_compiled(writes, kernel, may_contract and self._on_amd)
             except Refusal as refusal:
                 self._known[key] = refusal
         if isinstance(found := self._known[key], Refusal):
@@ -84,9 +88,10 @@ class RaiseKernels(HostPass):
 
     def run(self, host: HostFunction, report: Report) -> None:
         raiser, gpu = LaunchRaiser(host), gpu_named(target_name(host.op))
+        kernels = kernels_of(host.module)
         native_mx = {
             name: op
-            for name, kernel in kernels_of(host.module).items()
+            for name, kernel in kernels.items()
             if gpu.arch.microscaling and self.fusion is Policy.AUTO
             for op in walk(kernel)
             if op.name == "tt.dot_scaled"
@@ -102,13 +107,17 @@ class RaiseKernels(HostPass):
                 if launch.kernel_name in report.barred:
                     raise report.barred[launch.kernel_name]
                 with contained(InvalidProgram):
-                    _replace(launch, *raiser(launch), report)
+                    _replace(launch, kernels[launch.kernel_name], *raiser(launch), report)
             except Refusal as refusal:
                 report.missed(launch.op, refusal, f"@{launch.kernel_name} runs as it was")
 
 
 def _replace(
-    launch: Launch, storages: list[Storage], writes: tuple[Write, ...], report: Report
+    launch: Launch,
+    kernel: ir.Operation,
+    storages: list[Storage],
+    writes: tuple[Write, ...],
+    report: Report,
 ) -> None:
     if not writes:
         return
@@ -116,5 +125,8 @@ def _replace(
         group = create_group(storages, writes, [launch.kernel_name], launch)
     if bounds.ATTRIBUTE in launch.op.attributes:
         group.op.attributes[bounds.ATTRIBUTE] = launch.op.attributes[bounds.ATTRIBUTE]
+    if saturation := saturation_bound(writes, kernel):
+        entries = bounds.to_attribute({0: saturation | group.inherited_bound})
+        group.op.attributes[bounds.ATTRIBUTE] = attribute(entries)
     erase(launch.op)
     report.count("raised")

@@ -8,6 +8,8 @@ from opt_fuse.dialects_ext.bindings import ir, source_line, walk
 from opt_fuse.dialects_ext.builder import attribute, get_attribute
 from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.formats import format_of
+from opt_fuse.dialects_ext.library_calls import fence_symbol, is_fence
+from opt_fuse.targets.f16_overflow import settle_f16_overflow
 from opt_fuse.targets.gpus import Gpu
 
 
@@ -79,6 +81,7 @@ def retarget(kernel: ir.Operation, gpu: Gpu) -> None:
                 for entries in kernel.attributes["arg_attrs"]
             ]
         )
+    settle_f16_overflow(kernel, gpu)
     for op in walk(kernel):
         if op.name == "tt.extern_elementwise":
             op.attributes["symbol"] = attribute(_library_function(op, gpu))
@@ -99,6 +102,8 @@ def _unsupported(what: str, op: ir.Operation, gpu: Gpu) -> UnsupportedOnTarget:
 def _library_function(op: ir.Operation, gpu: Gpu) -> str:
     symbol: str = get_attribute(op, "symbol")
     backend = gpu.arch.backend
+    if is_fence(symbol):
+        return fence_symbol(backend, format_of(op.result.type))
     # Triton 3.6 has no __triton_hip_rint, so that one becomes OCML's even on its own vendor.
     if symbol.startswith(_PREFIXES[backend]) and symbol != "__triton_hip_rint":
         return symbol

@@ -13,7 +13,7 @@ from triton import knobs
 
 from opt_fuse.frontends.capture.trace import CaptureError, user_line
 
-_SET_BY_KNOBS = {"enable_fp_fusion": True, "ptx_options": None}
+_SET_BY_KNOBS: dict[str, Any] = {"enable_fp_fusion": True, "ptx_options": None, "extern_libs": {}}
 """Options whose default a knob can change, with their default where none does."""
 
 
@@ -31,7 +31,7 @@ def recorded_options(options: Any, backend: Any) -> dict[str, Any]:
         message = "ir_override or TRITON_KERNEL_OVERRIDE may replace its kernel's code by a file's"
         raise CaptureError(message, user_line())
     chosen = _settings(options)
-    usual = _settings(backend.parse_options({})) | _SET_BY_KNOBS | {"extern_libs": {}}
+    usual = _settings(backend.parse_options({})) | _SET_BY_KNOBS
     changed = {name: value for name, value in chosen.items() if value != usual[name]}
     return changed | {"num_warps": options.num_warps, "num_stages": options.num_stages}
 

@@ -27,6 +27,9 @@ _CAUSES = {
     "contraction": "a multiply or divide in {format} that its kernel was free to fuse with an add",
     "fp8-dot": "an fp8 dot of {length} terms, whose accumulation depends on the tile",
     "tf32-dot": "a tf32 dot of {length} terms, whose accumulation depends on the tile",
+    "conversion": "an integer that its kernel was free to round to {format} in one step or in two",
+    "saturation": "an integer dot of {length} terms, whose accumulator may saturate or wrap if it "
+    "overflows",
     "rewrite": "a rewrite, made on request, that drops roundings to {format}",
 }
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from opt_fuse.dialects_ext.formats import F32, I8, I32, Format
+from opt_fuse.dialects_ext.scalar_ops import STORED
 from opt_fuse.passes.analysis.expr import Const, Expr, Op, const, op
 from opt_fuse.passes.analysis.index import Axis
 
 Range = tuple[int, int]
 
-_CASTS = ("arith.extf", "arith.truncf", "tt.fp_to_fp")
+_CASTS = ("arith.extf", "arith.truncf", "tt.fp_to_fp", STORED)
 _DIVISIONS = ("arith.divf", "tt.precise_divf")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from opt_fuse.dialects_ext.formats import F32
+from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.analysis.bounds import Bound, union
 from opt_fuse.passes.analysis.expr import Const, Dot, Expr, Op, Reduce, Write, nodes
 
@@ -18,7 +19,8 @@ def bounds_of(writes: Iterable[Write]) -> dict[int, Bound]:
     known: dict[Expr, Bound] = {}
     for node in nodes(write.value for write in writes):
         inherited = union(known[child] for child in node.children)
-        known[node] = inherited.through(_name(node), node.format) | _introduced(node)
+        passed = inherited if is_boundary(node) else inherited.through(_name(node), node.format)
+        known[node] = passed | _introduced(node)
     found: dict[int, Bound] = {}
     for write in writes:
         if bound := known[write.value]:
@@ -34,6 +36,8 @@ def _name(node: Expr) -> str:
 
 def _introduced(node: Expr) -> Bound:
     """The freedom that the contract gives this one node."""
+    if isinstance(node, Op) and node.contract and node.name == "arith.truncf":
+        return Bound.of("conversion", 1, node.format)
     if isinstance(node, Op) and node.contract and not any(map(_is_zero, node.operands)):
         return Bound.of("contraction", 2, node.format)
     if isinstance(node, Reduce) and node.combiner == "arith.addf":

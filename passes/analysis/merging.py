@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
-from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.expr import Expr, Load, Op, Reduce, Write
+from opt_fuse.passes.analysis import boundaries, expr
+from opt_fuse.passes.analysis.expr import Expr, Load, Write
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import as_load, covers, locate, may_overlap
 from opt_fuse.passes.analysis.raising.reductions import simplify_reductions
@@ -92,23 +92,12 @@ def forward_all(values: Sequence[Expr], writes: Sequence[Write]) -> list[Expr]:
             if isinstance(node, Load):
                 done[node] = _stored(node, [w for w in writes if w.buffer == node.buffer])
             else:
-                children = [visit(child) for child in node.children]
-                sums = isinstance(node, Reduce) and node.combiner == "arith.addf"
-                if sums and isinstance(node.children[0], Load):
-                    children = [_rounded(children[0])]
-                done[node] = expr.rebuild(node, children)
+                done[node] = expr.rebuild(node, [visit(child) for child in node.children])
         return done[node]
 
     return [
         value if visit(value) is value else simplify_reductions(visit(value)) for value in values
     ]
-
-
-def _rounded(term: Expr) -> Expr:
-    """A stored product must not become its sum's FMA. Adding -0 hides it, and costs nothing."""
-    if isinstance(term, Op) and term.name == "arith.mulf":
-        return expr.op("arith.addf", [term, expr.const(-0.0, term.format)])
-    return term
 
 
 def _stored(load: Load, writes: Sequence[Write]) -> Expr:
@@ -118,7 +107,7 @@ def _stored(load: Load, writes: Sequence[Write]) -> Expr:
             if may_overlap(write, load):
                 raise REINTERPRETED(f"{write.value.format} elements are read back as {load.format}")
         elif overlap := locate(write.axes, write.offset, load.offset, load.guards):
-            stored = expr.opaque(expr.substitute(write.value, overlap.position))
+            stored = boundaries.stored(expr.opaque(expr.substitute(write.value, overlap.position)))
             if stored.format is not load.format:
                 stored = expr.op("tt.bitcast", [stored], load.format)
             whole = not overlap.conditions or (value is load and _tile(writes, load))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from opt_fuse.dialects_ext import scalar_ops
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import create, python_value
+from opt_fuse.dialects_ext.f16_overflow import SATURATES
 from opt_fuse.passes.analysis.expr import Attributes, Const, Op
 from opt_fuse.passes.analysis.tables import Array
 
@@ -19,7 +20,7 @@ _PERMISSIONS = {"fastmath", "overflowFlags", "isExact", "nonNeg"}
 
 def attributes_of(op: ir.Operation) -> Attributes:
     """The attributes that decide what a scalar op computes."""
-    names = {name for name in op.attributes if "." not in name} - _PERMISSIONS
+    names = {name for name in op.attributes if "." not in name or name == SATURATES} - _PERMISSIONS
     return tuple((name, str(op.attributes[name])) for name in sorted(names))
 
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opt_fuse.dialects_ext.formats import I1
+from opt_fuse.dialects_ext.library_calls import fence_symbol
+from opt_fuse.dialects_ext.scalar_ops import STORED
 from opt_fuse.passes.analysis import expr
+from opt_fuse.passes.analysis.boundaries import may_round_once
 from opt_fuse.passes.analysis.expr import Const, Expr, Op
 
 _DIVISIONS = {
@@ -18,9 +21,8 @@ _EQUAL = (("predicate", "0 : i64"),)
 def shielded_operands(node: Op) -> Sequence[Expr]:
     """An op's operands, in a form that leaves the back end no such freedom."""
     *others, last = node.operands
-    if node.name == "arith.truncf" and _is_from_integer(last):
-        # MLIR would round the integer once where the kernels round it twice. LLVM drops this add.
-        return [expr.op("arith.addf", [last, expr.const(0, last.format)])]
+    if node.name == STORED or may_round_once(node):
+        return [_fenced(last)]
     if node.name in _DIVISIONS and not (isinstance(last, Const) and last.bits):
         # Branches are selects here, so this runs even where its author tested for zero. LLVM
         # takes a division as proof that its divisor is not zero, and would drop that test.
@@ -29,7 +31,9 @@ def shielded_operands(node: Op) -> Sequence[Expr]:
     return node.operands
 
 
-def _is_from_integer(value: Expr) -> bool:
-    if isinstance(value, Op) and value.name == "arith.extf":
-        return _is_from_integer(value.operands[0])
-    return isinstance(value, Op) and value.name in ("arith.sitofp", "arith.uitofp")
+def _fenced(value: Expr) -> Expr:
+    """The same value. To MLIR and Triton the fence is an unknown call, and
+    LLVM combines no arithmetic across it."""
+    symbol = f'"{fence_symbol("cuda", value.format)}"'  # Building it picks the vendor's own.
+    attributes = (("libname", '""'), ("libpath", '""'), ("pure", "true"), ("symbol", symbol))
+    return expr.op("tt.extern_elementwise", [value], attributes=attributes)

@@ -7,9 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import build, create
+from opt_fuse.dialects_ext.builder import attribute, build, create
 from opt_fuse.dialects_ext.formats import F32, F64
+from opt_fuse.dialects_ext.library_calls import fence_symbol
+from opt_fuse.dialects_ext.scalar_ops import STORED
 from opt_fuse.passes.analysis import expr
+from opt_fuse.passes.analysis.back_end import SAFE_INT8_TERMS
+from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.analysis.combiners import identity
 from opt_fuse.passes.analysis.expr import (
     Const,
@@ -29,6 +33,7 @@ from opt_fuse.passes.analysis.scalar_ir import (
     const_attribute,
     parse_attributes,
 )
+from opt_fuse.passes.emission import shields
 from opt_fuse.passes.emission.blocks import Block, Blocks, Lane, Role
 from opt_fuse.passes.emission.descriptors import descriptor_load
 from opt_fuse.passes.emission.indices import IndexEmitter
@@ -41,7 +46,6 @@ from opt_fuse.passes.emission.scopes import (
     tensor_type,
     union,
 )
-from opt_fuse.passes.emission.shields import shielded_operands
 from opt_fuse.targets.gpus import Gpu
 
 _NO_LIMIT = 1 << 30
@@ -114,9 +118,15 @@ class ValueEmitter:
         assert isinstance(node, Op)
         if zero_filled := _as_masked_load(node):
             return self.tensor(zero_filled)
-        operands = [self.value(operand, dimensions) for operand in shielded_operands(node)]
+        operands = [self.value(operand, dimensions) for operand in shields.shielded_operands(node)]
+        if node.name == STORED:
+            return Tensor(operands[0], dimensions)
         type_ = tensor_type(dimensions, node.format.type)
-        return Tensor(build_op(node, operands, type_), dimensions)
+        value = build_op(node, operands, type_)
+        if is_boundary(node):
+            symbol = fence_symbol(self._gpu.arch.backend, node.format)
+            value.owner.attributes["symbol"] = attribute(symbol)
+        return Tensor(value, dimensions)
 
     def _load(self, node: Load, dimensions: Dimensions) -> ir.Value:
         if self._blocks.tile.descriptor_loads and self._gpu.arch.descriptors:
@@ -252,7 +262,11 @@ class _Sum:
         if IMPRECISE_TERMS in attributes and (terms := attributes[IMPRECISE_TERMS].value):
             whole = terms >= node.axis.size
             attributes[IMPRECISE_TERMS] = _NO_LIMIT if whole else min(terms, self._lane.size)
-        return create("tt.dot", [lhs, rhs, total], [total.type], attributes).result
+        if node.format.is_float or node.axis.size <= SAFE_INT8_TERMS:
+            return create("tt.dot", [lhs, rhs, total], [total.type], attributes).result
+        # So long a sum may overflow. An add wraps then, where a matrix instruction may saturate.
+        step = create("tt.dot", [lhs, rhs, self.start()], [total.type], attributes).result
+        return build("arith.addi", [total, step], total.type)
 
     def finish(self, total: ir.Value) -> Tensor:
         node, element, left = self.node, self.node.format.type, self._total

@@ -2,31 +2,53 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from opt_fuse.dialects_ext.elementary import REAL_FUNCTIONS
-from opt_fuse.dialects_ext.library_calls import function_name
+from opt_fuse.dialects_ext.formats import F64
+from opt_fuse.dialects_ext.library_calls import function_name, is_fence
+from opt_fuse.passes.analysis.boundaries import sources, symbol_of
 from opt_fuse.passes.analysis.expr import Expr, Op
 
-_WITHOUT_POLYNOMIAL = ("math.exp", "math.exp2", "math.sqrt", "math.rsqrt", "sqrt", "rsqrt")
-"""Functions that are one instruction, or a multiply and one."""
+_NOTHING_TO_CONTRACT = (
+    *("floor", "ceil", "trunc", "rint", "nearbyint", "llrint", "fabs", "copysign", "fmod", "fma"),
+    *("isnan", "isinf", "isfinite", "finite", "signbit", "nextafter", "ldexp", "scalbn", "logb"),
+    *("ilogb", "fmax", "fmin", "saturate", "sqrt", "rsqrt", "fdivide"),
+)
+_STATES_ITS_ROUNDING = re.compile(r"\w+_(r[nzud]|as_\w+)")
 
 
-def may_contract(name: str, symbol: str | None, operands: Sequence[Expr]) -> bool:
+def may_contract(
+    name: str, symbol: str | None, operands: Sequence[Expr], on_amd: bool = False
+) -> bool:
     """`symbol` is the function of a library call, whose own multiplies and adds contract too."""
-    function = function_name(symbol) if symbol else name
-    # AMD's `round` subtracts the whole part from its argument.
-    subtracts = function == "round" and not str(symbol).startswith("__nv_")
-    if name in ("arith.addf", "arith.subf") or subtracts:
+    function = function_name(symbol) if symbol else name.removeprefix("math.")
+    on_amd = on_amd or str(symbol).startswith(("__ocml_", "__triton_hip_"))
+    if function in ("round", "llround"):  # AMD's subtracts the whole part from its argument.
+        return on_amd and any(map(_is_product, operands))
+    if function in ("arith.addf", "arith.subf", "fdim"):
         return any(map(_is_product, operands))
-    is_real = function.removeprefix("math.") in REAL_FUNCTIONS or function == "math.powf"
-    return is_real and function not in _WITHOUT_POLYNOMIAL
+    if function in _NOTHING_TO_CONTRACT or not any(each.format.is_float for each in operands):
+        return False
+    if symbol:
+        if function == "powi" and not on_amd:  # It only multiplies.
+            return False
+        return not (is_fence(symbol) or _STATES_ITS_ROUNDING.fullmatch(function))
+    if function in ("exp", "exp2") and operands[0].format is not F64:
+        # One instruction. AMD adds to the scaled argument of `exp`, to reach subnormal results.
+        return on_amd and function == "exp"
+    return function in REAL_FUNCTIONS or function == "powf"
 
 
 def _is_product(value: Expr) -> bool:
     """Whether a back end could contract this into an add. It sees through casts and selects."""
-    if not isinstance(value, Op):
-        return False
-    if value.name in ("arith.extf", "arith.truncf", "arith.negf", "arith.select"):
-        return any(map(_is_product, value.operands))
-    return value.name in ("arith.mulf", "arith.divf")
+    for node in sources(value):
+        if not isinstance(node, Op):
+            continue
+        if node.name in ("arith.truncf", "arith.select") and any(map(_is_product, node.operands)):
+            return True
+        function = function_name(symbol_of(node))
+        if node.name in ("arith.mulf", "arith.divf") or function in ("fdivide", "powi", "pown"):
+            return True
+    return False

@@ -155,6 +155,21 @@ def test_a_kernel_whose_code_comes_from_a_file_is_not_captured():
         _captured({"ir_override": "kernel.ptx"}, {})
 
 
+@triton.jit
+def _divide(x, y):
+    i = tl.arange(0, 128)
+    tl.store(y + i, (tl.load(x + i) / tl.load(x)).to(tl.bfloat16))
+
+
+def test_a_kernel_that_flushes_subnormals_keeps_its_division():
+    def divide(x):
+        _divide[(1,)](x, torch.empty_like(x), allow_flush_denorm=True)
+
+    x = torch.ones(128, dtype=torch.bfloat16)
+    program = opt_fuse.capture(divide, x, target="mi300x").optimize("never")
+    assert "flushed-subnormals" in _missed(program) and "arith.mulf" not in str(program)
+
+
 def test_both_halves_of_a_split_sum_keep_the_option():
     def product(a, b):
         c = torch.empty(32, 32)

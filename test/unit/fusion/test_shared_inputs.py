@@ -94,7 +94,7 @@ def test_a_chain_that_returns_every_result_merges_by_doubling(monkeypatch):
 
     sizes, merge = [], fusion.merge
     monkeypatch.setattr(fusion, "merge", lambda *args: sizes.append(len(args[2])) or merge(*args))
-    x = torch.zeros(16)
+    x = torch.zeros(16, dtype=torch.int32)
     assert_equal(fused(chain, x).run(x), [x + n + 1 for n in range(length)])
     assert sum(sizes) < 8 * length  # One launch at a time would walk 2,079 results.
 
