@@ -93,7 +93,10 @@ class Program:
             return Parameters(self.host)
 
     def mismatches(self, expected: Outputs, actual: Outputs) -> list[Mismatch]:
-        """How this program's outputs break their guarantees, given those of its original."""
+        """How this program's outputs break their guarantees, given those of its original.
+
+        Outputs alone cannot show that a row cancels. `verification.Reference` allows for that.
+        """
         from opt_fuse.runtime.compare import compare
 
         promises = {(each.kind, each.position): each for each in self.guarantees}

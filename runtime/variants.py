@@ -12,14 +12,12 @@ from opt_fuse.dialects_ext.host import kernels_of
 from opt_fuse.dialects_ext.reader import clone_module
 from opt_fuse.passes.analysis.bounds import step_of
 from opt_fuse.passes.analysis.lanes import LANE_MOVES
+from opt_fuse.passes.analysis.propagation import adds_floats_atomically
 from opt_fuse.passes.lanewise import apply, before, compare, resize, select
 from opt_fuse.runtime.program import Program
 
 _ADDS = ("arith.addf", "arith.subf")
 _PRODUCTS = ("arith.mulf", "arith.divf")
-_FLOAT_ADD = 5
-"""`fadd` among the kinds of `tt.atomic_rmw`."""
-
 _TF32 = 0
 """Among the input precisions of `tt.dot`."""
 
@@ -122,7 +120,7 @@ def _terms(op: ir.Operation) -> dict[int, int]:
     if op.name == "tt.reduce" and any(inner.name in _ADDS for inner in walk(op)):
         length = shape_of(op.operands[0].type)[get_attribute(op, "axis")]
         return {i: length for i, each in enumerate(op.operands) if format_of(each.type).is_float}
-    if op.name == "tt.atomic_rmw" and get_attribute(op, "atomic_rmw_op") == _FLOAT_ADD:
+    if adds_floats_atomically(op):
         return {1: 4}
     if op.name not in _ADDS or op.parent.operation.name in ("tt.reduce", "tt.scan"):
         return {}

@@ -48,6 +48,10 @@ def bounds_written(
     return flow.written
 
 
+def adds_floats_atomically(op: ir.Operation) -> bool:
+    return bool(op.name == "tt.atomic_rmw" and get_attribute(op, "atomic_rmw_op") == _FLOAT_ADD)
+
+
 def _is_address(value: ir.Value) -> bool:
     return is_pointer(value.type) or "tensordesc" in str(value.type)
 
@@ -89,7 +93,7 @@ class _Flow:
                 self._join(list(op.results), [self._after(op, v, merged) for v in op.results])
 
     def _access(self, op: ir.Operation, operands: frozenset[int], bound: Bound) -> None:
-        if op.name == "tt.atomic_rmw" and get_attribute(op, "atomic_rmw_op") == _FLOAT_ADD:
+        if adds_floats_atomically(op):
             bound |= Bound.of("sum", max(self.programs, 2), format_of(op.operands[1].type))
         if op.name not in _STORES:
             bound |= union(
