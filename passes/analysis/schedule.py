@@ -165,10 +165,25 @@ def _prefixes(write: Write) -> list[int]:
     return list(itertools.accumulate((axis.size for axis in write.axes), operator.mul))
 
 
+def _reduces_runs(write: Write, total: int) -> bool:
+    """Whether each element of a write reduces one contiguous run of `total` elements in all."""
+    return any(
+        isinstance(node, Load) and node.offset.terms.get(reduction.axis) == 1
+        for reduction in _outermost_reductions([write.value])
+        if _size(write.axes) * reduction.axis.size == total
+        for node in expr.nodes(reduction.children)
+    )
+
+
 def _reshape_alike(stores: Sequence[Store]) -> list[Store]:
-    """Split the axes of each store where the largest ones are split."""
-    total = _size(stores[0].write.axes)
-    cuts = sorted({c for s in stores if _size(s.write.axes) == total for c in _prefixes(s.write)})
+    """Split the axes of each store where the largest ones are split, or reduced."""
+    total, is_map = _size(stores[0].write.axes), not stores[0].write.value.height
+    models = [
+        store.write
+        for store in stores
+        if _size(store.write.axes) == total or (is_map and _reduces_runs(store.write, total))
+    ]
+    cuts = sorted({cut for write in models for cut in _prefixes(write)})
 
     def refine(store: Store) -> Store:
         write = store.write

@@ -51,6 +51,25 @@ def test_a_maximum_that_stays_beside_its_quantizer_gets_a_remark():
     assert [r.name for r in program.remarks if r.kind == "missed"] == ["not-profitable"]
 
 
+@triton.jit
+def _row_peaks(X, P):
+    row = tl.program_id(0)
+    tl.store(P + row, tl.max(tl.abs(tl.load(X + row * 2048 + tl.arange(0, 2048)))))
+
+
+def test_partial_maxima_merge_with_a_flat_quantizer_and_keep_their_programs():
+    def chain(x):
+        peaks = x.new_empty(len(x))
+        _row_peaks[(len(x),)](x, peaks)
+        return scaled(x, 2.0), peaks
+
+    x = oracles.normal(6, 2048, dtype=torch.float32)
+    assert_exact(fused(chain, x), [x], (2 * x, x.abs().amax(1)))
+    large = opt_fuse.capture(chain, torch.empty(8192, 2048, device="meta"), target="h100")
+    (launch,) = large.optimize().host.launches
+    assert launch.grid[0] >= 1024
+
+
 def test_readers_of_an_input_that_changes_between_them_see_each_its_own_value():
     def chain(x):
         first = scaled(x, 2.0)
