@@ -82,8 +82,13 @@ def _derived(op: ir.Operation, position: int) -> list[ir.Value] | None:
         return list(op.results)
     if op.name == "scf.for":
         return [op.results[position - 3], op.regions[0].blocks[0].arguments[position - 2]]
-    if op.name == "scf.yield" and (parent := op.parent.operation).name in ("scf.for", "scf.if"):
-        if parent.name == "scf.for":
-            return _derived(parent, position + 3)
+    if op.name == "scf.while":
+        return [op.regions[0].blocks[0].arguments[position]]
+    parent = op.parent.operation
+    if op.name == "scf.condition":
+        return [parent.results[position - 1], parent.regions[1].blocks[0].arguments[position - 1]]
+    if op.name == "scf.yield" and parent.name == "scf.if":
         return [parent.results[position]]
+    if op.name == "scf.yield" and parent.name in ("scf.for", "scf.while"):
+        return _derived(parent, position + 3 * (parent.name == "scf.for"))
     return None

@@ -130,7 +130,7 @@ class Writer:
 
     def apply(self, template, type, *operands):
         """A lanewise expression, with `{0}` and so on for its operands, which it broadcasts."""
-        axes = self.common_axes(operands)
+        axes = self.common_axes([each for n, each in enumerate(operands) if f"{{{n}}}" in template])
         text = template.format(*(aligned(each, axes) for each in operands))
         return self.let(text, type, axes, all(each.is_index for each in operands))
 
