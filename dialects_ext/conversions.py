@@ -80,7 +80,8 @@ def round_float(
     once = exact
     if exact.dtype == np.float64 and to not in (F32, F64):
         single = exact.astype(np.float32)
-        once = round_to_odd(single, exact - single)
+        with np.errstate(invalid="ignore"):  # An infinity leaves NaN, which counts as no rest.
+            once = round_to_odd(single, exact - single)
     nearest = once.astype(to.numpy, copy=False)
     if rounding == "rn":
         return nearest
