@@ -147,7 +147,7 @@ def condition(writer, want, **changes):
         varying = writer.varying(want.axes)
         if want.is_index and varying and not writer.chance("general", 4):
             coordinate = writer.pick("coordinate", *varying)
-            threshold = writer.bare(writer.pick("threshold", *range(1, coordinate.extent), 0))
+            threshold = writer.bare(writer.pick("threshold", *range(1, coordinate.extent)[:16], 0))
             left = writer.pick("left", *["{0}"] * 4, "{0} % 2", "{0} % 3", "{0} * 2")
             template = f"{left} {writer.pick('relation', *RELATIONS)} {{1}}"
             return writer.apply(template, BOOL, coordinate.value, threshold)

@@ -44,6 +44,12 @@ def inline_assembly(writer, want):
     arguments = f'"{"; ".join(instructions)};", "{constraints}", [{{0}}, {{1}}], {type}'
     is_pure = not writer.unruly("impure", 8)
     text = f"tl.inline_asm_elementwise({arguments}, {is_pure}, {pack})"
+    if pack > min(shape(want.axes), default=1):
+        # Triton would move the assembly before a broadcast, and then reject its short operand.
+        flat = [
+            f"tl.reshape(tl.broadcast_to({{{n}}}, {shape(want.axes)}), {lanes})" for n in (0, 1)
+        ]
+        text = f"tl.reshape({text.format(*flat)}, {shape(want.axes)})"
     return writer.cast(writer.apply(text, type, first, second), want.type)
 
 

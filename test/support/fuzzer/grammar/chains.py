@@ -46,7 +46,10 @@ def generate(choices):
 
 def _space(program, name):
     rank = program.choices.pick(f"{name}.rank", *[1] * 18, *[2] * 12, 0)
-    return [program.choices.pick(f"{name}.extent{axis}", *_EXTENTS) for axis in range(rank)]
+    extents = [program.choices.pick(f"{name}.extent{axis}", *_EXTENTS) for axis in range(rank)]
+    if extents and program.choices.chance(f"{name}.long", 16):  # Longer than an emitted block.
+        extents[-1] = program.choices.pick(f"{name}.length", 70, 128, 300, *[1100] * (rank == 1))
+    return extents
 
 
 def _clear(program):

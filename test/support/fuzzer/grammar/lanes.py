@@ -15,7 +15,8 @@ def _combined(writer, want, may_scan=False):
     with writer.program.node("combine"):
         if not want.type.is_float:
             return writer.full(want), integer_combiner(writer, want.type)
-        if writer.chance("sum", 3):
+        stays_exact = want.type.bits > 16 or max(shape(want.axes)) <= 32
+        if stays_exact and writer.chance("sum", 3):
             return writer.spread(sums.small(writer, want), want.axes), "{0} + {1}"
         operand = writer.full(want)
         template, allows_nan = float_combiner(writer, want.type)
@@ -63,7 +64,8 @@ def reduction(writer, want):
         others = [each for each in want.axes if each is not axis][-2:]
         position = len(others) - writer.pick("position", *range(len(others) + 1))
         axes = (*others[:position], axis, *others[position:])
-        return _reduced(writer, want.first(axes=axes), position)
+        type = writer.pick("type", *[want.type] * 5, BOOL)
+        return writer.cast(_reduced(writer, want.first(axes=axes, type=type), position), want.type)
 
 
 def scan(writer, want):

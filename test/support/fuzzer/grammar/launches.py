@@ -105,7 +105,8 @@ class _Walk:
         self._extent = extent
         self.kind = writer.pick("walk", *["whole"] * 4, *["grid"] * 6, "loop", "loop", "strided")
         whole = 1 << (extent - 1).bit_length()
-        sizes = [size for size in (4, 2, 4, 8, 1) if size < extent] * 2 + [whole, 2 * whole]
+        sizes = (4, 2, 4, 8, 1) if extent <= 32 else (32, 64, 128)
+        sizes = [size for size in sizes if size < extent] * 2 + [whole, 2 * whole]
         self._size = whole if self.kind == "whole" else writer.pick("block", *sizes)
         self._blocks = -(-extent // self._size)
         self._grid_axis = number

@@ -110,7 +110,7 @@ def load(writer, want):
     elif other := reinterpreted(writer, type.is_float and buffer.is_written, type):
         base, size = f"{base}.to(tl.pointer_type({other}))", size * type.bits // other.bits
         type = other
-    if writer.chance("anywhere", 6):
+    if writer.chance("anywhere", 5):
         address, masks = anywhere(writer, want, base, size)
     else:
         coordinates = walked(writer, want)

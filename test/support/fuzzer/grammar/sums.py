@@ -102,6 +102,9 @@ def _scaled_side(writer, want, outer, format, groups, bias):
         else:
             elements = writer.spread(small(writer, replace(want, type=F32, axes=axes)), axes)
             elements = f"{elements}.to({_HELD_AS[format]})"
+            # Triton takes codes as bytes too. It takes none of the fp8 types that are AMD's own.
+            if format[0] == "e" and (writer.chance("bytes", 2) or writer.program.vendor == "amd"):
+                elements += f".to({U8}, bitcast=True)"
         scales = None
         if bias or format not in ("bf16", "fp16") or writer.chance("scaled", 2):
             scales = writer.full(want.side(type=U8, axes=(outer, writer.new_axis(groups)), depth=0))
