@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from opt_fuse.runtime.devices import LaunchSite, launch_site
+from opt_fuse.runtime.emulator import CORNERS
 
 REHEARSAL_VARIABLE = "OPT_FUSE_REHEARSE"
 """Names the GPU that the stand-in driver plays, with the emulator behind it."""
@@ -67,6 +68,8 @@ def open_card():
         from stand_in import StandIn
 
         with StandIn(target, "emulator", cost=lambda _: _STAND_IN_MILLISECONDS) as stand_in:
+            # A real card differs from the default settings, so a rehearsal's does too.
+            stand_in.emulator.settings = CORNERS[1]
             yield Card(launch_site(), stand_in)
     elif torch.cuda.is_available():
         yield Card(launch_site())

@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 
+import numpy as np
 import pytest
 
 STAGES = ["machine", "tests", "emulator", "w8a8", "hardware", "predictions"]
@@ -49,13 +51,19 @@ def test_a_budget_too_short_for_anything(command):
     assert "There was no time for: w8a8" in done.stdout
 
 
-def test_a_short_rehearsal_of_every_stage(command):
+def test_a_short_rehearsal_of_every_stage(command, tmp_path):
     only = r"alone\[f32-assembly|^x / y$|^original, M = 1$|Triton launch|^bf16 16 "
     done, document = command("--rehearse=h100", "--jobs=1", f"--only={only}")
     assert done.returncode == 0, done.stdout
     assert statuses(document) == {stage: {"passed"} for stage in STAGES}
     assert "times mean nothing" in document["rehearsal"] and document["rehearsal"] in done.stdout
     assert "a stand-in for h100" in done.stdout
+    # The stand-in's division errs by the two units that the manual allows.
+    (division,) = document["stages"]["emulator"]
+    assert (division["most_ulps"], division["outside"]) == (2, 0)
+    with zipfile.ZipFile(tmp_path / "out" / "arrays.zip") as archive:
+        kept = {key: x.view("f4") for key, x in np.load(archive.open(division["arrays"])).items()}
+    np.testing.assert_allclose(kept["card"], kept["input0"] / kept["input1"], rtol=1e-6)
     # The stand-in's clock advances by the same amount at each launch, and the chain has three.
     (chain,), (launch, _) = document["stages"]["w8a8"], document["stages"]["hardware"]
     assert chain["eager_us"] == chain["graph_us"] == chain["cold_us"] == 3 * launch["measured"] > 0
