@@ -220,6 +220,8 @@ def _cases() -> dict[str, Callable[[Card], Case]]:
     for name in ("rcp", "lg2", "sin", "cos", "tanh"):
         inexact[f"{name}.approx"] = f"{name}.approx.f32 $0, $1;"
     inexact["div.approx"] = "div.approx.f32 $0, $1, $2;"
+    # LLVM contracts the first `x * y + x` itself. This one is left to `ptxas`.
+    inexact["mul, then add"] = "{ .reg .f32 t; mul.f32 t, $1, $2; add.f32 $0, t, $1; }"
     for name, what in inexact.items():
         cases[name] = case(_arithmetic, what, False, False)
     for what in ("x / y", "exp2", "sqrt"):

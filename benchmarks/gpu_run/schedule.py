@@ -93,8 +93,11 @@ def _environment(sources: Sequence[str], rehearsed: str | None) -> dict[str, str
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "OPT_FUSE_REHEARSE": rehearsed or "",
+        # The JAX tests take the CPU for their oracle, so it may not be left out.
+        "JAX_PLATFORMS": "cpu" if rehearsed else "",
+        # Dozens of workers import torch, which takes several times as long with no bytecode.
+        "PYTHONDONTWRITEBYTECODE": "",
     }
     if rehearsed:
-        fixed |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-    # Dozens of workers import torch, which takes several times as long with no bytecode.
-    return defaults | dict(os.environ) | fixed | {"PYTHONDONTWRITEBYTECODE": ""}
+        fixed["CUDA_VISIBLE_DEVICES"] = ""
+    return defaults | dict(os.environ) | fixed

@@ -71,6 +71,8 @@ def _hardware(rows: Sequence[Row]) -> Iterator[str]:
 def _emulator(rows: Sequence[Row]) -> Iterator[str]:
     exact = [row for row in rows if row["is_exact"]]
     yield f"{len(exact)} exact cases agree, in {sum(row['elements'] for row in exact)} elements"
+    if moved := sum(bool(row["different"]) for row in exact):
+        yield f"in {moved} of them, only under settings that are not the default"
     if nans := sum(bool(row["other_nan_bits"]) for row in exact):
         yield f"in {nans} of them, a NaN has other bits"
     if len(exact) < len(rows):

@@ -96,7 +96,7 @@ class _Worker:
         caches = {"OPT_FUSE_CACHE_DIR": "opt-fuse", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
         with (folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "gpu_run.worker", folder],
+                [sys.executable, "-P", "-m", "gpu_run.worker", folder],
                 env=supervisor.environment | {key: str(folder / x) for key, x in caches.items()},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
