@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import zipfile
@@ -67,6 +68,16 @@ def test_a_short_rehearsal_of_every_stage(command, tmp_path):
     # The stand-in's clock advances by the same amount at each launch, and the chain has three.
     (chain,), (launch, _) = document["stages"]["w8a8"], document["stages"]["hardware"]
     assert chain["eager_us"] == chain["graph_us"] == chain["cold_us"] == 3 * launch["measured"] > 0
+
+
+def test_a_contender_must_be_right_on_its_second_call_too(root):
+    benchmark = runpy.run_path(str(root / "benchmarks" / "w8a8_on_gpu.py"))
+    problem = benchmark["Problem"]("cpu", 3, 128, 256)
+    right = benchmark["by_torch"](*problem.operands)
+    assert problem.is_solved_by(lambda *_: right, False)
+    for wrong in (right * 1.1, right * float("nan")):
+        results = iter([right, wrong])
+        assert not problem.is_solved_by(lambda *_, results=results: next(results), False)
 
 
 @pytest.mark.slow
