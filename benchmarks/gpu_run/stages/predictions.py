@@ -12,7 +12,8 @@ from gpu_run.worker import Fields, Worker
 from layer_kernels import capture_matmul, capture_w8a8, optimized
 from opt_fuse import Program, Tile
 from opt_fuse.passes.analysis.launch_cost import launch_costs
-from opt_fuse.runtime import check
+from opt_fuse.runtime.check import seeded_inputs
+from opt_fuse.runtime.verification import on_device, outputs_of
 
 LAYERS = [
     *(("w8a8", m, 4096, 4096) for m in (1, 16, 256, 4096)),
@@ -45,16 +46,12 @@ def _compare(kind: str, shape: tuple[int, int, int], card: Card) -> Fields:
         original = capture_matmul(*shape, lhs, rhs, gpu.name, _AUTHORS_TILE)
         forms = {"retiled": optimized(original, retile=True)}
 
-    inputs = check.seeded_inputs(original, card.device)
-
-    def outputs(program: Program) -> check.Outputs:
-        return check.outputs_of(program.launcher(card.device), original.parameters, inputs)
-
-    expected = outputs(original)
+    inputs, execute = seeded_inputs(original, card.device), on_device(card.device)
+    expected = outputs_of(original, execute, inputs)
     faults = [
         f"{form}: {mismatch}"
         for form, program in forms.items()
-        for mismatch in program.mismatches(expected, outputs(program))
+        for mismatch in program.mismatches(expected, outputs_of(program, execute, inputs))
     ]
     times = {form: _times(x, inputs, card) for form, x in ({"original": original} | forms).items()}
     verdict = {"status": "wrong", "note": "; ".join(faults)} if faults else {}
