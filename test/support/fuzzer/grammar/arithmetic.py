@@ -204,7 +204,7 @@ def call(writer, want):
             else:
                 callee.line(f"return {callee.full(inner)}")
     callee.line(f"return {callee.full(inner)}")
-    writer.has_floats |= callee.has_floats
+    writer.may_be_bounded |= callee.may_be_bounded
     name = writer.program.function(writer.program.fresh("function"), "xy", callee.lines(), noinline)
     is_index = all(each.is_index for each in arguments)
     return writer.let(f"{name}({arguments[0]}, {arguments[1]})", want.type, inner.axes, is_index)

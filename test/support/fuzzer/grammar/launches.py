@@ -74,7 +74,7 @@ class Launch:
             program.host.append(f"{name}[{tuple(self.grid)}]({', '.join(arguments)})")
             program.launches.append(promises.Launch(name, options, self._scalars))
 
-        bounded = writer.has_floats or any(buffer.may_be_bounded for buffer in self._used)
+        bounded = writer.may_be_bounded or any(buffer.may_be_bounded for buffer in self._used)
         for buffer in self._used:
             buffer.is_read = buffer not in self.written
         for buffer in self.written:

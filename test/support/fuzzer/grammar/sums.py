@@ -63,6 +63,7 @@ def float_dot(writer, want):
 
 
 def integer_dot(writer, want):
+    writer.may_be_bounded = True  # Its accumulator may start from any number, and overflow.
     left, right = _operands(writer, want, 32, lambda w: writer.value(replace(w, type=I8)))
     start = (
         f", {writer.full(want.side(type=I32))}, out_dtype=tl.int32"
@@ -78,7 +79,7 @@ def scaled_dot(writer, want):
     """One side's scales may be huge, as long as those of the other side cancel them."""
     formats = [writer.pick(side, *_SCALED_FORMATS) for side in ("left", "right")]
     # Without an instruction for it, Triton scales each side in 16 bits, and that must stay exact.
-    biases = [0, 0, 5, -5] + [-20, 100, 124, -124] * ("fp16" not in formats)
+    biases = [0, 0, 5, -5] + [-20, 100, 123, -123] * ("fp16" not in formats)
     if {"fp16", "bf16"}.isdisjoint(formats) and not writer.program.emulated:
         biases += [126, -126] * 2
     bias, groups = writer.pick("bias", *biases), writer.pick("groups", 1, 2)

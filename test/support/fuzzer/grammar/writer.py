@@ -84,7 +84,8 @@ class Writer:
         """For each axis of the space, the number of the block at hand."""
         self.launch = None
         """The `launches.Launch` of a kernel. A function that a kernel calls has none."""
-        self.has_floats = False
+        self.may_be_bounded = False
+        """Whether it holds anything for which the contract allows a bound, such as a float."""
         self._body = self._lines = []
 
     def pick(self, name, *options):
@@ -124,7 +125,7 @@ class Writer:
 
     def let(self, text, type, axes=(), is_index=True):
         name = self.program.fresh("v")
-        self.has_floats |= type.is_float
+        self.may_be_bounded |= type.is_float
         self.line(f"{name} = {text}")
         return Value(name, type, tuple(axes), is_index)
 
