@@ -62,6 +62,9 @@ def test_division_and_square_roots_round_correctly(dtype, settings):
     quotient, root = torch.empty_like(x), torch.empty_like(x)
     launch(divide, (32,), x, y, quotient, root, settings=settings)
     assert_same(quotient, x / y)
+    if dtype == torch.float32 and triton.__version__.startswith("3.6"):
+        is_large = ~(x.abs() < 2.0**-96)  # That release's `sqrt_rn` does not scale the others up.
+        x, root = x[is_large], root[is_large]
     with np.errstate(invalid="ignore"):
         assert_same(root, torch.from_numpy(np.sqrt(x.numpy())))
 
