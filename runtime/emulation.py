@@ -24,6 +24,8 @@ class Stream:
     """Launches that run one after another, under one choice of settings."""
 
     def __init__(self, settings: Settings | None = None) -> None:
+        if not isinstance(settings, Settings | None):
+            raise TypeError(f"settings must be an emulator Settings, not {type(settings).__name__}")
         self.settings = settings or Settings()
         self._last_changes: Changes | None = None
 

@@ -152,6 +152,16 @@ def divide(a: Array, b: Array, kind: FloatType, rounding: Rounding = "nearest") 
     return quotient
 
 
+def square_root(a: Array, kind: FloatType, rounding: Rounding = "nearest") -> Array:
+    root: Array = np.sqrt(a)
+    if kind.bits < 64 or rounding == "nearest":
+        return root
+    fraction, exponent = np.frexp(root)  # Scaled to about 1, the excess cannot underflow.
+    excess = fma(fraction, fraction, -np.ldexp(a, -2 * exponent), kind)
+    toward = np.inf if rounding == "up" else -np.inf
+    return np.where(excess * toward < 0, np.nextafter(root, toward), root)
+
+
 def fma(a: Array, b: Array, c: Array, kind: FloatType, rounding: Rounding = "nearest") -> Array:
     product = a * b
     if kind.bits < 64:

@@ -48,6 +48,8 @@ class GlobalMemory:
         self.stray_loads = stray_loads
         self.changes = 0
         """Grows whenever memory may have changed, so that a wait for nothing can be told."""
+        self.polled: set[int] = set()
+        """Grows when a poll looks somewhere new. A loop that does so is working, not waiting."""
         self._buffers: list[Array] = []
         self._saved: list[tuple[Array, Array]] = []
         self._is_saved: set[int] = set()
@@ -85,6 +87,9 @@ class GlobalMemory:
         for buffer, before in reversed(self._saved):
             buffer[...] = before
 
+    def note_poll(self, addresses: Array) -> None:
+        self.polled.add(int(addresses.sum()))
+
     def load(self, addresses: Array, width: int, alignment: int | None = None) -> Array:
         inside = self._check(addresses, width, alignment)
         if inside is None:
@@ -117,6 +122,7 @@ class GlobalMemory:
         `combine` gets the old bytes and the positions of their lanes, and gives the new bytes.
         """
         self._prepare_store(addresses, width, None)
+        self.note_poll(addresses)
         old = np.empty((len(addresses), width), np.uint8)
         for lanes in turns(addresses):
             old[lanes] = before = self._read(addresses[lanes], width)

@@ -23,6 +23,9 @@ class Settings:
     def __post_init__(self) -> None:
         if self.approximation not in (-1, 0, 1):
             raise ValueError(f"approximation must be -1, 0 or 1, not {self.approximation!r}")
+        for name, value in vars(self).items():
+            if name != "approximation" and value not in (False, True):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
 
     def __str__(self) -> str:
         changed = [f"{name}={value}" for name, value in vars(self).items() if value]

@@ -7,13 +7,14 @@ the clocks. Two accesses race if one writes and neither warp has seen the other'
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from opt_fuse.runtime.emulator.errors import MisalignedAccess, MissingWait, Race, StrayAccess
 from opt_fuse.runtime.emulator.floats import Array
-from opt_fuse.runtime.emulator.memory import JUNK
+from opt_fuse.runtime.emulator.memory import JUNK, turns
 
 _IN_FLIGHT = np.iinfo(np.uint32).max
 """The time of an asynchronous write that nothing has waited for."""
@@ -70,6 +71,7 @@ class SharedMemory:
         self._recent_reads: list[tuple[Access, int]] = []
         """Not in `_reads` yet. Most are followed by a barrier, and never need to be."""
         self._reads_in_flight: list[Access] = []
+        self._atomics: _Record | None = None
 
     def locate(self, warps: Array, offsets: Array, width: int) -> Access:
         """An access at these int64 offsets, each a multiple of `width`, a power of two."""
@@ -85,7 +87,7 @@ class SharedMemory:
         return Access(warps, (warps // self._warps * self._pitch + offsets) // width, width)
 
     def read(self, access: Access) -> Array:
-        self._check_read(access)
+        self.check_read(access)
         self._recent_reads.append((access, self._now))
         return access.of(self._data)
 
@@ -93,12 +95,14 @@ class SharedMemory:
         """Warps may race to store equal values, as they do where a layout repeats its data."""
         changes = access.of(self._data) != data
         self._check_write(access, changes)
+        self._check_atomics(access)
         self._store(access, data)
         self._enter(self._writes, access, self._now, keep=~changes)
 
     def start_write(self, access: Access, data: Array) -> None:
         """An asynchronous write. Nothing may touch its bytes until `finish_write`."""
         self._check_write(access, np.True_)
+        self._check_atomics(access)
         self._store(access, data)
         access.set(self._writes.times, _IN_FLIGHT)
         access.set(self._writes.warps, 0)
@@ -109,7 +113,7 @@ class SharedMemory:
 
     def start_read(self, access: Access) -> Array:
         """An asynchronous read. Nothing may write its bytes until `finish_read`."""
-        self._check_read(access)
+        self.check_read(access)
         self._reads_in_flight.append(access)
         return access.of(self._data)
 
@@ -121,12 +125,15 @@ class SharedMemory:
             self._reads_in_flight.append(rest)
         return rest
 
-    def exchange(self, access: Access, data: Array | None = None) -> Array:
-        """Read, and perhaps replace, cells that atomic operations share. It records nothing."""
-        self._check_read(access)
-        old = access.of(self._data)
-        if data is not None:
-            access.set(self._data, data)
+    def update(self, access: Access, combine: Callable[[Array, Array], Array]) -> Array:
+        """An atomic operation, as in global memory. It races with all but other atomic ones."""
+        self._check_write(access, np.True_)
+        old = np.empty((len(access), access.width), np.uint8)
+        for lanes in turns(access.cells):
+            old[lanes] = before = access[lanes].of(self._data)
+            access[lanes].set(self._data, combine(before, lanes))
+        self._atomics = self._atomics or _Record(len(self._data))
+        self._enter(self._atomics, access, self._now, keep=np.True_)
         return old
 
     def synchronize(self, warps: Array | None = None) -> None:
@@ -156,7 +163,14 @@ class SharedMemory:
         if (access.of(self._data) != data).any():
             raise Race("threads store different values to one shared address")
 
-    def _check_read(self, access: Access) -> None:
+    def _check_atomics(self, access: Access) -> None:
+        found = self._atomics and self._unseen(self._atomics, access)
+        if found and found[2].any():
+            raise Race("it uses shared memory that another warp updated since the last barrier")
+
+    def check_read(self, access: Access) -> None:
+        """Raise unless these warps have seen all that was written there."""
+        self._check_atomics(access)
         if (found := self._unseen(self._writes, access)) is not None:
             times, writers, unseen = found
             if (times == _IN_FLIGHT).any():

@@ -131,6 +131,8 @@ def _load(width: Width, instruction: Instruction) -> Step:
             else:
                 _stop_host_calls(addresses)
                 rows = waves.memory.load(addresses, size, alignment=1)
+            if polls:
+                waves.memory.note_poll(addresses)
             parts.append(waves.scatter(rows, lanes))
         width.deliver(waves, "vector", result, np.concatenate(parts, axis=2))
         waves.has_polled |= polls
@@ -206,6 +208,8 @@ def _load_scalars(count: int, instruction: Instruction) -> Step:
         addresses = base(waves).view(np.int64) + offset(waves).view(offset_type) + constant
         chosen = np.broadcast_to(addresses, waves.active.shape)[waves.active]
         _stop_host_calls(chosen)
+        if polls:
+            waves.memory.note_poll(chosen)
         words = np.zeros((count, waves.count, 1), np.uint32)
         words[:, waves.active] = _load_widened(waves, chosen, 4 * count).view(np.uint32).T
         waves.deliver("scalar", result, list(words))

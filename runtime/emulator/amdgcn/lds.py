@@ -12,8 +12,7 @@ from opt_fuse.runtime.emulator.amdgcn import transfers
 from opt_fuse.runtime.emulator.amdgcn.instruction import Decoder, Instruction
 from opt_fuse.runtime.emulator.amdgcn.transfers import Atomic, Width
 from opt_fuse.runtime.emulator.amdgcn.waves import Step, Waves
-from opt_fuse.runtime.emulator.floats import F32, Array
-from opt_fuse.runtime.emulator.memory import turns
+from opt_fuse.runtime.emulator.floats import F32
 from opt_fuse.runtime.emulator.shared import Access
 
 _WORDS = {f"b{32 * count}": Width(4 * count) for count in (1, 2, 3, 4)}
@@ -102,10 +101,7 @@ def _atomic(atomic: Atomic, returns: bool, instruction: Instruction) -> Step:
     def step(waves: Waves) -> None:
         access = _locate(waves, address, offset, width.size, is_atomic=True)
         data = np.hstack([waves.gather(width.stored(waves, at), waves.lanes) for at in sources])
-        old: Array = np.empty((len(access), width.size), np.uint8)
-        for lanes in turns(access.cells):
-            old[lanes] = before = waves.shared.exchange(access[lanes])
-            waves.shared.exchange(access[lanes], atomic.combine(before, data[lanes]))
+        old = waves.shared.update(access, lambda before, at: atomic.combine(before, data[at]))
         if result is None:
             waves.counters.issue("lds", waves.active)
         else:

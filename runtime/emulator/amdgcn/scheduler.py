@@ -18,7 +18,7 @@ from opt_fuse.runtime.emulator.floats import Array
 
 _TRIPS_IN_A_TURN = 64
 _PATIENCE = 1 << 13
-"""So many turns of polling, in which no wave ends, count as a wait for ever."""
+"""So many turns of polling the same places, in which no wave ends, count as a wait for ever."""
 _JUMP = re.compile(r"s_(cbranch_\w+|branch|setpc_b64|endpgm)\b\s*(\S*)")
 
 
@@ -94,7 +94,7 @@ class Scheduler:
         self._lines = np.full(waves.count, entry)
         self._stands_aside = np.zeros(waves.count, bool)
         self._trips = 0
-        self._turns = self._polls = self._ended = 0
+        self._turns = self._polls = self._ended = self._places = 0
         self._earlier: list[Array] = []
 
     def choose(self) -> int | None:
@@ -137,7 +137,9 @@ class Scheduler:
         """Every wave that can run has stepped aside. Raise if the state has come full circle."""
         waves = self._waves
         ended = int(waves.has_ended.sum())
-        self._polls = self._polls + waves.has_polled if ended == self._ended else 0
+        places = len(waves.memory.polled)
+        is_idle = ended == self._ended and places == self._places
+        self._polls, self._places = self._polls + waves.has_polled if is_idle else 0, places
         counts = np.array([waves.memory.changes, self._ended, ended])
         state = [counts, self._lines, *waves.registers]
         repeats = bool(self._earlier) and all(

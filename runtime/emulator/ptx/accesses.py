@@ -7,7 +7,6 @@ import numpy as np
 from opt_fuse.runtime.emulator import floats
 from opt_fuse.runtime.emulator.errors import MisalignedAccess, StrayAccess, UnknownInstruction
 from opt_fuse.runtime.emulator.floats import Array
-from opt_fuse.runtime.emulator.memory import turns
 from opt_fuse.runtime.emulator.ptx.integers import OPERATIONS
 from opt_fuse.runtime.emulator.ptx.reals import extreme
 from opt_fuse.runtime.emulator.ptx.syntax import Address, Instruction, Operand, bits_of, parts_of
@@ -67,7 +66,9 @@ def check_grid_dependency(threads: Threads, addresses: Array, width: int) -> Non
 def _load(threads: Threads, op: Instruction) -> None:
     results, place, element = parts_of(op.operands[0]), op.operands[1], dtype_of(op.types[0])
     width, space = len(results) * element.itemsize, _space(threads, op, place)
-    threads.has_polled |= not op.modifiers.isdisjoint(_ORDERED.split())
+    if not op.modifiers.isdisjoint(_ORDERED.split()):
+        threads.has_polled = True
+        threads.memory.note_poll(threads.gather(threads.address(place), threads.active()))
     if space != "global":
         active = threads.active()
         if space == "shared":
@@ -146,10 +147,7 @@ def _atomic(threads: Threads, op: Instruction) -> None:
         check_grid_dependency(threads, addresses := threads.address(place), width)
         old = threads.memory.update(threads.gather(addresses, active), width, update)
     else:
-        access, old = threads.in_shared(place, active, width), np.empty_like(given[0])
-        for lanes in turns(access.cells):
-            old[lanes] = threads.shared.exchange(access[lanes])
-            threads.shared.exchange(access[lanes], update(old[lanes], lanes))
+        old = threads.shared.update(threads.in_shared(place, active, width), update)
     threads.has_polled = True
     if op.name == "atom":
         threads.put_table(parts_of(op.operands[0]), old.view(UNSIGNED[bits_of(type_)]), active)

@@ -9,6 +9,7 @@ import numpy as np
 
 from opt_fuse.runtime.emulator.errors import EmulationError
 from opt_fuse.runtime.emulator.floats import Array
+from opt_fuse.runtime.emulator.memory import JUNK
 from opt_fuse.runtime.emulator.ptx.accesses import (
     ATOMIC_OPERATIONS,
     check_grid_dependency,
@@ -141,6 +142,7 @@ def _uses(threads: Threads, place: Operand, number: Operand) -> Array:
     """For each active thread: its barrier's cell, its warp, and a number."""
     active = threads.active()
     access = threads.in_shared(place, active, 8)
+    threads.shared.check_read(access)
     return np.stack(
         [access.cells, access.warps, threads.gather(threads.bits(number, 32), active)], 1
     )
@@ -148,6 +150,9 @@ def _uses(threads: Threads, place: Operand, number: Operand) -> Array:
 
 @instruction("mbarrier.init mbarrier.inval mbarrier.expect_tx", "b64", f"{_SHARED} {_SCOPES}")
 def _prepare_barrier(threads: Threads, op: Instruction) -> None:
+    if "init" in op.modifiers:  # It is a store, which other warps must see before they use it.
+        access = threads.in_shared(op.operands[0], threads.active(), 8)
+        threads.shared.write(access, np.full((len(access), 8), 0xFF ^ JUNK, np.uint8))
     for cell, _, count in _uses(threads, op.operands[0], (*op.operands, 0)[1]).tolist():
         if "init" in op.modifiers:
             threads.barriers.initialize(cell, count)

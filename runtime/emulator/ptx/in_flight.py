@@ -24,6 +24,10 @@ class Groups:
         """`threads` has the thread that issued each cell."""
         self._open.append((access, threads, self.committed[threads], writes))
 
+    def has_open(self, threads: Array) -> bool:
+        """Whether any of the threads that are set in this mask has not waited for an access."""
+        return any(threads.ravel()[issuers].any() for _, issuers, _, _ in self._open)
+
     def wait(self, threads: Array, spared: int, shared: SharedMemory) -> None:
         """Complete all of these threads' groups but the last `spared`."""
         self.completed[threads] = np.maximum(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from opt_fuse.runtime.emulator.floats import Array
-from opt_fuse.runtime.emulator.ptx.syntax import Instruction, bits_of
+from opt_fuse.runtime.emulator.ptx.syntax import Instruction, Operand, bits_of
 from opt_fuse.runtime.emulator.ptx.table import INTEGER, instruction
 from opt_fuse.runtime.emulator.ptx.threads import UNSIGNED, Threads, dtype_of, pack, unpack
 
@@ -110,6 +110,19 @@ def _upper_product(a: Array, b: Array) -> Array:
     return upper - (a < 0) * y - (b < 0) * x
 
 
+@instruction("mul24 mad24", "[su]32", "lo hi")
+def _multiply_24(threads: Threads, op: Instruction) -> None:
+    a, b = (threads.integers(each, op.types[0]) << 8 >> 8 for each in op.operands[1:3])
+    product = a.astype(np.int64) * b >> (16 if "hi" in op.modifiers else 0)
+    threads.put(op.operands[0], sum((threads.bits(x, 32) for x in op.operands[3:]), product))
+
+
+@instruction("sad", INTEGER)
+def _add_distance(threads: Threads, op: Instruction) -> None:
+    a, b, total = (threads.integers(each, op.types[0]) for each in op.operands[1:])
+    threads.put(op.operands[0], total + np.maximum(a, b) - np.minimum(a, b))
+
+
 @instruction("dp4a", r"[su]32\.[su]32")
 @instruction("dp2a", r"[su]32\.[su]32", "lo hi")
 def _dot_product(threads: Threads, op: Instruction) -> None:
@@ -134,8 +147,7 @@ def _shift(threads: Threads, op: Instruction) -> None:
 
 @instruction("shf", "b32", "l r wrap clamp")
 def _funnel_shift(threads: Threads, op: Instruction) -> None:
-    pair, count = threads.bits(op.operands[1:3], 64), threads.bits(op.operands[3], 32)
-    count = count % 32 if "wrap" in op.modifiers else np.minimum(count, 32)
+    pair, count = threads.bits(op.operands[1:3], 64), _bit_count(threads, op, op.operands[3])
     threads.put(op.operands[0], pair << count >> 32 if "l" in op.modifiers else pair >> count)
 
 
@@ -186,6 +198,25 @@ def _insert(threads: Threads, op: Instruction) -> None:
     threads.put(op.operands[0], base & ~chosen | field << start & chosen)
 
 
+def _bit_count(threads: Threads, op: Instruction, operand: Operand) -> Array:
+    """An operand that counts the bits of a word."""
+    count = threads.bits(operand, 32)
+    return count % 32 if "wrap" in op.modifiers else np.minimum(count, 32)
+
+
+@instruction("bmsk", "b32", "wrap clamp")
+def _bit_mask(threads: Threads, op: Instruction) -> None:
+    start, length = (_bit_count(threads, op, each) for each in op.operands[1:])
+    threads.put(op.operands[0], (1 << length) - 1 << start)
+
+
+@instruction("szext", "[su]32", "wrap clamp")
+def _extend(threads: Threads, op: Instruction) -> None:
+    value = threads.integers(op.operands[1], op.types[0])
+    spare = (32 - _bit_count(threads, op, op.operands[2])).astype(value.dtype)
+    threads.put(op.operands[0], value << spare >> spare)
+
+
 @instruction("prmt", "b32")
 def _permute(threads: Threads, op: Instruction) -> None:
     pair, control = threads.bits(op.operands[1:3], 64), threads.bits(op.operands[3], 32)
@@ -216,7 +247,7 @@ def _select(threads: Threads, op: Instruction) -> None:
 @instruction("mov", f"{INTEGER}|pred|f32|f64")
 def _move(threads: Threads, op: Instruction) -> None:
     result, source = op.operands
-    product = threads.product_in(source) if threads.products else None
+    product = threads.products.get(source)
     threads.put(result, threads.bits(source, bits_of(op.types[0])))
     if product:
         threads.note_product(result, product)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -56,7 +56,19 @@ def _write(threads: Threads, op: Instruction, elements: list[Array]) -> None:
         elements = [to_unit_range(each) for each in elements]
     if "relu" in op.modifiers:
         elements = [np.where(each <= 0, 0, each) for each in elements]
-    threads.put(op.operands[0], pack([floats.encode(each, kind, rounding) for each in elements]))
+    codes = pack([floats.encode(each, kind, rounding) for each in elements])
+    if kind is floats.F64 and np.isnan(elements[0]).any():
+        codes = np.where(np.isnan(elements[0]), _passed_nan(threads, op, codes), codes)
+    threads.put(op.operands[0], codes)
+
+
+def _passed_nan(threads: Threads, op: Instruction, otherwise: Array) -> Array:
+    """An f64 instruction keeps the payload of a NaN operand. Of several, this takes the first."""
+    for operand in op.operands[:0:-1]:
+        codes = threads.bits(operand, 64)
+        quiet = codes if op.name in ("abs", "neg") else codes | 1 << 51
+        otherwise = np.where(np.isnan(codes.view(np.float64)), quiet, otherwise)
+    return otherwise
 
 
 def _may_contract(threads: Threads, op: Instruction) -> bool:
@@ -67,15 +79,14 @@ def _may_contract(threads: Threads, op: Instruction) -> bool:
 def _add(threads: Threads, op: Instruction) -> None:
     kind, sign = _kind(op), -1 if op.name == "sub" else 1
     terms = [(a, b if sign > 0 else -b) for a, b in _sources(threads, op)]
+    sums = [floats.add(a, b, kind, rounding_of(op)) for a, b in terms]
     if _may_contract(threads, op):
-        for side, factor in enumerate((1, sign)):
-            product = threads.product_in(op.operands[1 + side])
-            if product and product.type_ == op.types[0]:
-                pairs = zip(product.factors, terms, strict=True)
-                sums = [floats.fma(factor * x, y, rest[1 - side], kind) for (x, y), rest in pairs]
-                _write(threads, op, sums)
-                return
-    _write(threads, op, [floats.add(a, b, kind, rounding_of(op)) for a, b in terms])
+        for side, factor in ((1, sign), (0, 1)):  # Of two products, the first is fused.
+            if product := threads.product_in(op.operands[1 + side], op.types[0]):
+                for element, (x, y) in enumerate(product.factors):
+                    fused = floats.fma(factor * x, y, terms[element][1 - side], kind)
+                    sums[element] = np.where(product.holders, fused, sums[element])
+    _write(threads, op, sums)
 
 
 @instruction("mul", FLOAT, f"{_ROUNDED} ftz sat")
@@ -99,10 +110,10 @@ def _divide(threads: Threads, op: Instruction) -> None:
     _write(threads, op, [floats.divide(dividend, sources[-1], _kind(op), rounding_of(op))])
 
 
-@instruction("sqrt", "f32", f"{_ROUNDED} ftz")
-@instruction("sqrt.rn", "f64")
+@instruction("sqrt", "f32|f64", f"{_ROUNDED} ftz")
 def _square_root(threads: Threads, op: Instruction) -> None:
-    _write(threads, op, [np.sqrt(x) for (x,) in _sources(threads, op)])
+    ((x,),) = _sources(threads, op)
+    _write(threads, op, [floats.square_root(x, _kind(op), rounding_of(op))])
 
 
 @instruction("div.full div.approx", "f32", "ftz")
@@ -126,7 +137,7 @@ class _Error:
 
     units: int = 0
     relative: float = 0
-    absolute: float = 0
+    absolute: Array | float = 0
 
     def move(self, exact: Array, kind: FloatType, direction: int) -> Array:
         if not direction:
@@ -136,6 +147,10 @@ class _Error:
         size = abs(exact) + direction * np.maximum(abs(exact) * self.relative, self.absolute)
         # Round back toward the exact result, to stay within the bound.
         moved = floats.rounded(np.maximum(size, 0), kind, "down" if direction > 0 else "up")
+        # A bound may hold no number but the nearest, or none at all where the result overflows.
+        moved = (np.maximum if direction > 0 else np.minimum)(
+            moved, floats.rounded(abs(exact), kind)
+        )
         return np.where(np.isfinite(exact) & (exact != 0), np.copysign(moved, exact), exact)
 
 
@@ -164,23 +179,30 @@ _ERRORS = {
     ("tanh", "bf16"): _Error(absolute=2**-8),
     ("rsqrt", "f64"): _Error(units=1),
 }
+_FAR_ANGLE_ERROR = 2**-14.7
+"""Of `sin` and `cos` beyond one turn. Beyond fifty, the manual gives no bound."""
 
 
 @instruction("rcp.approx sqrt.approx lg2.approx sin.approx cos.approx", "f32", "ftz")
 @instruction("rsqrt.approx", "f32|f64", "ftz")
 @instruction("ex2.approx tanh.approx", "f32|b?f16(x2)?", "ftz")
 def _approximate(threads: Threads, op: Instruction) -> None:
-    error, direction = (
-        _ERRORS[op.name, op.types[0].removesuffix("x2")],
-        threads.settings.approximation,
-    )
     results = []
     for (x,) in _sources(threads, op):
-        exact = _FUNCTIONS[op.name](x)
-        # The manual fixes the results at 0 and infinity. libdevice relies on exact powers of two.
-        is_fixed = x == np.rint(x) if op.name == "ex2" else (x == 0) | np.isinf(x)
-        results.append(np.where(is_fixed, exact, error.move(exact, _kind(op), direction)))
+        exact, error = _FUNCTIONS[op.name](x), _ERRORS[op.name, op.types[0].removesuffix("x2")]
+        if op.name in ("sin", "cos"):
+            error = _Error(absolute=np.where(abs(x) > 2 * np.pi, _FAR_ANGLE_ERROR, error.absolute))
+        moved = error.move(exact, _kind(op), threads.settings.approximation)
+        results.append(np.where(_has_fixed_result(op, x), exact, moved))
     _write(threads, op, results)
+
+
+def _has_fixed_result(op: Instruction, x: Array) -> Array:
+    """The manual fixes the results at 0 and infinity. libdevice relies on exact powers of two."""
+    is_fixed: Array = x == np.rint(x) if op.name == "ex2" else (x == 0) | np.isinf(x)
+    if (op.name, op.types[0]) == ("tanh", "f32"):
+        is_fixed |= abs(x) < floats.F32.smallest_normal
+    return is_fixed
 
 
 @instruction("rcp.approx.ftz rsqrt.approx.ftz", "f64")
@@ -197,10 +219,11 @@ def _approximate_upper_word(threads: Threads, op: Instruction) -> None:
 @instruction("neg abs", FLOAT, "ftz")
 def _change_sign(threads: Threads, op: Instruction) -> None:
     result, source = op.operands
-    product = threads.product_in(source) if op.name == "neg" else None
+    product = threads.product_in(source, op.types[0]) if op.name == "neg" else None
     _write(threads, op, [-x if op.name == "neg" else abs(x) for x in _read(threads, op, source)])
-    if product and product.type_ == op.types[0]:
-        threads.note_product(result, Product(product.type_, [(-x, y) for x, y in product.factors]))
+    if product:
+        negated = [(-x, y) for x, y in product.factors]
+        threads.note_product(result, replace(product, factors=negated))
 
 
 @instruction("copysign", "f32|f64")

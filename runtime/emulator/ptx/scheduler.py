@@ -6,15 +6,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opt_fuse.runtime.emulator.errors import Deadlock, EmulationError, Trap, UnknownInstruction
+from opt_fuse.runtime.emulator.errors import (
+    Deadlock,
+    EmulationError,
+    MissingWait,
+    Trap,
+    UnknownInstruction,
+)
 from opt_fuse.runtime.emulator.floats import Array
 from opt_fuse.runtime.emulator.launch import at_instruction
 from opt_fuse.runtime.emulator.ptx.syntax import Instruction, parts_of, registers_in
 from opt_fuse.runtime.emulator.ptx.table import form_of, instruction
 from opt_fuse.runtime.emulator.ptx.threads import WARP, Threads
 
-_IDLE_ROUNDS = 5000
-"""A loop that polls so often while no memory changes is taken to wait for ever."""
+_TRIPS_IN_A_TURN = 256
+"""After so many a loop lets others run, since it may be waiting for them with plain loads."""
+_PATIENCE = 5000
+"""A loop that polls the same places so often while no memory changes is taken to wait for ever."""
 
 
 @instruction("bra brx.idx exit", modifiers="uni")
@@ -52,9 +60,14 @@ class Scheduler:
         self._gathering: dict[int, Array] = {}
         """At an instruction that the rest of their warp has not reached."""
         self._polling: dict[int, Array] = {}
-        """In a loop that waits for others, who run first."""
+        """In a loop that may wait for others, who run first."""
         self._barriers: dict[int, _Barrier] = {}
-        self._position = 0
+        self._position = self._trips = 0
+        self._has_polled = False
+        self._progress = -1
+        self._idle_turns = self._idle_polls = 0
+        self._earlier: dict[object, Array] = {}
+        """The state at the start of an earlier turn, since which no memory has changed."""
 
     def run(self) -> None:
         try:
@@ -64,24 +77,45 @@ class Scheduler:
             raise at_instruction(error, self.threads.code.name, op.text, op.where) from None
 
     def _run(self) -> None:
-        idle, progress = 0, -1
         while self._ready or self._polling:
             if not self._ready:
-                changes = self.threads.memory.changes + self.threads.barriers.changes
-                idle, progress = idle + 1 if changes == progress else 0, changes
-                if idle > _IDLE_ROUNDS:
-                    self._position = min(self._polling)
-                    raise Deadlock(
-                        "a loop waits for something that no thread does, or for a program beyond"
-                        f" the {self.threads.shape[0]} that run together"
-                    )
-                self._ready, self._polling = self._polling, {}
+                self._start_turn()
             self._position = min(self._ready)
             self._run_block(self._ready.pop(self._position))
         stuck = [at - 1 for each in self._barriers.values() for at in each.waiting]
         if stuck or self._gathering:
             self._position = min([*stuck, *self._gathering])
             raise Deadlock("only some of the threads that it needs reach it")
+
+    def _start_turn(self) -> None:
+        """All threads that can run are in loops. Raise if those can never end."""
+        threads = self.threads
+        progress = threads.memory.changes + len(threads.memory.polled) + threads.barriers.changes
+        if progress != self._progress:
+            self._progress, self._idle_turns, self._idle_polls, self._earlier = progress, 0, 0, {}
+        self._idle_turns += 1
+        self._idle_polls += self._has_polled
+        state = self._state()
+        repeats = state.keys() == self._earlier.keys() and all(
+            old is state[key] or (old == state[key]).all() for key, old in self._earlier.items()
+        )
+        if repeats or self._idle_polls > _PATIENCE:
+            self._position = min(self._polling)
+            raise Deadlock(
+                "a loop waits for something that no thread does, or for a program beyond"
+                f" the {threads.shape[0]} that run together"
+            )
+        if self._idle_turns.bit_count() == 1:  # Brent's method finds a cycle of any length.
+            self._earlier = state
+        self._ready, self._polling, self._trips, self._has_polled = self._polling, {}, 0, False
+
+    def _state(self) -> dict[object, Array]:
+        """The registers, and where each thread stands."""
+        state: dict[object, Array] = dict(self.threads.registers.items())
+        pools = self._polling, self._gathering, *(each.waiting for each in self._barriers.values())
+        for number, pool in enumerate(pools):
+            state.update({(number, position): mask for position, mask in pool.items()})
+        return state
 
     def _run_block(self, active: Array) -> None:
         """Run until these threads branch or have to wait."""
@@ -137,6 +171,8 @@ class Scheduler:
         threads, taken = self.threads, self._taken(active)
         _add(self._ready, self._position + 1, active & ~taken)
         if op.name == "exit":
+            if threads.bulk_copies.has_open(taken):
+                raise MissingWait("it ends before the wait for a copy out of its shared memory")
             self._exited |= taken
             while self._gathering:
                 _add(self._ready, *self._gathering.popitem())
@@ -150,9 +186,16 @@ class Scheduler:
         for number, target in enumerate(targets):
             if not isinstance(target, int):
                 raise UnknownInstruction(f"there is no label {target}")
-            yields = target <= self._position and threads.has_polled
-            _add(self._polling if yields else self._ready, target, taken & (index == number))
-            threads.has_polled &= not yields
+            chosen = taken & (index == number)
+            yields = target <= self._position and chosen.any() and self._ends_turn()
+            _add(self._polling if yields else self._ready, target, chosen)
+
+    def _ends_turn(self) -> bool:
+        """Count a trip round a loop, and say whether other threads should now run."""
+        has_polled, self.threads.has_polled = self.threads.has_polled, False
+        self._trips += 1
+        self._has_polled |= has_polled
+        return has_polled or self._trips >= _TRIPS_IN_A_TURN
 
     def _arrive(self, op: Instruction, active: Array) -> bool:
         """Arrive at a barrier, and say whether these threads simply go on."""

@@ -23,7 +23,8 @@ _VARIABLE = re.compile(
 _TABLE = re.compile(r"\.global\s+\.align \d+ \.[bu](\d+) ([\w$]+)(?:\[(\d+)\])?(?: = \{?([^};]*))?")
 _STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+)\s*:(?!:)|\.loc\s+(\d+) (\d+) (\d+).*|([^;]*);)")
 _INSTRUCTION = re.compile(r"(?:@\s*(!?\s*[\w%$]+)\s+)?([\w.:]+)\s*(.*)")
-_OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,\s][^,]*")
+_OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|(?=\S)(?:\([^)]*\)|[^,])+")
+_NAME = r"[A-Za-z_$%][\w$]*"
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,8 @@ class Code:
         self._module = self._scope(None)
         self._declare_module()
         self._read_function(entries[0], {name: name for name in self.parameters}, ())
-        self.instructions.append(Instruction("ret", None, "exit"))
+        last_line = self.instructions[-1].where if self.instructions else None
+        self.instructions.append(Instruction("ret", last_line, "exit"))
         for instruction, scope, guard, rest in self._unresolved:
             instruction.guard = self._operand(guard, scope) if guard else None
             instruction.operands = tuple(self._operand(x, scope) for x in _OPERAND.findall(rest))
@@ -192,7 +194,8 @@ class Code:
         top.names["ret"] = len(self.instructions)
 
     def _declare(self, statement: str, scope: _Scope) -> None:
-        if declared := re.match(r"\.reg ?\.(\w+) (.*)", statement):
+        declared = re.match(r"\.reg ?\.(\w+) (.*)", statement)
+        if declared and _TYPE.fullmatch(declared[1]) and bits_of(declared[1]) <= 64:
             for name in declared[2].replace(" ", "").split(","):
                 if "<" in name:
                     scope.families[name.partition("<")[0]] = bits_of(declared[1])
@@ -234,15 +237,16 @@ class Code:
             return tuple(self._operand(part, scope) for part in text[1:-1].split(","))
         if text[0] == "[":
             place, _, coordinates = text[1:-1].partition(",")
-            base, _, offset = place.partition("+")
+            base, _, rest = place.partition("+")
             box = self._operand(coordinates, scope) if coordinates else ()
-            assert isinstance(box, tuple)
-            return Address(self._operand(base, scope), int(offset.replace(" ", "") or "0", 0), box)
-        if "|" in text:
+            if not isinstance(offset := _literal(rest.replace(" ", "") or "0"), int):
+                return Address(place)
+            return Address(self._operand(base, scope), offset, parts_of(box))
+        if re.fullmatch(rf"{_NAME} ?\| ?{_NAME}", text):
             return tuple(self._operand(part, scope) for part in text.split("|"))
         if text[0] == "!":
             return Negated(str(self._operand(text[1:], scope)))
-        return _literal(text) if text[0] in "-0123456789" else self._look_up(text, scope)
+        return _literal(text) if text[0] in "-.0123456789" else self._look_up(text, scope)
 
     def _look_up(self, name: str, inner: _Scope) -> Operand:
         """What a name stands for. One that is not declared stays, and may be a special register."""
@@ -279,6 +283,6 @@ def _literal(text: str) -> Operand:
         return int(text.rstrip("U"), 8)
     if re.fullmatch(r"-?(0[xX][\da-fA-F]+|0[bB][01]+|0|[1-9]\d*)U?", text):
         return int(text.rstrip("U"), 0)
-    if re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d+)?", text):
+    if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
         return FloatLiteral(int.from_bytes(struct.pack("<d", float(text)), "little"), 64)
     return text

@@ -7,7 +7,7 @@ along which it does not vary has length 1, so work that all programs repeat is d
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,8 @@ class Product:
 
     type_: str
     factors: list[tuple[Array, Array]]
+    holders: Array | bool = True
+    """The threads whose register has it. Others took another path, or have written since."""
 
 
 class Threads:
@@ -76,8 +78,8 @@ class Threads:
             )
             place[: len(data)] = np.frombuffer(data, np.uint8)
             self.registers[name] = np.full((1, 1), place.ctypes.data, np.uint64)
-        self.products: dict[Operand, tuple[Array, Product]] = {}
-        """By register, with the value that the register had then."""
+        self.products: dict[Operand, Product] = {}
+        """By register."""
         self.copies, self.bulk_copies, self.dots = (Groups(self.count) for _ in range(3))
         self.pending = PendingRegisters(self.dots, self.shape)
         self.barriers = MemoryBarriers(self.shared)
@@ -96,7 +98,8 @@ class Threads:
                 value = np.full((1, 8), JUNK, np.uint8).view(np.uint64)
             return value.astype(UNSIGNED[width], copy=False)
         if isinstance(operand, int):
-            return np.array([[operand & (1 << width) - 1]], UNSIGNED[width])
+            low = operand != 0 if width == 1 else operand & (1 << width) - 1
+            return np.array([[low]], UNSIGNED[width])
         if isinstance(operand, tuple):
             return pack([self.bits(part, width // len(operand)) for part in operand])
         if isinstance(operand, Negated):
@@ -136,14 +139,25 @@ class Threads:
             if self.mask is not None:
                 value = np.where(self.mask, value, self.bits(operand, width))
             self.registers[operand] = value
+            if (old := self.products.pop(operand, None)) and self.mask is not None:
+                self.products[operand] = replace(old, holders=old.holders & ~self.mask)
 
     def note_product(self, register: Operand, product: Product) -> None:
-        if isinstance(register, str) and register in self.registers:
-            self.products[register] = self.registers[register], product
+        """Say that the active threads have just put this product in a register."""
+        if not isinstance(register, str):
+            return
+        if (mask := self.mask) is not None:
+            old = self.product_in(register, product.type_) or replace(product, holders=False)
+            factors = [
+                (np.where(mask, x, old_x), np.where(mask, y, old_y))
+                for (x, y), (old_x, old_y) in zip(product.factors, old.factors, strict=True)
+            ]
+            product = Product(product.type_, factors, np.where(mask, product.holders, old.holders))
+        self.products[register] = product
 
-    def product_in(self, operand: Operand) -> Product | None:
-        value, product = self.products.get(operand, (None, None))
-        return product if product and self.registers[str(operand)] is value else None
+    def product_in(self, operand: Operand, type_: str) -> Product | None:
+        product = self.products.get(operand)
+        return product if product and product.type_ == type_ else None
 
     def active(self) -> Array:
         """The numbers of the active threads, through all programs."""

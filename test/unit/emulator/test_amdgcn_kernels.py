@@ -278,14 +278,18 @@ def test_a_changed_instruction_changes_the_result():
     assert not run_edited("row_bcast:15", "row_newbcast:0")
 
 
+# Triton's cache may hold the same kernel as it was compiled in another checkout.
+THIS_FILE = Path(__file__).name
+
+
 @pytest.mark.parametrize(
     ("fault", "error", "source"),
     [
         ({"pattern": "s_barrier"}, Race, "standard.py"),
-        ({"pattern": r"s_waitcnt vmcnt\(\d+\)"}, MissingWait, __file__),
+        ({"pattern": r"s_waitcnt vmcnt\(\d+\)"}, MissingWait, THIS_FILE),
         ({"pattern": r"s_waitcnt lgkmcnt\(0\)"}, MissingWait, ".py"),
-        ({"n": 1001}, StrayAccess, __file__),
-        ({"pattern": "buffer_store", "replacement": "image_store"}, UnknownInstruction, __file__),
+        ({"n": 1001}, StrayAccess, THIS_FILE),
+        ({"pattern": "buffer_store", "replacement": "image_store"}, UnknownInstruction, THIS_FILE),
     ],
 )
 def test_a_planted_fault_is_reported_with_its_line(fault, error, source):

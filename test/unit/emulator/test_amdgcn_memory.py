@@ -197,6 +197,20 @@ def test_a_wait_that_counts_its_tries_ends_too(monkeypatch):
         execute(code)
 
 
+def test_a_long_loop_that_passes_the_cache_by_is_no_wait(monkeypatch):
+    monkeypatch.setattr("opt_fuse.runtime.emulator.amdgcn.scheduler._PATIENCE", 20)
+    code = f"""
+        v_mov_b32 v1, -4
+    again:
+        v_add_u32 v1, 4, v1
+        global_load_dword v2, v1, s[0:1] sc0 nt
+        {WAIT}
+        v_cmp_eq_u32 vcc, 0, v2
+        s_cbranch_vccnz again
+    """
+    assert execute(code, memory=np.uint32([0] * 99 + [7]))[2, 0] == 7
+
+
 def test_a_jump_too_long_for_a_branch():
     code = """
         v_mov_b32 v1, 1

@@ -144,6 +144,10 @@ def test_settings_need_the_emulator(layer):
         programs(inputs, "h100")[0].run(*inputs, settings=Settings())
     with pytest.raises(ValueError, match="approximation"):
         Settings(approximation=2)
+    with pytest.raises(ValueError, match="contract"):
+        Settings(contract="no")
+    with pytest.raises(TypeError, match="Settings, not tuple"):
+        programs(inputs, "h100")[0].run(*inputs, executor="emulator", settings=CORNERS)
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,23 @@ CASES = {
     "bfe.u32 %r0, 0xf0000000, 28, 9": 15,
     "bfe.s32 %r0, -1, 3, 0": 0,
     "bfi.b32 %r0, 0xff, 0x10000001, 4, 4": 0x100000F1,
+    "bmsk.wrap.b32 %r0, 33, 2": 6,
+    "bmsk.clamp.b32 %r0, 28, 40": 0xF0000000,
+    "bmsk.clamp.b32 %r0, 32, 1": 0,
+    "szext.clamp.s32 %r0, 0x1c, 4": 2**32 - 4,
+    "szext.clamp.u32 %r0, -1, 32": 2**32 - 1,
+    "szext.wrap.s32 %r0, -1, 32": 0,
+    "mul24.lo.s32 %r0, 0x01ffffff, 3": 2**32 - 3,
+    "mad24.hi.u32 %r0, 0x01ffffff, 0x20000, 5": 0x1FFFFFE + 5,
+    "sad.s32 %r0, -3, 4, 10": 17,
+    "mov.pred %p0, 2": 1,
+    "add.f32 %r0, .5, .5": ONE,
+    "sqrt.rz.f64 %d0, 2.0": 0x3FF6A09E667F3BCC,
+    "sqrt.rp.f64 %d0, 2.0": 0x3FF6A09E667F3BCD,
+    "sqrt.rp.f64 %d0, 0d0000000000000001": 0x1E60000000000000,
+    "sqrt.rm.f64 %d0, 0d0000000000000002": 0x1E66A09E667F3BCC,
+    "add.f64 %d0, 1.0, 0d7FF0000000000005": 0x7FF8000000000005,
+    "abs.f64 %d0, 0d7FF8000000000005": 0x7FF8000000000005,
     "prmt.b32 %r0, 0x03020180, 0x07060504, 0x8751": 0xFF070501,
     "lop3.b32 %r0, 0xf0, 0xcc, 0xaa, 0x6a": 0x6A,
     "dp4a.s32.u32 %r0, 0x000002ff, 0x000003ff, 1000": 1000 - 255 + 6,
@@ -121,11 +138,22 @@ def under(text, **settings):
         ("sqrt.approx.f32 %r0, 2.25;", 1),
         ("tanh.approx.f32 %r0, 100.0;", None),
         ("div.rn.f32 %r0, 1.0, 3.0;", 0),
+        ("tanh.approx.f32 %r0, 0f00400000;", 0),
+        # The error is 2**-20.5 within one turn and 2**-14.7 beyond, in units of 2**-24.
+        ("sin.approx.f32 %r0, 1.0;", 10),
+        ("sin.approx.f32 %r0, 7.0;", 630),
     ],
 )
 def test_approximate_results_move_to_each_end_of_their_error(text, units):
     low, middle, high = (under(text, approximation=end) for end in (-1, 0, 1))
-    assert (middle - low, high - middle) == ((2**13, 2**12) if units is None else (units, units))
+    expected = (2**13, 2**12) if units is None else (units, units)
+    assert (middle - low, high - middle) == pytest.approx(expected, abs=1 if "sin" in text else 0)
+
+
+@pytest.mark.parametrize("end", [-1, 1])
+def test_an_approximate_result_still_overflows_and_underflows(end):
+    text = "cvt.rn.f16x2.f32 %r1, 100.5, -100.5; ex2.approx.f16x2 %r0, %r1;"
+    assert under(text, approximation=end) == 0x7C000000
 
 
 @pytest.mark.parametrize(
@@ -137,6 +165,21 @@ def test_only_operations_that_name_no_rounding_contract(multiply, add, contracts
     text += f"{add}.f32 %r0, 0f3F800002, %r2;"
     assert under(text) == 0
     assert under(text, contract=True) == (0xA8800000 if contracts else 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "results"),
+    [
+        ("mov.f32 %r1, 0f3F800002; @%p1 {square};", (0xA8800000, 0)),
+        ("{square}; @!%p1 mov.f32 %r1, 0f3F800002;", (0xA8800000, 0)),
+        ("mov.f32 %r1, 0f00000002; @!%p1 bra L; {square}; L:", (0xA8800000, ONE + 2)),
+        ("@%p1 {square}; @!%p1 mul.f32 %r1, 0f3F800001, 1.0;", (0xA8800000, 0x34000000)),
+    ],
+)
+def test_each_thread_contracts_only_the_product_that_it_made(text, results):
+    text = text.format(square="mul.f32 %r1, 0f3F800001, 0f3F800001")
+    text = f"setp.eq.u32 %p1, cta, 0; {text} neg.f32 %r2, %r1; add.f32 %r0, 0f3F800002, %r2;"
+    assert tuple(run(text, programs=2, settings=Settings(contract=True))[::32]) == results
 
 
 def test_only_a_constant_divisor_becomes_a_reciprocal():

@@ -28,6 +28,7 @@ from stock_kernels import matmul, operands, product
 MINE = "shl.b32 %r1, tid, 2; xor.b32 %r2, %r1, 128;"
 """Each thread's word of shared memory, and that of the same lane in the other warp."""
 WRITE, READ = "st.shared.b32 [%r1], tid;", "ld.shared.b32 %r0, [%r2];"
+ADD = "red.shared.add.u32 [%r1], 1; red.shared.add.u32 [%r2], 2;"
 COPY = "cp.async.ca.shared.global [%r1], [in], 4; cp.async.commit_group;"
 WAIT = "W: mbarrier.try_wait.parity.shared.b64 %p2, [smem+512], 0; @!%p2 bra W;"
 INIT = "setp.lt.u32 %p1, tid, 32; mbarrier.init.shared.b64 [smem+512], 32; bar.sync 0;"
@@ -51,11 +52,27 @@ INIT = "setp.lt.u32 %p1, tid, 32; mbarrier.init.shared.b64 [smem+512], 32; bar.s
             Race,
             "reads",
         ),
+        (ADD + READ, Race, "another warp updated"),
+        (ADD + WRITE, Race, "another warp updated"),
+        (READ + "red.shared.add.u32 [%r1], 1;", Race, "another warp read"),
+        (
+            "setp.eq.u32 %p1, tid, 0; @%p1 mbarrier.init.shared.b64 [smem+512], 64;"
+            " mbarrier.arrive.shared.b64 _, [smem+512];",
+            Race,
+            "another warp wrote",
+        ),
         (COPY + "bar.sync 0;" + READ, MissingWait, "before the wait for a copy"),
         (COPY + "cp.async.wait_group 1; bar.sync 0;" + READ, MissingWait, "before the wait"),
         (COPY + "bar.sync 0; cp.async.wait_group 0;" + READ, Race, "reads"),
         ("setp.lt.u32 %p1, tid, 32; @%p1 bar.sync 1, 64;", Deadlock, "only some"),
         (INIT + WAIT, Deadlock, "a loop waits"),
+        ("L: ld.global.b32 %r0, [in]; setp.ne.u32 %p1, %r0, 0; @%p1 bra L;", Deadlock, "a loop"),
+        ("L: bra L;", Deadlock, "a loop waits"),
+        ("and.b32 %r0, tid, 1|6;", UnknownInstruction, r"operand 1\|6 is not"),
+        ("and.b32 %r0, tid, (1 & 3) | 6;", UnknownInstruction, r"operand \(1 & 3\) \| 6 is not"),
+        ("ld.global.b32 %r0, [in+4+4];", UnknownInstruction, r"operand in\+4\+4 is not"),
+        (".reg .v2 .b32 pair;", UnknownInstruction, "pair' is not"),
+        (".reg .b128 wide;", UnknownInstruction, "wide' is not"),
         ("trap;", Trap, "traps"),
         (
             "tcgen05.fence::after_thread_sync;",
@@ -75,6 +92,7 @@ def test_a_fault(text, error, message):
     ("text", "expected"),
     [
         (WRITE + "bar.sync 0;" + READ, lambda t: t ^ 32),
+        (f"{WRITE} bar.sync 0; {ADD} bar.sync 0; {READ}", lambda t: (t ^ 32) + 3),
         (COPY + "cp.async.wait_group 0; bar.sync 0;" + READ, lambda t: 7),
         ("st.shared.b32 [%r1], 3; st.shared.b32 [%r2], 3; ld.shared.b32 %r0, [%r1];", lambda t: 3),
         (
@@ -87,6 +105,27 @@ def test_a_fault(text, error, message):
 )
 def test_code_that_is_in_order(text, expected):
     assert run(MINE + text, np.int32([7]), threads=64) == [expected(t) for t in range(64)]
+
+
+def test_a_program_waits_for_a_later_one_with_plain_loads():
+    text = """sub.u32 %r1, 2, cta;
+        L: ld.global.cg.b32 %r0, [in]; setp.ne.u32 %p1, %r0, %r1; @%p1 bra L;
+        add.u32 %r0, %r0, 1; st.global.b32 [in], %r0;"""
+    assert run(text, np.int32([0]), programs=3)[::32] == [3, 2, 1]
+
+
+@pytest.mark.parametrize("step", [4, 0])
+def test_a_long_loop_waits_only_if_it_polls_the_same_place(monkeypatch, step):
+    monkeypatch.setattr("opt_fuse.runtime.emulator.ptx.scheduler._PATIENCE", 20)
+    text = f"""mov.u32 %r0, 0;
+        L: ld.volatile.global.b32 %r1, [in]; add.u64 in, in, {step}; add.u32 %r0, %r0, 1;
+        setp.eq.u32 %p1, %r1, 0; @%p1 bra L;"""
+    given = np.int32([0] * 99 + [1])
+    if step:
+        assert run(text, given)[0] == 100
+    else:
+        with pytest.raises(Deadlock):
+            run(text, given)
 
 
 def test_a_stray_load_may_be_allowed_but_not_a_stray_store():
@@ -113,6 +152,7 @@ def dropping(pattern):
         ("h100", "pointers", r"wgmma\.wait_group", MissingWait),
         ("h100", "pointers", r"wgmma\.wait_group\.sync\.aligned 0", MissingWait),
         ("h100", "host descriptors", r"mbarrier\.try_wait[^;]*;\s*@!complete", MissingWait),
+        ("h100", "host descriptors", r"cp\.async\.bulk\.wait_group", MissingWait),
         ("h100", "host descriptors", r"mbarrier\.arrive", Deadlock),
     ],
 )
