@@ -48,7 +48,7 @@ def merge(
     Raises a `Refusal`.
     """
     later = [w for w, used in zip(second, needed[len(first) :], strict=True) if used]
-    merged = expr.with_values(later, forward_all([write.value for write in later], first))
+    merged = expr.with_values(later, [forward(write.value, first) for write in later])
     check_indices(merged, [*first, *second])
     merged = list(map(normalize, merged))
     for write, used in zip(first, needed, strict=False):
@@ -81,10 +81,6 @@ def _batch_size(writes: Sequence[Write]) -> int:
 
 def forward(value: Expr, writes: Sequence[Write]) -> Expr:
     """Replace each load of what the writes stored by the value stored, rounding and all."""
-    return forward_all([value], writes)[0]
-
-
-def forward_all(values: Sequence[Expr], writes: Sequence[Write]) -> list[Expr]:
     done: dict[Expr, Expr] = {}
 
     def visit(node: Expr) -> Expr:
@@ -95,9 +91,8 @@ def forward_all(values: Sequence[Expr], writes: Sequence[Write]) -> list[Expr]:
                 done[node] = expr.rebuild(node, [visit(child) for child in node.children])
         return done[node]
 
-    return [
-        value if visit(value) is value else simplify_reductions(visit(value)) for value in values
-    ]
+    forwarded = visit(value)
+    return value if forwarded is value else simplify_reductions(forwarded)
 
 
 def _stored(load: Load, writes: Sequence[Write]) -> Expr:
