@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
+import os
 import sys
 import time
 
@@ -70,6 +71,7 @@ def main() -> int:
     parser.add_argument("--fusion", choices=["auto", "always"], default="auto")
     parser.add_argument("--repeats", type=int, default=3, help="the least time of these counts")
     options = parser.parse_args()
+    os.environ["OPT_FUSE_RAISE_INTERNAL_ERRORS"] = "1"  # Giving up would be fast.
     worst = 0.0
     print(f"{'chain':14} {'launches':>8} {'left':>5} {'seconds':>8} {'ratio':>6}")
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:

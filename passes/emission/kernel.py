@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from opt_fuse.dialects_ext.bindings import ir
@@ -17,7 +19,7 @@ from opt_fuse.passes.analysis.expr import Const, Load, Param
 from opt_fuse.passes.analysis.group import Computation
 from opt_fuse.passes.analysis.index import Axis, Index, ceil_div
 from opt_fuse.passes.analysis.ranges import Conditions, undecided
-from opt_fuse.passes.analysis.schedule import Store, schedule
+from opt_fuse.passes.analysis.schedule import MAX_CHAIN, Store, schedule
 from opt_fuse.passes.emission.blocks import Blocks, Lane, Role
 from opt_fuse.passes.emission.indices import IndexEmitter, pointer_type
 from opt_fuse.passes.emission.packs import fill_packs
@@ -25,6 +27,8 @@ from opt_fuse.passes.emission.scopes import Scopes, spread, union
 from opt_fuse.passes.emission.shuffles import ShuffleEmitter
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import Tile
+
+_RECURSION_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,26 @@ def emit_kernel(name: str, computation: Computation, tile: Tile, gpu: Gpu) -> Em
     """Build a `tt.func` at the current insertion point. A failure leaves nothing there."""
     op = create("tt.func", attributes={"sym_name": name, "sym_visibility": "public"}, regions=1)
     try:
-        kernel = _KernelEmitter(op, computation, tile, gpu).emit()
+        with _room_to_recurse():
+            kernel = _KernelEmitter(op, computation, tile, gpu).emit()
         fill_packs(op)
         op.verify()
     except Exception:
         op.erase()
         raise
     return kernel
+
+
+@contextmanager
+def _room_to_recurse() -> Iterator[None]:
+    """Each op of a chain takes about ten frames, so the longest passes Python's default limit."""
+    with _RECURSION_LOCK:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + 16 * MAX_CHAIN)
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
 
 
 class _KernelEmitter:
