@@ -93,6 +93,8 @@ class _HostRunner:
             with timed("launch", launch.kernel_name, grid=launch.grid, executor=self.executor):
                 launcher(launch, arguments)
             return
+        if op.name not in ("fuse.fill", "fuse.data", "fuse.torch", "fuse.xla"):
+            raise cannot_run(op)
         views = [memory_view(self.host, value) for value in op.operands]
         if op.name == "fuse.fill":
             element = views[0].format.numpy
@@ -107,12 +109,10 @@ class _HostRunner:
             from opt_fuse.runtime.torch_calls import TorchCall
 
             TorchCall(op).run([buffers.tensor(view) for view in views], torch.device("cpu"))
-        elif op.name == "fuse.xla":
+        else:
             from opt_fuse.runtime.jax.xla_ops import run_xla_op
 
             run_xla_op(op, [buffers.array(view) for view in views])
-        else:
-            raise cannot_run(op)
         for position in get_attribute(op, "writes", range(len(views))):
             view = views[position]
             buffers.memory(view.storage).mark_written(view.offset, view.end)

@@ -94,6 +94,10 @@ class Deviations:
     saturates_int8_dots: bool = False
     wrapping_dot_rows: int = 0
     """An int8 dot with a multiple of this many rows gets another instruction, which wraps."""
+    scales_in_16_bits: bool = False
+    """A scaled dot with no instruction rounds each scaled element to 16 bits."""
+    scales_narrow_elements: bool = False
+    """There is such an instruction, for operands of 8 bits or fewer."""
 
 
 _PTX = Deviations(ptx_nan=True, saturates_int8_dots=True)
@@ -107,4 +111,5 @@ _DEVIATIONS = {
 
 
 def deviations_of(gpu: Gpu) -> Deviations:
-    return _DEVIATIONS.get(gpu.arch.name) or _DEVIATIONS[gpu.arch.backend]
+    row = _DEVIATIONS.get(gpu.arch.name) or _DEVIATIONS[gpu.arch.backend]
+    return replace(row, scales_in_16_bits=True, scales_narrow_elements=gpu.arch.microscaling)

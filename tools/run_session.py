@@ -39,7 +39,10 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.tune or arguments.retune:
             _tune(original, site, arguments.retune)
         fused = original.optimize(arguments.fusion, target)
-        if is_stablehlo(original.module):  # It has no launches of its own: use one for each op.
+        # These have no launches of their own: use one for each op or group.
+        if is_stablehlo(original.module) or any(
+            op.name == "fuse.group" for op in original.host.ops
+        ):
             original = original.optimize("never", target)
         for remark in fused.remarks:
             if remark.kind == "missed":

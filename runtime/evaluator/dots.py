@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from opt_fuse.dialects_ext.conversions import Array, as_f64, round_float, unsigned, wrap
-from opt_fuse.dialects_ext.formats import I8
+from opt_fuse.dialects_ext.formats import BF16, F16, I8
 from opt_fuse.runtime.evaluator.batch import Batch
 from opt_fuse.runtime.evaluator.code import Handler, Step, Type, handles
 from opt_fuse.runtime.evaluator.values import (
@@ -118,10 +118,20 @@ _SCALED_ELEMENTS = [
 def _scaled_dot(step: Step) -> Handler:
     attributes = step.attributes
     present = attributes["operandSegmentSizes"][3:]
+    elements = [_SCALED_ELEMENTS[attributes[name]] for name in ("a_elem_type", "b_elem_type")]
+    is_narrow = all(np.dtype(each).itemsize == 1 for each in elements)
+    is_native = is_narrow and step.deviations.scales_narrow_elements
+    common = F16 if np.float16 in elements else BF16
+
+    def scaled(values: Array, scales: Array) -> Array:
+        product: Array = values * scales
+        if step.deviations.scales_in_16_bits and not is_native:
+            return as_f64(round_float(product, common))
+        return product
 
     def operand(value: Value, scale: Value | None, side: int) -> Value:
         """With K as the last axis, on both sides."""
-        element = _SCALED_ELEMENTS[attributes[("a_elem_type", "b_elem_type")[side]]]
+        element = elements[side]
         value = _swapped(value) if side else value
         if element is ml_dtypes.float4_e2m1fn:
             along_k = attributes.get(("lhs_k_pack", "rhs_k_pack")[side], True)
@@ -133,7 +143,7 @@ def _scaled_dot(step: Step) -> Handler:
             scale = scale.holding(scale.data.view(ml_dtypes.float8_e8m0fnu))
         group = value.data.shape[-1] // scale.data.shape[-1]
         scale = scale.holding(as_f64(scale.data)).rearranged(lambda x: x.repeat(group, -1))
-        return lanewise(np.multiply, value, scale)
+        return lanewise(scaled, value, scale)
 
     def run(batch: Batch, *values: Value) -> Value:
         left, right, accumulator, *scales = (

@@ -189,7 +189,9 @@ class StandIn:
 
     def _load(self, image):
         handle = next(_handles)
-        _modules[handle] = kernel = LoadedKernel(compiled_kernel_at(image), self._current.device)
+        _modules[handle] = kernel = LoadedKernel(
+            compiled_kernel_at(image), self._current.device, self.gpu.name
+        )
         assert kernel.metadata.target == self.gpu.triton_target(), "a binary for another GPU"
         self.loads.append(kernel.metadata.name)
         return handle

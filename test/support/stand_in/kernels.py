@@ -60,7 +60,8 @@ def torch_extent(address):
 class LoadedKernel:
     """A function in a module, which belongs to the device that was current when it was loaded."""
 
-    def __init__(self, compiled, device):
+    def __init__(self, compiled, device, target):
+        self.target = target
         self.compiled, self.metadata = compiled, compiled.metadata
         self.text = compiled.asm["ttir"]
         self.device = device
@@ -109,7 +110,7 @@ class LoadedKernel:
 
         def evaluate():
             with _evaluating:
-                self._prepared = self._prepared or PreparedKernel(self._kernel)
+                self._prepared = self._prepared or PreparedKernel(self._kernel, self.target)
                 self._prepared.launch(grid, arguments)
 
         return evaluate
@@ -136,4 +137,6 @@ def _argument(type_, slot, pointer):
         shape = words[3 : 3 + rank][::-1]
         return Descriptor(pointer(words[0]), shape, [*strides, 1], "nan" if words[2] else "zero")
     element = format_named(type_)
+    if element.bits == 1:
+        return bool(ctypes.c_uint8.from_address(slot).value & 1)
     return np.frombuffer(ctypes.string_at(slot, element.bytes), element.numpy)[0].item()

@@ -109,3 +109,33 @@ def test_the_library_gives_torchs_fp8_codes_on_ada(quantize, dtype):
     program = opt_fuse.capture(lambda x: quantize(x, dtype=dtype)[0], x, target="l40s")
     for executor in EXECUTORS:
         assert torch.equal(program.run(x, executor=executor).float(), x.to(dtype).float())
+
+
+@triton.jit
+def _scaled_dot(a, a_scales, b_scales, c):
+    i, k, group = tl.arange(0, 32), tl.arange(0, 32), tl.arange(0, 1)
+    left, scale = tl.load(a + i[:, None] * 32 + k[None, :]), i[:, None] + group[None, :]
+    total = tl.dot_scaled(
+        left, tl.load(a_scales + scale), "e4m3", left, tl.load(b_scales + scale), "e4m3"
+    )
+    tl.store(c + i[:, None] * 32 + i[None, :], total)
+
+
+@pytest.mark.parametrize(
+    ("target", "executor", "expected"),
+    [
+        ("h100", "emulator", math.inf),
+        ("h100", "evaluator", math.inf),
+        ("b200", "evaluator", 32 * 448**2),
+    ],
+)
+def test_scales_cancel_only_in_an_mx_instruction(target, executor, expected):
+    def run(a, a_scales, b_scales):
+        c = torch.empty(32, 32)
+        _scaled_dot[(1,)](a, a_scales, b_scales, c)
+        return c
+
+    scales = [torch.full((32,), exponent, dtype=torch.uint8) for exponent in (250, 4)]
+    inputs = torch.full((32, 32), 448.0).to(torch.float8_e4m3fn), *scales
+    program = opt_fuse.capture(run, *inputs, target=target)
+    assert program.run(*inputs, executor=executor).unique().tolist() == [expected]

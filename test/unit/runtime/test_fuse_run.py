@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ import torch
 import opt_fuse
 from launch_kernels import chain, integers, scale
 from opt_fuse import Program
+from opt_fuse.passes.pipeline import run_pipeline
+from opt_fuse.passes.registry import build_pass
+from opt_fuse.runtime.seeded import seeded_arrays
 from opt_fuse.tools.fuse_run import main
 from stand_in import StandIn
 from user_kernels import quantizers
@@ -32,6 +36,16 @@ def test_check_names_every_output(file, capsys):
     output = capsys.readouterr().out
     assert "result 0 is exact" in output and "argument 0 is " in output
     assert "matches the original on the CPU evaluator" in output
+
+
+def test_check_takes_a_raised_file(file, capsys):
+    raised = opt_fuse.load(file)
+    run_pipeline(raised.module, [build_pass("raise-kernels")])
+    Path(file).write_text(str(raised))
+    assert "fuse.group" in str(raised)
+    assert main([file, "--check", "--fusion=always", "--executor=evaluator"]) == 0
+    with pytest.raises(opt_fuse.InvalidProgram, match="run emit-kernels first"):
+        raised.run(*seeded_arrays(raised.parameters))
 
 
 def test_check_sees_a_wrong_write_in_place(file, capsys, monkeypatch):
