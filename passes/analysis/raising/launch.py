@@ -270,7 +270,8 @@ class _Raiser:
         covered = locate(write.axes, write.offset, written.offset, ())
         if covered is None or covered.conditions or earlier.format is not later.format:
             raise RACE("two stores write some of the same elements")
-        if not self._memory.comes_first(earlier, {}, later.op, later.at(covered.position)[1], ()):
+        site = later.any_writer(covered.position, "later")
+        if not self._memory.comes_first(earlier, {}, later.op, site, ()):
             raise CARRIED_IN_MEMORY("a store is overwritten in a later iteration")
 
     def _checked(self, store: Store, write: Write) -> Write:

@@ -77,13 +77,13 @@ class Store:
         frames = tuple(Frame(loop, solve(counter)) for loop, counter in self.loops)
         return tuple(map(solve, self.lanes)), Site(tuple(map(solve, self.program)), frames)
 
-    def any_writer(self, position: Mapping[Axis, Index]) -> Site:
+    def any_writer(self, position: Mapping[Axis, Index], tag: str = "any") -> Site:
         """Every program and iteration that stores the element at a position.
 
-        The repeats get new names. The other access may lie in the same loop, and a counter that
-        the two shared would put them in the same iteration.
+        The repeats get new names, which end in `tag`. The other access may lie in the same loop,
+        and a counter that the two shared would put them in the same iteration.
         """
-        others = {axis: Axis(f"{axis.name}.any", axis.size) for axis in self.placement.repeats}
+        others = {axis: Axis(f"{axis.name}.{tag}", axis.size) for axis in self.placement.repeats}
         return self.at({**position, **{old: new.index for old, new in others.items()}})[1]
 
 

@@ -54,6 +54,10 @@ def _update(Y, Z, steps, FORM: tl.constexpr):
             elif FORM == "atomic":
                 tl.store(Y + i, 5.0)
                 tl.atomic_add(Y + i, 1.0)
+            elif FORM == "atomic on every row":
+                tl.store(Y + k, 1.0)
+                for j in range(steps):
+                    tl.atomic_add(Y + j, 1.0)
             elif FORM == "earlier trip":
                 tl.store(Y + k, tl.load(Z))
                 tl.store(Z, 7.0)
@@ -69,6 +73,7 @@ def _update(Y, Z, steps, FORM: tl.constexpr):
         ("nested", [8, 8, 8, 8]),
         ("ping-pong", [15, 15, 15, 15]),
         ("atomic", [6, 6, 6, 6]),
+        ("atomic on every row", [4, 3, 2, 1]),
         ("earlier trip", [3, 7, 7, 1]),
         ("last wins", [2.5, 2.5, 2.5, 2.5]),
     ],
