@@ -63,16 +63,15 @@ def float_dot(writer, want):
 
 
 def integer_dot(writer, want):
-    writer.may_be_bounded = True  # Its accumulator may start from any number, and overflow.
+    """Its accumulator never overflows, since GPUs differ in whether that wraps or saturates."""
+    writer.may_be_bounded = True  # The compiler need not see that.
     left, right = _operands(writer, want, 32, lambda w: writer.value(replace(w, type=I8)))
-    start = (
-        f", {writer.full(want.side(type=I32))}, out_dtype=tl.int32"
-        if writer.chance("start", 2)
-        else ""
-    )
-    return writer.cast(
-        writer.let(f"tl.dot({left}, {right}{start})", I32, want.axes, False), want.type
-    )
+    if writer.chance("start", 2):
+        start = writer.full(want.side(type=I32))
+        text = f"tl.dot({left}, {right}, {start} >> 1, out_dtype=tl.int32)"
+    else:  # Without the xor, Triton would take whatever is added next for the accumulator.
+        text = f"tl.dot({left}, {right}) ^ 1"
+    return writer.cast(writer.let(text, I32, want.axes, False), want.type)
 
 
 def scaled_dot(writer, want):
