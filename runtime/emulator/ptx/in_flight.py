@@ -65,9 +65,13 @@ class PendingRegisters:
         self._set(results, groups, mask)
 
     def check(self, registers: Iterable[str], mask: Array | None) -> None:
+        """A use before the commit passes. Triton adds up short fp8 sums so, and `ptxas` then
+        inserts the wait itself (its message C7517)."""
         completed = self._dots.completed.reshape(self._shape)
+        committed = self._dots.committed.reshape(self._shape)
         for register in self.groups.keys() & registers:
-            if ((self.groups[register] >= completed) & (True if mask is None else mask)).any():
+            is_due = (self.groups[register] >= completed) & (self.groups[register] < committed)
+            if (is_due & (True if mask is None else mask)).any():
                 name = register.partition("@")[0]
                 raise MissingWait(f"it uses {name} before the wait for the wgmma that writes it")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import math
 import os
 import re
 import signal
@@ -22,6 +23,9 @@ from opt_fuse.targets.tiles import ImpossibleTile
 
 CPU_SECONDS = 60
 """A program that takes longer counts as a hang."""
+
+MOST_EMULATED = 10_000
+"""A forced tile can give so many programs that emulating them would take minutes."""
 
 EMULATED = ("", "h100", "mi300x", "a100", "l40s")
 _AMD_FP8 = {
@@ -174,7 +178,8 @@ def _run(program, verdict, settings, compile):
 
 def _compare_compiled(verdict, original, optimized, arguments):
     with _stage("compiling"):
-        if not compiles(original):
+        programs = sum(math.prod(launch.grid) for launch in optimized.host.launches)
+        if not compiles(original) or programs > MOST_EMULATED:
             return
         if any(launch.excess for launch in optimized.compile()) and verdict.settings.tile:
             return

@@ -133,3 +133,17 @@ def test_a_failed_assertion():
         asserting[(1,)](torch.ones(256))
         with pytest.raises(Trap):
             asserting[(1,)](torch.arange(256.0))
+
+
+@triton.jit
+def short_fp8_sums(a, c):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    tile = tl.load(a + at)
+    tl.store(c + at, tl.dot(tile, tile.T, max_num_imprecise_acc=32))
+
+
+def test_triton_leaves_the_wait_for_a_partial_sum_to_ptxas():
+    a, c = normal(64, 64).round(), torch.empty(64, 64)
+    with opt_fuse.evaluate_launches("h100", executor="emulator"):
+        short_fp8_sums[(1,)](a.to(torch.float8_e4m3fn), c)
+    assert torch.equal(c, a @ a.T)
