@@ -38,6 +38,8 @@ def _introduced(node: Expr) -> Bound:
     """The freedom that the contract gives this one node."""
     if isinstance(node, Op) and node.contract and node.name == "arith.truncf":
         return Bound.of("conversion", 1, node.format)
+    if isinstance(node, Op) and node.contract and node.name == "arith.divf":
+        return Bound.of("unrolling", 2, node.format)
     if isinstance(node, Op) and node.contract and not any(map(_is_zero, node.operands)):
         return Bound.of("contraction", 2, node.format)
     if isinstance(node, Reduce) and node.combiner == "arith.addf":

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opt_fuse.dialects_ext.formats import I1
+from opt_fuse.dialects_ext.formats import FORMATS, I1
 from opt_fuse.dialects_ext.library_calls import fence_symbol
 from opt_fuse.dialects_ext.scalar_ops import STORED
 from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.boundaries import may_round_once
-from opt_fuse.passes.analysis.expr import Const, Expr, Op
+from opt_fuse.passes.analysis.boundaries import may_round_once, symbol_of
+from opt_fuse.passes.analysis.expr import Const, Expr, Op, Param
+from opt_fuse.passes.analysis.folding import approximated, may_fold_away
 
 _DIVISIONS = {
     f"arith.{kind}"
@@ -28,7 +29,15 @@ def shielded_operands(node: Op) -> Sequence[Expr]:
         # takes a division as proof that its divisor is not zero, and would drop that test.
         zero, one = (expr.const(number, last.format) for number in (0, 1))
         return [*others, expr.select(expr.op("arith.cmpi", [last, zero], I1, _EQUAL), one, last)]
-    return node.operands
+    folding = set(filter(may_fold_away, approximated(node.name, symbol_of(node), node.operands)))
+    return [_hidden(operand) if operand in folding else operand for operand in node.operands]
+
+
+def _hidden(value: Expr) -> Expr:
+    """The same value, mixed with a zero that is passed at run time. `ptxas` sees no fence."""
+    whole = FORMATS[f"i{value.format.bits}"]
+    bits = expr.op("tt.bitcast", [value], whole)
+    return expr.op("tt.bitcast", [expr.op("arith.xori", [bits, Param(whole, 0)])], value.format)
 
 
 def _fenced(value: Expr) -> Expr:

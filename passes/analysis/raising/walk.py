@@ -20,6 +20,7 @@ from opt_fuse.dialects_ext.formats import I1, I64, Format, format_of, is_pointer
 from opt_fuse.passes.analysis import expr
 from opt_fuse.passes.analysis.assembly import OPAQUE_ASSEMBLY, why_not_lanewise
 from opt_fuse.passes.analysis.expr import Const, Expr
+from opt_fuse.passes.analysis.folding import approximated, is_constant_once_unrolled
 from opt_fuse.passes.analysis.index import ZERO, Axis, Index, join_digits, split_digits
 from opt_fuse.passes.analysis.raising import integers
 from opt_fuse.passes.analysis.raising.fma import may_contract
@@ -302,6 +303,9 @@ class Walker:
             ]
         symbol = get_attribute(op, "symbol")
         contract = self._may_contract and may_contract(op.name, symbol, operands)
+        contract |= any(
+            map(is_constant_once_unrolled, approximated(op.name, symbol, list(op.operands)))
+        )
         return expr.op(op.name, operands, format, attributes_of(op), contract)
 
 

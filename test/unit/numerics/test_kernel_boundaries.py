@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 import opt_fuse
+from compiled import compiled_mismatches
 from opt_fuse.dialects_ext.library_calls import FENCES
 from opt_fuse.passes.emission import shields
 from opt_fuse.targets.gpus import gpu_named
@@ -283,3 +284,50 @@ def test_f16_overflows_on_amd_as_it_did_in_its_own_kernel(how, fp8_in):
         for executor in ("evaluator", "emulator"):
             result = program.run(x, executor=executor)[0]
             torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@triton.jit
+def _always_three(x, same, y, zero, HOW: tl.constexpr):
+    i = tl.arange(0, 64)
+    value = tl.load(x + i)
+    if HOW == "times zero":
+        value = value * zero + 3
+    elif HOW == "less itself":
+        value = value - tl.load(same + i) + 3
+    else:
+        value = tl.minimum(tl.maximum(value, zero + 3), zero + 3)
+    tl.store(y + i, value)
+
+
+@triton.jit
+def _divide(x, divisor, y, IN_A_LOOP: tl.constexpr):
+    i = tl.arange(0, 64)
+    value = tl.load(x + i) / tl.load(divisor + i)
+    if IN_A_LOOP:
+        for k in range(3, 5):
+            value /= k
+    tl.store(y + i, value)
+
+
+def _divided_by_three(how, in_a_loop):
+    def chain(x, numbers):
+        three, result = torch.empty_like(numbers), torch.empty_like(x)
+        _always_three[(1,)](numbers, numbers, three, 0, how)
+        _divide[(1,)](x, three, result, in_a_loop)
+        return result
+
+    arguments = torch.linspace(1, 2, 64), torch.arange(64, dtype=I32)
+    original = opt_fuse.capture(chain, *arguments, target="h100")
+    fused = original.optimize("always")
+    assert fused.launch_count == 1
+    assert not compiled_mismatches(original, fused, arguments)
+    return fused
+
+
+@pytest.mark.parametrize("how", ["times zero", "less itself", "clamped"])
+def test_a_stored_divisor_does_not_fold_to_a_constant(how):
+    assert _divided_by_three(how, in_a_loop=False).guarantees[0].exact
+
+
+def test_a_division_by_the_counter_of_a_loop_that_may_be_unrolled_is_bounded():
+    assert "unrolled" in str(_divided_by_three("times zero", in_a_loop=True).guarantees[0])
