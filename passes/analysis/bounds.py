@@ -29,8 +29,8 @@ _CAUSES = {
     "tf32-dot": "a tf32 dot of {length} terms, whose accumulation depends on the tile",
     "conversion": "an integer that its kernel was free to round to {format} in one step or in two",
     "unrolling": "a division in {format} whose divisor is a constant if its loop is unrolled",
-    "saturation": "an integer dot of {length} terms, whose accumulator may saturate or wrap if it "
-    "overflows",
+    "saturation": "an integer dot of {length} terms, which keeps its bits unless it overflows: "
+    "then one tile may saturate and another wrap, and no bound holds",
     "rewrite": "a rewrite, made on request, that drops roundings to {format}",
 }
 

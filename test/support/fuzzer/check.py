@@ -172,7 +172,8 @@ def _run(program, verdict, settings, compile):
             and not any(launch.excess for launch in original.compile())
         ):
             raise _Failure("cannot launch", excesses[0])
-    if settings.emulate:
+    # Assembly that mixes the lanes of a pack is defined for one layout, which is the compiler's.
+    if settings.emulate and "mixed-lanes" not in program.hazards:
         _compare_compiled(verdict, original, optimized, arguments)
 
 
