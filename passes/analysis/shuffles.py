@@ -78,7 +78,9 @@ def shortest_window(roots: Iterable[Expr]) -> int:
     for outer in shuffles_in(roots):
         for inner in shuffles_in([outer.source]):
             while window < outer.axis.size:
-                if tidy(inner.position // window).grains.get(outer.axis, 0) % window == 0:
+                if outer.axis not in inner.position.grains:
+                    break
+                if tidy(inner.position // window - outer.axis.index // window).value == 0:
                     break
                 window *= 2
     return window

@@ -24,7 +24,7 @@ from opt_fuse.passes.analysis.expr import Expr, Load, Op, const, op
 from opt_fuse.passes.analysis.index import Index
 from opt_fuse.passes.analysis.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
 from opt_fuse.passes.analysis.raising.site import Lanes
-from opt_fuse.passes.analysis.raising.walk import Query, Rule, Walker, is_elementwise
+from opt_fuse.passes.analysis.raising.walk import Query, Rule, Walker, is_elementwise, picks
 from opt_fuse.passes.analysis.scalar_ir import IMPRECISE_TERMS, attributes_of
 
 
@@ -39,9 +39,14 @@ def _reduce(walker: Walker, reduce: ir.Operation, query: Query) -> Expr:
     if (combiner := _combiner(block, number)) is None:
         raise SCAN("a reduction combines by more than one sum, maximum or minimum")
     source, along = reduce.operands[number], get_attribute(reduce, "axis")
+
+    def term(place: Index) -> Expr:
+        return walker.data(source, (*query.lanes[:along], place, *query.lanes[along:]), query.site)
+
+    if walker.shuffles and picks(reduce):
+        return walker.pair(combiner, [term(Index.of(place)) for place in (0, 1)])
     axis = walker.new_axis(shape_of(source.type)[along])
-    lanes = (*query.lanes[:along], axis.index, *query.lanes[along:])
-    return expr.reduce(combiner, walker.data(source, lanes, query.site), axis)
+    return expr.reduce(combiner, term(axis.index), axis)
 
 
 def _combiner(block: ir.Block, number: int) -> str | None:

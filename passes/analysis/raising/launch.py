@@ -32,7 +32,7 @@ from opt_fuse.passes.analysis.raising.reasons import (
 from opt_fuse.passes.analysis.raising.reductions import simplify_reductions
 from opt_fuse.passes.analysis.raising.site import Found, Frame, Site
 from opt_fuse.passes.analysis.raising.trips import Loop
-from opt_fuse.passes.analysis.raising.walk import LOOPS, PICKS, Walker
+from opt_fuse.passes.analysis.raising.walk import LOOPS, Walker, picks
 from opt_fuse.passes.analysis.ranges import Conditions, lies_in, undecided
 from opt_fuse.passes.analysis.shuffles import LONGEST_WINDOW, as_shuffle, shortest_window
 from opt_fuse.passes.analysis.tables import ANALYSIS_LIMIT, fits_int64, has_table, tidy
@@ -89,8 +89,8 @@ def raise_launch(kernel: ir.Operation, shape: LaunchShape) -> tuple[Write, ...]:
 
 def _as_butterfly(kernel: ir.Operation, shape: LaunchShape) -> tuple[Write, ...] | None:
     """The writes with shuffles, if the kernel mixes its lanes in too many stages to spell out."""
-    picks = [op for op in walk(kernel) if op.name in PICKS]
-    if len(picks) < _FEWEST_STAGES and all(op.parent == kernel for op in picks):
+    stages = list(filter(picks, walk(kernel)))
+    if len(stages) < _FEWEST_STAGES and all(op.parent == kernel for op in stages):
         return None
     writes = None
     with suppress(Refusal):

@@ -33,8 +33,6 @@ from opt_fuse.passes.analysis.tables import ANALYSIS_LIMIT, has_table, tidy
 from opt_fuse.passes.remarks import Refusal
 
 LOOPS = ("scf.for", "scf.while")
-PICKS = ("tt.split", "tt.gather")
-"""The ops by which one lane can meet another of the same tensor."""
 _MOST_LANES = 12_000
 """Lanes of data looked at in one launch. A sort or a butterfly multiplies them at each stage."""
 _LONGEST_INDEX = 256
@@ -61,7 +59,7 @@ class Walker:
 
     `rules` maps an op's name to the rule for its results, and with ".argument" appended, to the
     rule for the arguments of its blocks. They add to the elementwise and shape ops known here.
-    With a `window`, data that the `PICKS` take is read through shuffles of at most that many lanes.
+    With a `window`, data that an op `picks` from is read through shuffles of up to that many lanes.
     """
 
     def __init__(
@@ -187,10 +185,19 @@ class Walker:
             return _as_data(found, format)
         return tidy(found) if isinstance(found, Index) and not lanes else found
 
+    @property
+    def shuffles(self) -> bool:
+        return bool(self._window)
+
+    def pair(self, combiner: str, operands: list[Expr]) -> Expr:
+        """A reduction of two values, which has only one order."""
+        contract = self._may_contract and may_contract(combiner, None, operands)
+        return expr.op(combiner, operands, contract=contract)
+
     def _shuffled(self, query: Query) -> Expr | None:
         """A lane of a value that is picked from, as a shuffle of the window of lanes around it."""
         value, site, shape = query.value, query.site, shape_of(query.value.type)
-        picked = (use.operand_number == 0 and use.owner.name in PICKS for use in value.uses)
+        picked = (use.operand_number == 0 and picks(use.owner) for use in value.uses)
         if query.as_index or query in self._windows or not any(picked):
             return None
         size, place = min(self._window, math.prod(shape)), join_digits(query.lanes, shape)
@@ -307,6 +314,13 @@ class Walker:
             map(is_constant_once_unrolled, approximated(op.name, symbol, list(op.operands)))
         )
         return expr.op(op.name, operands, format, attributes_of(op), contract)
+
+
+def picks(op: ir.Operation) -> bool:
+    """Whether an op lets one lane meet another of the same tensor, as a butterfly's stages do."""
+    if op.name == "tt.reduce" and len(op.operands) == 1:
+        return bool(shape_of(op.operands[0].type)[get_attribute(op, "axis")] == 2)
+    return op.name in ("tt.split", "tt.gather")
 
 
 def is_elementwise(op: ir.Operation) -> bool:

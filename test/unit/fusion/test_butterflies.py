@@ -39,6 +39,10 @@ def _hadamard(X, Y, count, FORM: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.co
                 x = _same_stage(x, ROWS, SIZE)
             elif FORM == "strided":
                 x = _stage_at(x, 1 << stage, ROWS, SIZE)
+            elif FORM == "sum":
+                pairs = tl.reshape(x, (ROWS * SIZE >> stage + 1, 2, 1 << stage))
+                total, is_low = tl.sum(pairs, 1, keep_dims=True), tl.arange(0, 2)[:, None] == 0
+                x = tl.reshape(tl.where(is_low, total, total - pairs - pairs), (ROWS, SIZE))
             else:
                 other = tl.gather(x, lane ^ (1 << stage), 1)
                 x = tl.where(lane & (1 << stage) == 0, x + other, other - x)
@@ -70,6 +74,8 @@ def small(*shape):
         ("same", 4, 7, (5, 384)),
         ("strided", 2, 8, (3, 256)),
         ("gather", 2, 5, (3, 96)),
+        ("gather", 4, 7, (3, 256)),
+        ("sum", 2, 7, (3, 256)),
         ("loop", 1, 6, (2, 128)),
     ],
 )
