@@ -12,6 +12,7 @@ from functools import lru_cache
 from opt_fuse.dialects_ext import scalar_ops
 from opt_fuse.dialects_ext.formats import F32, Format
 from opt_fuse.passes.analysis import expr
+from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.analysis.expr import Dot, Expr, Load, Op, Reduce, Reduction
 from opt_fuse.passes.analysis.group import Buffer, Computation
 from opt_fuse.passes.analysis.index import Axis, Index, ceil_div
@@ -133,7 +134,10 @@ def describe(computation: Computation, gpu: Gpu) -> Problem:
 
 
 def tuning_key(computation: Computation, gpu: Gpu) -> Key:
-    """Groups that differ only in their M, within a bucket, share a key."""
+    """Groups that differ only in their M, within a bucket, share a key.
+
+    Users' stores are found by it, so it must stay the same from release to release.
+    """
     problem = describe(computation, gpu)
     sizes: tuple[object, ...]
     if isinstance(problem, Matmul):
@@ -147,7 +151,7 @@ def tuning_key(computation: Computation, gpu: Gpu) -> Key:
         (type(node).__name__, getattr(node, "name", ""), node.format.name)
         for node in computation.nodes
         if isinstance(node, Load | Reduction)
-        or (isinstance(node, Op) and node.name not in _MASKING)
+        or (isinstance(node, Op) and node.name not in _MASKING and not is_boundary(node))
     )
     outputs = [write.value.format.name for write in computation.writes]
     text = repr((sizes, sorted(kinds.items()), outputs))

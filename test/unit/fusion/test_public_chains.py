@@ -4,11 +4,13 @@ import importlib.util
 import itertools
 
 import pytest
+import triton
 
 import planted_errors
 from corpus import CHAINS
 from corpus.inputs import Inputs
-from corpus.measure import measure
+from corpus.measure import capture, measure
+from opt_fuse.targets.store import Key, supposing
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -45,3 +47,18 @@ def test_the_check_passes_the_true_result_and_catches_planted_errors(name):
     verdicts = list(planted_errors.trials(installed(name), Inputs(1, 256, 512)))
     assert len({trial for trial, *_ in verdicts}) >= 5
     assert not [trial for trial, _, is_right in verdicts if not is_right]
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.7."), reason="stores are for one Triton")
+@pytest.mark.parametrize(
+    ("name", "fingerprint"),
+    [
+        ("torchao-int8-training", "66091e479ad473c30124"),
+        ("flag-gems-block-fp8", "1ba22f519ca375e0cb1b"),
+    ],
+)
+def test_verdicts_that_the_first_release_stored_are_still_found(name, fingerprint):
+    asked = []
+    with supposing(asked.append):
+        capture(installed(name), Inputs(16, 256, 512))[0].optimize()
+    assert set(asked) == {Key(fingerprint, 16)}
