@@ -8,12 +8,13 @@ import re
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opt_fuse.dialects_ext import shim
 from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.passes.framework import Pass
 from opt_fuse.passes.legalize_bf16_div import LegalizeBf16Div
 from opt_fuse.passes.legalize_round_even import LegalizeRoundEven
 from opt_fuse.passes.pipeline import run_pipeline
@@ -54,22 +55,26 @@ class Legalization:
     def __exit__(self, *_: object) -> None:
         self.remove()
 
-    def wrap_stages(self, stages: dict[str, Callable[..., Any]], target: str) -> None:
+    def wrap_stages(
+        self, stages: dict[str, Callable[..., Any]], target: str, flushes: bool = False
+    ) -> None:
+        """In a kernel that `flushes` subnormals, a product with a reciprocal is no quotient."""
         make_ttir, make_ttgir = stages["ttir"], stages["ttgir"]
+        passes = [each for each in self.passes if not flushes or each.name != "legalize-bf16-div"]
 
         @functools.wraps(make_ttir)  # Capture unwraps it, to record what the author wrote.
         def first(module: Any, metadata: Any) -> Any:
             done.append(True)
-            return self._legalized(make_ttir(module, metadata), target)
+            return self._legalized(make_ttir(module, metadata), target, passes)
 
         def second(module: Any, metadata: Any) -> Any:
             # A `.ttir` file starts here.
-            return make_ttgir(module if done else self._legalized(module, target), metadata)
+            return make_ttgir(module if done else self._legalized(module, target, passes), metadata)
 
         done: list[bool] = []
         stages.update(ttir=first, ttgir=second)
 
-    def _legalized(self, triton_module: Any, target: str) -> Any:
+    def _legalized(self, triton_module: Any, target: str, passes: Sequence[Pass]) -> Any:
         from triton._C.libtriton import ir as triton_ir
 
         text = str(triton_module)
@@ -77,7 +82,7 @@ class Legalization:
             return triton_module
         try:
             module = parse_module(shim.from_triton(text), trusted=True)
-            report = run_pipeline(module, self.passes, target)
+            report = run_pipeline(module, passes, target)
         except OptFuseError as error:
             warnings.warn(f"opt-fuse leaves a kernel as it is: {error}", stacklevel=1)
             return triton_module
@@ -116,10 +121,11 @@ def _install() -> None:
         answer = earlier(*arguments) if earlier else ("", "")
         if not arguments:
             return f"{answer[0]}{current_key()}", f"{answer[1]}{current_key()}"
-        backend, stages = arguments[:2]
+        backend, stages, options = arguments[:3]
         arch = backend.target.arch
         for legalization in _active[-1:] if "ttir" in stages else ():
-            legalization.wrap_stages(stages, arch if isinstance(arch, str) else f"sm_{arch}")
+            target = arch if isinstance(arch, str) else f"sm_{arch}"
+            legalization.wrap_stages(stages, target, getattr(options, "allow_flush_denorm", False))
         return None
 
     def keyed(make_key: Callable[..., str]) -> Callable[..., str]:

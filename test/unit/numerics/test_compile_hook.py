@@ -46,6 +46,17 @@ def test_the_disk_cache_keeps_both_binaries(target):
     assert knobs.runtime.add_stages_inspection_hook is None
 
 
+@pytest.mark.parametrize("flushes", [False, True])
+def test_a_kernel_that_flushes_subnormals_keeps_its_divisions(flushes):
+    with opt_fuse.legalize_triton():
+        kernel = triton.compile(
+            ASTSource(quantize, TYPES),
+            target=gpu_named("mi300x").triton_target(),
+            options={"allow_flush_denorm": flushes},
+        )
+    assert kernel.asm["amdgcn"].count("v_div_fixup_f32") == (8 if flushes else 1)
+
+
 def test_the_innermost_options_apply():
     outer = opt_fuse.legalize_triton()
     try:
