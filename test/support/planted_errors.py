@@ -2,15 +2,13 @@
 
 import argparse
 import itertools
-import logging
 import sys
-import warnings
 from collections import Counter
 
 import ml_dtypes
 import numpy as np
 
-from corpus import CHAINS
+from corpus.arguments import parse_with_chains
 from corpus.inputs import Inputs
 from corpus.measure import capture
 from opt_fuse.runtime.check import to_numpy, with_random_floats
@@ -107,18 +105,8 @@ def trials(chain, data):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m planted_errors", description=__doc__)
-    add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help="only the chains whose name contains one of these")
-    add("-m", type=int, nargs="+", default=[1, 37, 128], help="the numbers of tokens")
-    add("-n", type=int, default=256, help="outputs; a multiple of 128")
-    add("-k", type=int, default=512, help="inputs; a multiple of 128")
-    add("--seed", type=int, default=0)
-    options = parser.parse_args()
-    chains = [c for c in CHAINS.values() if any(name in c.name for name in options.names or [""])]
-    if not chains:
-        parser.error(f"no chain matches; they are {', '.join(CHAINS)}")
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    parser.add_argument("--seed", type=int, default=0)
+    chains, options = parse_with_chains(parser)
     tried, right = Counter(), Counter()
     for chain in chains:
         for m in options.m:

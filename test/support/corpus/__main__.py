@@ -2,13 +2,11 @@
 
 import argparse
 import itertools
-import logging
 import sys
 import traceback
-import warnings
 from collections import Counter
 
-from corpus import CHAINS
+from corpus.arguments import parse_with_chains
 from corpus.inputs import Inputs
 from corpus.measure import VENDORS, DoesNotCompile, compare_compiled, measure, spills
 from opt_fuse import OptFuseError
@@ -19,10 +17,6 @@ _ROW = "{:32} {:>4}  {:8} {:6} {:20} {:>11} {:>13}  {}"
 def main():
     parser = argparse.ArgumentParser(prog="python -m corpus", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help="only the chains whose name contains one of these")
-    add("-m", type=int, nargs="+", default=[1, 37, 128], help="the numbers of tokens")
-    add("-n", type=int, default=256, help="outputs; a multiple of 128")
-    add("-k", type=int, default=512, help="inputs; a multiple of 128")
     add("--fusion", choices=["always", "auto"], default="always")
     add(
         "--no-compile",
@@ -31,12 +25,7 @@ def main():
     )
     add("--emulate", metavar="GPU", help="instead, compare compiled original and compiled fused")
     add("--verbose", action="store_true", help="print refusals and errors in full")
-    options = parser.parse_args()
-    chains = [c for c in CHAINS.values() if any(name in c.name for name in options.names or [""])]
-    if not chains:
-        parser.error(f"no chain matches; they are {', '.join(CHAINS)}")
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    chains, options = parse_with_chains(parser)
     if options.emulate:
         return emulate(chains, options)
 

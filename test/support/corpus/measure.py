@@ -84,15 +84,18 @@ class DoesNotCompile(Exception):
     """Stock Triton cannot build or launch a chain, as its authors wrote it, for some GPU."""
 
 
+def _with_one_stage(program):
+    text = re.sub(r"\bnum_stages = \d+", "num_stages = 1", str(program))
+    return opt_fuse.parse(text).with_captured(program.captured)
+
+
 def compare_compiled(chain, data, target, fusion="always"):
     """The optimized program, and how its compiled code differs from the original's."""
     try:
         original, arguments = capture(chain, data, target)
         if any(launch.excess for launch in original.compile()):
             # On the GPU, the autotuner would move on to a config that fits.
-            original = opt_fuse.parse(
-                re.sub(r"\bnum_stages = \d+", "num_stages = 1", str(original))
-            ).with_captured(original.captured)
+            original = _with_one_stage(original)
         excesses = [launch.excess for launch in original.compile() if launch.excess]
     except (CompilationError, CompileError, UnsupportedOnTarget) as error:
         raise DoesNotCompile(str(error).strip().splitlines()[-1]) from error
