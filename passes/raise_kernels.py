@@ -3,12 +3,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import erase, ir, walk
-from opt_fuse.dialects_ext.builder import attribute, defining_op, get_attribute
+from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.formats import format_of
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
 from opt_fuse.passes.analysis import bounds, expr
-from opt_fuse.passes.analysis.back_end import as_compiled, saturation_bound
+from opt_fuse.passes.analysis.back_end import as_compiled
 from opt_fuse.passes.analysis.expr import Param, Write
 from opt_fuse.passes.analysis.group import Buffer
 from opt_fuse.passes.analysis.launch_options import value_options
@@ -107,14 +107,13 @@ class RaiseKernels(HostPass):
                 if launch.kernel_name in report.barred:
                     raise report.barred[launch.kernel_name]
                 with contained(InvalidProgram):
-                    _replace(launch, kernels[launch.kernel_name], *raiser(launch), report)
+                    _replace(launch, *raiser(launch), report)
             except Refusal as refusal:
                 report.missed(launch.op, refusal, f"@{launch.kernel_name} runs as it was")
 
 
 def _replace(
     launch: Launch,
-    kernel: ir.Operation,
     storages: list[Storage],
     writes: tuple[Write, ...],
     report: Report,
@@ -125,8 +124,5 @@ def _replace(
         group = create_group(storages, writes, [launch.kernel_name], launch)
     if bounds.ATTRIBUTE in launch.op.attributes:
         group.op.attributes[bounds.ATTRIBUTE] = launch.op.attributes[bounds.ATTRIBUTE]
-    if saturation := saturation_bound(writes, kernel):
-        entries = bounds.to_attribute({0: saturation | group.inherited_bound})
-        group.op.attributes[bounds.ATTRIBUTE] = attribute(entries)
     erase(launch.op)
     report.count("raised")

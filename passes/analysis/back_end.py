@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, walk
 from opt_fuse.dialects_ext.builder import constant_value, defining_op
@@ -13,9 +14,10 @@ from opt_fuse.dialects_ext.formats import I32, format_of
 from opt_fuse.dialects_ext.host import HostFunction
 from opt_fuse.passes.analysis import expr
 from opt_fuse.passes.analysis.boundaries import may_round_once, symbol_of
-from opt_fuse.passes.analysis.bounds import ATTRIBUTE, Bound
+from opt_fuse.passes.analysis.bounds import ATTRIBUTE
 from opt_fuse.passes.analysis.expr import Dot, Expr, Op, Reduce, Write
 from opt_fuse.passes.analysis.raising.fma import may_contract
+from opt_fuse.passes.analysis.scalar_ir import OVERFLOWING_TERMS
 
 Writes = tuple[Write, ...]
 
@@ -36,7 +38,7 @@ def as_compiled(writes: Sequence[Write], kernel: ir.Operation, contracts_on_amd:
         own = dict(node.attributes).get(SATURATES)
         return _saturating(node, (own == "true" if own else saturates) or None)
 
-    writes = _with_ops(writes, marked)
+    writes = _with_overflows(_with_ops(writes, marked), kernel)
     return with_amd_contractions(writes) if contracts_on_amd else writes
 
 
@@ -84,16 +86,18 @@ def _saturating(node: Op, saturates: bool | None) -> Op:
     return replace(node, attributes=tuple(sorted(attributes.items())))
 
 
-def _with_ops(writes: Sequence[Write], change: Callable[[Op], Op]) -> Writes:
+def _with_ops(
+    writes: Sequence[Write], change: Callable[[Any], Expr], kind: type[Expr] = Op
+) -> Writes:
     done: dict[Expr, Expr] = {}
     for node in expr.nodes(write.value for write in writes):
         rebuilt = expr.rebuild(node, [done[child] for child in node.children])
-        done[node] = change(rebuilt) if isinstance(rebuilt, Op) else rebuilt
+        done[node] = change(rebuilt) if isinstance(rebuilt, kind) else rebuilt
     return tuple(replace(write, value=done[write.value]) for write in writes)
 
 
-def saturation_bound(writes: Sequence[Write], kernel: ir.Operation) -> Bound:
-    """A bound if the accumulator of an integer dot might overflow.
+def _with_overflows(writes: Writes, kernel: ir.Operation) -> Writes:
+    """The writes, with a mark on their integer dots if an accumulator might overflow.
 
     Some of NVIDIA's matrix instructions saturate then, so the result depends on the tile.
     """
@@ -106,11 +110,16 @@ def saturation_bound(writes: Sequence[Write], kernel: ir.Operation) -> Bound:
         elif isinstance(node, Op) and node.name == "arith.addi":
             terms[node] = sum(terms.get(operand, 0) for operand in node.operands)
     if not (longest := max(terms.values(), default=0)):
-        return Bound()
+        return writes
     dots = [op for op in walk(kernel) if op.name == "tt.dot" and format_of(op.result.type) is I32]
     if longest <= SAFE_INT8_TERMS and all(_is_small(start) for start in _starts(dots)):
-        return Bound()
-    return Bound.of("saturation", longest, I32)
+        return writes
+
+    def marked(dot: Dot) -> Dot:
+        attributes = dict(dot.attributes) | {OVERFLOWING_TERMS: f"{longest} : i64"}
+        return replace(dot, attributes=tuple(attributes.items())) if dot.format is I32 else dot
+
+    return _with_ops(writes, marked, Dot)
 
 
 def _starts(dots: Sequence[ir.Operation]) -> Iterator[ir.Value]:

@@ -8,6 +8,7 @@ from opt_fuse.dialects_ext.formats import F32
 from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.analysis.bounds import Bound, union
 from opt_fuse.passes.analysis.expr import Const, Dot, Expr, Op, Reduce, Write, nodes
+from opt_fuse.passes.analysis.scalar_ir import OVERFLOWING_TERMS
 
 _IEEE_PRECISION = "2"
 """`ieee` among the input precisions of `tt.dot`. It is the default."""
@@ -46,6 +47,8 @@ def _introduced(node: Expr) -> Bound:
         return Bound.of("sum", node.axis.size, node.format)
     if isinstance(node, Dot) and node.format.is_float:
         return Bound.of(_kind_of_dot(node), node.axis.size, node.format)
+    if isinstance(node, Dot) and (terms := dict(node.attributes).get(OVERFLOWING_TERMS)):
+        return Bound.of("saturation", int(terms.split()[0]), node.format)
     return Bound()
 
 

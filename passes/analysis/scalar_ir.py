@@ -12,6 +12,8 @@ from opt_fuse.passes.analysis.expr import Attributes, Const, Op
 from opt_fuse.passes.analysis.tables import Array
 
 IMPRECISE_TERMS = "maxNumImpreciseAcc"
+OVERFLOWING_TERMS = "fuse.overflowing_terms"
+"""On a raised integer dot whose accumulator might overflow: how many terms reach it."""
 """The attribute of `tt.dot` for how many fp8 products may be added in reduced precision."""
 
 # Dropping these only takes freedom away from the back end.

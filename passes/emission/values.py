@@ -29,6 +29,7 @@ from opt_fuse.passes.analysis.expr import (
 from opt_fuse.passes.analysis.index import Axis, Index, ceil_div
 from opt_fuse.passes.analysis.scalar_ir import (
     IMPRECISE_TERMS,
+    OVERFLOWING_TERMS,
     build_op,
     const_attribute,
     parse_attributes,
@@ -259,6 +260,7 @@ class _Sum:
         lhs = self._values.operand(self.terms[0], (rows, depth))
         rhs = self._values.operand(self.terms[1], (depth, columns))
         attributes = parse_attributes(node.attributes)
+        attributes.pop(OVERFLOWING_TERMS, None)
         if IMPRECISE_TERMS in attributes and (terms := attributes[IMPRECISE_TERMS].value):
             whole = terms >= node.axis.size
             attributes[IMPRECISE_TERMS] = _NO_LIMIT if whole else min(terms, self._lane.size)

@@ -235,6 +235,25 @@ def test_an_int8_dot_that_may_saturate_is_not_called_exact():
         assert "may saturate" in str(program.guarantees[0])
 
 
+def test_a_dot_that_may_saturate_loosens_only_what_it_reaches():
+    def chain(a, x):
+        start, y = torch.empty(256, dtype=I32), torch.empty(256, dtype=I32)
+        _count_from[(1,)](x, start)
+        _dot_from[(1,)](a, start, y, 512, False)
+        return start, y
+
+    original = opt_fuse.capture(
+        chain, torch.ones(16, 512, dtype=torch.int8), torch.ones(1, dtype=I32)
+    )
+    fused = original.optimize("always")
+    assert (fused.launch_count, [each.exact for each in fused.guarantees]) == (1, [True, False])
+
+
+@triton.jit
+def _count_from(x, y):
+    tl.store(y + tl.arange(0, 256), tl.load(x) + tl.arange(0, 256))
+
+
 def test_an_emitted_dot_that_is_long_enough_to_overflow_wraps():
     _, fused, tensors = _int8_dot(2**17, from_zero=True)
     assert fused.run(*tensors)[0] == -9
