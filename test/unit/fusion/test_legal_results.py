@@ -13,7 +13,7 @@ import torch
 import opt_fuse
 import planted_errors
 from opt_fuse import kernels
-from opt_fuse.runtime.compare import compare
+from opt_fuse.runtime.compare import Guarantee, compare
 from user_kernels import maps, matmuls, quantizers
 
 bf16, e4m3, f32 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.float32
@@ -189,3 +189,14 @@ def test_a_row_whose_norm_crosses_a_rounding(dtype, depth):
         assert compare(first, among_others, guarantee) is None
         if dtype is np.int8:
             assert compare(both[0][0][row], both[1][0][row], int8_layer(depth)[0]) is None
+
+
+@pytest.mark.parametrize("contracted_first", [False, True])
+def test_products_that_cancel_leave_zero_or_a_rounding(contracted_first):
+    generator = np.random.default_rng(0)
+    scale, left, right = generator.standard_normal((3, 48, 128), np.float32)
+    right[:, ::8] = -left[:, ::8]
+    apart = scale * left + scale * right
+    contracted = (scale.astype(np.float64) * left + scale * right).astype(np.float32)
+    pair = (contracted, apart) if contracted_first else (apart, contracted)
+    assert compare(*pair, Guarantee(tolerance=2.0**-14, reasons=("contraction",))) is None
