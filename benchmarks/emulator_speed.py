@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import opt_fuse
-from opt_fuse.runtime.seeded import seeded_arrays
+from opt_fuse.runtime.checking.seeded import seeded_arrays
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "w8a8_decode.mlir"
 BUDGET_SECONDS, BUDGET_GIGABYTES = 10, 2

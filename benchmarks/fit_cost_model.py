@@ -1,4 +1,4 @@
-"""Fits the cost model's constants and its correction, and writes targets/fitted.json.
+"""Fits the cost model's constants and its correction, and writes targets/cost/fitted.json.
 
     python benchmarks/fit_cost_model.py DATA_FOLDER
 
@@ -19,15 +19,15 @@ from scipy.optimize import least_squares, minimize
 
 from matmul_timings import Measured, best_times, is_held_out, read_measured, stack
 from opt_fuse import Tile
-from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.group import groups_of
-from opt_fuse.passes.analysis.workload import instructions_of
-from opt_fuse.targets import correction
-from opt_fuse.targets.constants import FITTED_FILE, FITTED_VERSION, Constants
-from opt_fuse.targets.cost_model import estimate
-from opt_fuse.targets.footprint import Array
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr.group import groups_of
+from opt_fuse.passes.planning.workload import instructions_of
+from opt_fuse.targets.cost import correction
+from opt_fuse.targets.cost.constants import FITTED_FILE, FITTED_VERSION, Constants
+from opt_fuse.targets.cost.footprint import Array
+from opt_fuse.targets.cost.model import estimate
+from opt_fuse.targets.cost.search_space import search_space
 from opt_fuse.targets.gpus import Gpu, gpu_named
-from opt_fuse.targets.search_space import search_space
 from w8a8_programs import capture_layer, with_tile
 
 UNMEASURED = ("launch_microseconds", "l2_latency_clocks", "prologue_scale", "prologue_stall")

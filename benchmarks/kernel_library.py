@@ -19,9 +19,9 @@ from pathlib import Path
 import torch
 
 import opt_fuse
-from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.frontends.capture import pretend_gpu
-from opt_fuse.passes.analysis.launch_cost import launch_costs
+from opt_fuse.passes.planning.launch_cost import launch_costs
+from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.gpus import gpu_named, present_gpu
 from opt_fuse.tools.fuse_report.columns import scaled
 

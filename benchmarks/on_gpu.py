@@ -40,7 +40,7 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     sys.path[:0] = SOURCES
     from gpu_run.schedule import run
-    from opt_fuse.dialects_ext.errors import OptFuseError
+    from opt_fuse.support.errors import OptFuseError
     from opt_fuse.targets.gpus import gpu_named
 
     arguments = parser().parse_args(argv)

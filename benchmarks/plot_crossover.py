@@ -10,10 +10,10 @@ import argparse
 import matplotlib
 from matplotlib.figure import Figure
 
-from opt_fuse.dialects_ext.reader import clone_module
-from opt_fuse.passes.analysis.group import groups_of
+from opt_fuse.dialects_ext.expr.group import groups_of
+from opt_fuse.dialects_ext.text.reader import clone_module
+from opt_fuse.passes.fusion.policy import predicted_microseconds
 from opt_fuse.passes.pipeline import run_pipeline
-from opt_fuse.passes.policy import predicted_microseconds
 from opt_fuse.passes.registry import parse_pipeline
 from opt_fuse.runtime.program import Program
 from opt_fuse.targets.gpus import gpu_named

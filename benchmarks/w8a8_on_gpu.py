@@ -22,9 +22,9 @@ from triton.language.extra import libdevice
 
 import opt_fuse
 from opt_fuse.kernels import w8a8
-from opt_fuse.runtime.benchmark_report import NO_GPU, Results
 from opt_fuse.runtime.devices import LaunchSite, present_site
-from opt_fuse.runtime.timing import measure
+from opt_fuse.runtime.tuning.benchmark_report import NO_GPU, Results
+from opt_fuse.runtime.tuning.timing import measure
 
 Layer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 

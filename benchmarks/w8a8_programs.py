@@ -7,7 +7,7 @@ from collections.abc import Container
 import torch
 
 import opt_fuse
-from opt_fuse.dialects_ext.reader import clone_module
+from opt_fuse.dialects_ext.text.reader import clone_module
 from opt_fuse.kernels import w8a8
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 

@@ -12,8 +12,8 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
-from opt_fuse.dialects_ext.errors import SourceLine
-from opt_fuse.dialects_ext.versions import require_supported
+from opt_fuse.support.errors import SourceLine
+from opt_fuse.support.versions import require_supported
 
 # Another release may lack the modules below, and would fail without saying why.
 require_supported("jaxlib")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.formats import element_type
+from opt_fuse.dialects_ext.numerics.formats import element_type
 
 
 def attribute(value: Any) -> ir.Attribute:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.formats import is_pointer
 from opt_fuse.dialects_ext.host import VIEW_OPS, Launch
+from opt_fuse.dialects_ext.numerics.formats import is_pointer
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.errors import InvalidProgram
-from opt_fuse.dialects_ext.formats import format_of, shape_of
+from opt_fuse.dialects_ext.numerics.formats import format_of, shape_of
+from opt_fuse.support.errors import InvalidProgram
 
 
 class GroupMember:

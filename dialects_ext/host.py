@@ -24,8 +24,8 @@ from opt_fuse.dialects_ext.builder import (
     get_attribute,
     python_value,
 )
-from opt_fuse.dialects_ext.errors import InvalidProgram
-from opt_fuse.dialects_ext.formats import Format, format_of
+from opt_fuse.dialects_ext.numerics.formats import Format, format_of
+from opt_fuse.support.errors import InvalidProgram
 
 FORMAT_VERSION = 1
 ALIGNMENT = 16

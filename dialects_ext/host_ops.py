@@ -10,9 +10,9 @@ import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import build, create, get_attribute, i64_attribute
-from opt_fuse.dialects_ext.errors import InvalidProgram
-from opt_fuse.dialects_ext.formats import Format, format_of
 from opt_fuse.dialects_ext.host import layout_of, span
+from opt_fuse.dialects_ext.numerics.formats import Format, format_of
+from opt_fuse.support.errors import InvalidProgram
 
 HOST_OPS = {
     "fuse.bitcast": "A memref's memory, from its first element, as a flat memref of another type.",

@@ -10,8 +10,8 @@ import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir, new_context, stablehlo
 from opt_fuse.dialects_ext.builder import create
-from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.host import HostFunction
+from opt_fuse.support.errors import InvalidProgram
 
 XLA_OP = "fuse.xla"
 

@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
-from opt_fuse.dialects_ext.errors import InvalidProgram, SourceLine
-from opt_fuse.dialects_ext.formats import F64, I1, I8, format_of, is_pointer
 from opt_fuse.dialects_ext.group_ops import verify_group
 from opt_fuse.dialects_ext.host import (
     ALIGNMENT,
@@ -22,7 +20,9 @@ from opt_fuse.dialects_ext.host import (
     span,
 )
 from opt_fuse.dialects_ext.host_ops import HOST_OPS, verify_host_op
+from opt_fuse.dialects_ext.numerics.formats import F64, I1, I8, format_of, is_pointer
 from opt_fuse.dialects_ext.stablehlo import XLA_OP, is_stablehlo
+from opt_fuse.support.errors import InvalidProgram, SourceLine
 
 MAX_BUFFER_BYTES = 1 << 48
 """More than any GPU can address, and little enough that no offset overflows 64 bits."""

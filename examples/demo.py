@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import opt_fuse
-from opt_fuse.passes.analysis.launch_cost import launch_costs
-from opt_fuse.runtime.seeded import seeded_arrays
+from opt_fuse.passes.planning.launch_cost import launch_costs
+from opt_fuse.runtime.checking.seeded import seeded_arrays
 from opt_fuse.targets.gpus import gpu_named
 
 EXAMPLE = Path(__file__).with_name("w8a8_decode.mlir")

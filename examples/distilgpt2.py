@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 import opt_fuse
-from opt_fuse.dialects_ext.timeline import recording
 from opt_fuse.kernels import w8a8
+from opt_fuse.support.timeline import recording
 
 
 class W8A8Linear(torch.nn.Module):

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from opt_fuse.dialects_ext.formats import FORMATS
+from opt_fuse.dialects_ext.numerics.formats import FORMATS
 from opt_fuse.dialects_ext.stablehlo import PLACEHOLDER
 
 FUSED_PRIMITIVE = "opt_fuse"

@@ -11,8 +11,8 @@ import torch
 from opt_fuse.frontends.capture import capture_target, choose_gpu, on_device
 from opt_fuse.kernels.checks import spell
 from opt_fuse.kernels.settings import launch_settings
-from opt_fuse.runtime.eager import evaluate_launches
 from opt_fuse.runtime.evaluator import MemoryLimit
+from opt_fuse.runtime.torch.eager import evaluate_launches
 from opt_fuse.targets.gpus import GPUS, Gpu, gpu_named
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)

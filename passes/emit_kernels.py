@@ -7,25 +7,25 @@ from typing import Any
 
 from opt_fuse.dialects_ext.bindings import erase, ir, source_line, walk
 from opt_fuse.dialects_ext.builder import attribute, build, create
-from opt_fuse.dialects_ext.errors import InvalidProgram
+from opt_fuse.dialects_ext.expr import Write
+from opt_fuse.dialects_ext.expr.group import Computation, Group
+from opt_fuse.dialects_ext.expr.scalar_ir import const_attribute
 from opt_fuse.dialects_ext.group_ops import GroupOp
 from opt_fuse.dialects_ext.host import VIEW_OPS, HostFunction, Launch, kernels_of, symbol_name
-from opt_fuse.passes.analysis import bounds
+from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.passes.analysis.back_end import (
     AMD_BOUNDS,
     keeping_f16_overflow,
     with_amd_contractions,
 )
 from opt_fuse.passes.analysis.exactness import bounds_of
-from opt_fuse.passes.analysis.expr import Write
-from opt_fuse.passes.analysis.group import Computation, Group
-from opt_fuse.passes.analysis.merging import check_dots
-from opt_fuse.passes.analysis.scalar_ir import const_attribute
-from opt_fuse.passes.analysis.schedule import TOO_LARGE, check_size
 from opt_fuse.passes.emission.kernel import EmittedKernel, emit_kernel
 from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
+from opt_fuse.passes.fusion.merging import check_dots
+from opt_fuse.passes.planning.schedule import TOO_LARGE, check_size
 from opt_fuse.passes.remarks import Refusal, Report
+from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.gpus import gpu_named
 from opt_fuse.targets.tiles import Tile
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from opt_fuse.dialects_ext.errors import OptFuseError, SourceLine
 from opt_fuse.passes.remarks import Reason, Refusal
+from opt_fuse.support.errors import OptFuseError, SourceLine
 
 RAISE_VARIABLE = "OPT_FUSE_RAISE_INTERNAL_ERRORS"
 

@@ -5,22 +5,22 @@ from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.dialects_ext.expr.group import Buffer, Computation
+from opt_fuse.dialects_ext.expr.group_builder import create_group
 from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of
-from opt_fuse.passes.analysis import bounds
-from opt_fuse.passes.analysis.group import Buffer, Computation
-from opt_fuse.passes.analysis.launch_options import value_options
-from opt_fuse.passes.analysis.workload import describe
+from opt_fuse.dialects_ext.launch_options import value_options
+from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.passes.emit_kernels import GroupEmitter, drop_unused
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
-from opt_fuse.passes.group_builder import create_group
+from opt_fuse.passes.planning.workload import describe
 from opt_fuse.passes.raise_kernels import LaunchRaiser
 from opt_fuse.passes.remarks import Reason, Refusal, Report
+from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.compile import CompiledLaunch, compile_kernel
+from opt_fuse.targets.cost.problems import Problem
+from opt_fuse.targets.cost.ranking import predict, ranked_space
 from opt_fuse.targets.gpus import Gpu, gpu_named
-from opt_fuse.targets.problems import Problem
-from opt_fuse.targets.ranking import predict, ranked_space
 from opt_fuse.targets.tiles import Tile
 
 MOST_TRIES = 8

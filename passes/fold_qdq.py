@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import erase, ir
+from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Write
+from opt_fuse.dialects_ext.expr.group import Group, renumber
+from opt_fuse.dialects_ext.expr.group_builder import create_group
 from opt_fuse.dialects_ext.host import HostFunction, Storage
-from opt_fuse.passes.analysis import bounds, expr
+from opt_fuse.dialects_ext.launch_options import common_options
+from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.passes.analysis.dependences import HAZARD, Dependences, Step, meet
-from opt_fuse.passes.analysis.expr import Dot, Expr, Load, Write
-from opt_fuse.passes.analysis.group import Group, renumber
-from opt_fuse.passes.analysis.launch_options import common_options
 from opt_fuse.passes.analysis.low_precision_dot import Folded, fold, is_foldable_kind
-from opt_fuse.passes.analysis.merging import forward
 from opt_fuse.passes.analysis.overlap import byte_range
-from opt_fuse.passes.analysis.schedule import schedule
 from opt_fuse.passes.emit_kernels import drop_unused
 from opt_fuse.passes.framework import HostPass, target_name
-from opt_fuse.passes.group_builder import create_group
+from opt_fuse.passes.fusion.merging import forward
+from opt_fuse.passes.planning.schedule import schedule
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.targets.gpus import gpu_named
 

@@ -3,10 +3,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opt_fuse.passes.analysis.expr import Write
-from opt_fuse.passes.analysis.group import Group
-from opt_fuse.passes.analysis.schedule import reductions_of_dots
-from opt_fuse.passes.fusion import FusionPass
+from opt_fuse.dialects_ext.expr import Write
+from opt_fuse.dialects_ext.expr.group import Group
+from opt_fuse.passes.fusion.base import FusionPass
+from opt_fuse.passes.planning.schedule import reductions_of_dots
 
 
 @dataclass(frozen=True)

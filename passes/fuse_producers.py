@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr import Load
+from opt_fuse.dialects_ext.expr.group import Group
 from opt_fuse.dialects_ext.host import HostFunction, Storage
-from opt_fuse.passes.analysis import expr
 from opt_fuse.passes.analysis.dependences import Dependences, Step, meet
-from opt_fuse.passes.analysis.expr import Load
-from opt_fuse.passes.analysis.group import Group
-from opt_fuse.passes.fusion import FusionPass
+from opt_fuse.passes.fusion.base import FusionPass
 from opt_fuse.passes.remarks import Reason, Report
 
 OP_BETWEEN = Reason(

@@ -2,8 +2,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opt_fuse.passes.analysis.group import Group
-from opt_fuse.passes.fusion import FusionPass
+from opt_fuse.dialects_ext.expr.group import Group
+from opt_fuse.passes.fusion.base import FusionPass
 
 
 @dataclass(frozen=True)

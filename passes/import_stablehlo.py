@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import erase, ir, ops_in, source_line
 from opt_fuse.dialects_ext.builder import attribute, get_attribute
-from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.host import FORMAT_VERSION, HostFunction
 from opt_fuse.dialects_ext.stablehlo import is_stablehlo
 from opt_fuse.passes.framework import Pass, target_name
 from opt_fuse.passes.remarks import Report
+from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.gpus import gpu_named
 
 
@@ -30,7 +30,7 @@ class ImportStablehlo(Pass):
         if main is None or not is_stablehlo(module):
             return
         # Most files are not StableHLO, and need not pay for this import.
-        from opt_fuse.passes.stablehlo.host_builder import HostBuilder
+        from opt_fuse.passes.importing.stablehlo.host_builder import HostBuilder
 
         if get_attribute(module.operation, "mhlo.num_partitions", 1) != 1:
             message = "the function spans several devices; export the part inside its shard_map"

@@ -14,9 +14,9 @@ import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import build, constant, defining_op
-from opt_fuse.dialects_ext.conversions import round_float
-from opt_fuse.dialects_ext.formats import BF16, F32, format_of, shape_of
 from opt_fuse.dialects_ext.host import HostFunction, kernels_of
+from opt_fuse.dialects_ext.numerics.conversions import round_float
+from opt_fuse.dialects_ext.numerics.formats import BF16, F32, format_of, shape_of
 from opt_fuse.passes.analysis.lanes import (
     consumers,
     has_plain_types,
@@ -25,8 +25,8 @@ from opt_fuse.passes.analysis.lanes import (
     uniform_number,
 )
 from opt_fuse.passes.framework import KernelPass
-from opt_fuse.passes.inline_assembly import assemble, settle_assembly
-from opt_fuse.passes.lanewise import (
+from opt_fuse.passes.legalization.inline_assembly import assemble, settle_assembly
+from opt_fuse.passes.legalization.lanewise import (
     after_definition,
     apply,
     before,

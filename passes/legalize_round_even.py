@@ -8,11 +8,11 @@ import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.formats import BF16, F32, F64, I32, I64, Format, format_of
-from opt_fuse.passes.analysis.rounding import Quantization, quantization_around, rounds_to_even
+from opt_fuse.dialects_ext.numerics.formats import BF16, F32, F64, I32, I64, Format, format_of
 from opt_fuse.passes.framework import KernelPass
-from opt_fuse.passes.inline_assembly import assemble, fills_packs, settle_assembly
-from opt_fuse.passes.lanewise import apply, before, replace, replace_nan, resize
+from opt_fuse.passes.legalization.inline_assembly import assemble, fills_packs, settle_assembly
+from opt_fuse.passes.legalization.lanewise import apply, before, replace, replace_nan, resize
+from opt_fuse.passes.legalization.rounding import Quantization, quantization_around, rounds_to_even
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.targets.arithmetic import (
     Arithmetic,

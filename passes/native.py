@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import erase, ir, new_context, passmanager, walk
 from opt_fuse.dialects_ext.builder import create
-from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.verifier import first_diagnostic
 from opt_fuse.passes.framework import Pass
 from opt_fuse.passes.remarks import Report
+from opt_fuse.support.errors import OptFuseError
 
 NATIVE_PASSES = {
     "canonicalize": "Fold constants and apply each op's canonical patterns.",

@@ -8,13 +8,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line
 from opt_fuse.dialects_ext.builder import attribute, get_attribute
 from opt_fuse.dialects_ext.host import FORMAT_VERSION, HostFunction, kernels_of
-from opt_fuse.dialects_ext.timeline import timed
 from opt_fuse.dialects_ext.verifier import verify
 from opt_fuse.passes.analysis.back_end import move_bounds_to_amd
 from opt_fuse.passes.failures import GroupFailed
 from opt_fuse.passes.framework import HostPass, Pass, Policy
 from opt_fuse.passes.registry import build_pass
 from opt_fuse.passes.remarks import Reason, Refusal, Report
+from opt_fuse.support.timeline import timed
 from opt_fuse.targets.gpus import DEFAULT_TARGET, UnknownTarget, gpu_named, present_gpu
 
 DEFAULT_PIPELINE = (

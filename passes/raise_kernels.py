@@ -2,26 +2,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import erase, ir, walk
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
-from opt_fuse.dialects_ext.errors import InvalidProgram
-from opt_fuse.dialects_ext.formats import format_of
+from opt_fuse.dialects_ext.expr import Param, Write
+from opt_fuse.dialects_ext.expr.group import Buffer
+from opt_fuse.dialects_ext.expr.group_builder import create_group
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
-from opt_fuse.passes.analysis import bounds, expr
+from opt_fuse.dialects_ext.launch_options import value_options
+from opt_fuse.dialects_ext.numerics import bounds
+from opt_fuse.dialects_ext.numerics.formats import format_of
 from opt_fuse.passes.analysis.back_end import as_compiled
-from opt_fuse.passes.analysis.expr import Param, Write
-from opt_fuse.passes.analysis.group import Buffer
-from opt_fuse.passes.analysis.launch_options import value_options
-from opt_fuse.passes.analysis.raising.launch import (
-    Address,
-    HostDescriptor,
-    LaunchShape,
-    raise_launch,
-)
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
-from opt_fuse.passes.group_builder import create_group
+from opt_fuse.passes.raising.launch import Address, HostDescriptor, LaunchShape, raise_launch
 from opt_fuse.passes.remarks import Reason, Refusal, Report
+from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.gpus import gpu_named
 
 NATIVE_MX = Reason(

@@ -25,9 +25,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import opt_fuse.passes
-from opt_fuse.dialects_ext.errors import OptFuseError, SourceLine
 from opt_fuse.passes.framework import Pass
 from opt_fuse.passes.native import NATIVE_PASSES, NativePass, native_pass_fault
+from opt_fuse.support.errors import OptFuseError, SourceLine
 
 ENTRY_POINT_GROUP = "opt_fuse.passes"
 

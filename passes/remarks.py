@@ -6,38 +6,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from opt_fuse.dialects_ext.bindings import ir, source_line
-from opt_fuse.dialects_ext.errors import SourceLine
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.refusals import Reason, Refusal, line_of
+from opt_fuse.support.errors import SourceLine
 
-
-def line_of(op: ir.Operation) -> SourceLine | None:
-    """Where an op came from. One that opt-fuse built stands at the line of its kernel."""
-    while (line := source_line(op.location)) is None and op.parent is not None:
-        op = op.parent.operation
-    return line
-
-
-@dataclass(frozen=True)
-class Reason:
-    """A kind of refusal. Define each at module level, so that the reference page finds it."""
-
-    name: str
-    """Stable, for filters and scripts."""
-    meaning: str
-    remedy: str
-
-    def __call__(self, detail: str, op: ir.Operation | None = None) -> Refusal:
-        return Refusal(self, detail, line_of(op) if op is not None else None)
-
-
-class Refusal(Exception):
-    """An analysis could not prove a rewrite safe, so the code stays as it is."""
-
-    def __init__(self, reason: Reason, detail: str, where: SourceLine | None = None) -> None:
-        super().__init__(detail)
-        self.reason = reason
-        self.detail = detail
-        self.where = where
+__all__ = ["Reason", "Refusal", "Remark", "Report", "line_of"]
 
 
 @dataclass(frozen=True)

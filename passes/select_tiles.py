@@ -4,21 +4,21 @@ from dataclasses import dataclass, replace
 
 from opt_fuse.dialects_ext.bindings import source_line
 from opt_fuse.dialects_ext.builder import attribute, get_attribute
-from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.formats import Format
+from opt_fuse.dialects_ext.expr.group import Group, groups_of
 from opt_fuse.dialects_ext.host import HostFunction, kernels_of
-from opt_fuse.passes.analysis.group import Group, groups_of
-from opt_fuse.passes.analysis.launch_cost import authors_tile
-from opt_fuse.passes.analysis.merging import check_dots
-from opt_fuse.passes.analysis.workload import describe, tuning_key
+from opt_fuse.dialects_ext.numerics.formats import Format
 from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
+from opt_fuse.passes.fusion.merging import check_dots
+from opt_fuse.passes.planning.launch_cost import authors_tile
+from opt_fuse.passes.planning.split_k import split_k
+from opt_fuse.passes.planning.workload import describe, tuning_key
 from opt_fuse.passes.remarks import Reason, Refusal, Report
-from opt_fuse.passes.split_k import split_k
+from opt_fuse.support.errors import OptFuseError
+from opt_fuse.targets.cost.problems import Matmul, Problem
+from opt_fuse.targets.cost.ranking import best_tile, microseconds
+from opt_fuse.targets.cost.search_space import check_tile
 from opt_fuse.targets.gpus import Gpu, gpu_named
-from opt_fuse.targets.problems import Matmul, Problem
-from opt_fuse.targets.ranking import best_tile, microseconds
-from opt_fuse.targets.search_space import check_tile
 from opt_fuse.targets.store import verdict_for
 from opt_fuse.targets.tiles import ImpossibleTile, Tile
 

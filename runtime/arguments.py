@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from opt_fuse.dialects_ext.effects import effects_of
-from opt_fuse.dialects_ext.errors import InvalidProgram, OptFuseError
 from opt_fuse.dialects_ext.host import HostFunction, Storage, View, kernels_of
 from opt_fuse.dialects_ext.host_ops import same_layout
 from opt_fuse.frontends.aliasing import overlapping
+from opt_fuse.support.errors import InvalidProgram, OptFuseError
 
 
 class ArgumentError(OptFuseError, ValueError):

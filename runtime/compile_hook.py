@@ -11,15 +11,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opt_fuse.dialects_ext import shim
-from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.dialects_ext.text import shim
+from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.passes.framework import Pass
 from opt_fuse.passes.legalize_bf16_div import LegalizeBf16Div
 from opt_fuse.passes.legalize_round_even import LegalizeRoundEven
 from opt_fuse.passes.pipeline import run_pipeline
 from opt_fuse.passes.remarks import Remark
 from opt_fuse.runtime.disk_cache import compiler_digest
+from opt_fuse.support.errors import OptFuseError
 
 _WORTH_READING = re.compile(r"divf|roundeven|rint|nearbyint")
 _lock = threading.RLock()

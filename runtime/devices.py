@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from triton.runtime import driver
 
-from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.frontends.capture import on_device
+from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.gpus import Gpu, gpu_named, present_gpu
 
 

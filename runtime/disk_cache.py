@@ -13,17 +13,17 @@ from pathlib import Path
 from typing import Any
 
 import opt_fuse
-from opt_fuse.dialects_ext.errors import OptFuseError, SourceLine
-from opt_fuse.dialects_ext.files import cache_folder, replace_file
-from opt_fuse.dialects_ext.reader import parse_module, print_module
+from opt_fuse.dialects_ext.text.reader import parse_module, print_module
 from opt_fuse.passes.remarks import Remark
 from opt_fuse.runtime.program import Program
+from opt_fuse.support.errors import OptFuseError, SourceLine
+from opt_fuse.support.files import cache_folder, replace_file
 from opt_fuse.targets.gpus import gpu_named
 from opt_fuse.targets.store import Store
 
 FORMAT_VERSION = 1
 MOST_ENTRIES = 4096
-_COMPILER_FOLDERS = ("dialects_ext", "passes", "targets")
+_COMPILER_FOLDERS = ("support", "dialects_ext", "passes", "targets")
 
 
 def optimize_cached(program: Program, **options: Any) -> Program:

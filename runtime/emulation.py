@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir, source_line
-from opt_fuse.dialects_ext.formats import format_of
+from opt_fuse.dialects_ext.numerics.formats import format_of
 from opt_fuse.runtime.emulator import Launch, Settings, UnknownInstruction, emulate, read_kernel
 from opt_fuse.runtime.emulator.floats import Array
 from opt_fuse.runtime.emulator.memory import Changes, allocate

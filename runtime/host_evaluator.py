@@ -10,10 +10,8 @@ import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
-from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.host import VIEW_OPS, HostFunction, Launch, Storage, View, kernels_of
 from opt_fuse.dialects_ext.host_ops import data_of
-from opt_fuse.dialects_ext.timeline import timed
 from opt_fuse.runtime.arguments import Parameters, is_tensor, memory_view
 from opt_fuse.runtime.evaluator import (
     MEMORY_LIMIT,
@@ -24,6 +22,8 @@ from opt_fuse.runtime.evaluator import (
     Pointer,
     PreparedKernel,
 )
+from opt_fuse.support.errors import InvalidProgram
+from opt_fuse.support.timeline import timed
 from opt_fuse.targets.gpus import Gpu
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class _HostRunner:
         elif op.name == "fuse.torch":
             import torch
 
-            from opt_fuse.runtime.torch_calls import TorchCall
+            from opt_fuse.runtime.torch.calls import TorchCall
 
             TorchCall(op).run([buffers.tensor(view) for view in views], torch.device("cpu"))
         else:
@@ -213,7 +213,7 @@ class _Buffers:
     def tensor(self, view: View) -> Any:
         import torch
 
-        from opt_fuse.runtime.torch_calls import torch_dtype
+        from opt_fuse.runtime.torch.calls import torch_dtype
 
         if view.end == view.offset:
             return torch.empty(view.shape, dtype=torch_dtype(view.format))
@@ -249,7 +249,7 @@ class _TorchBuffers(_Buffers):
     def _argument_bytes(self, storage: Storage) -> Any:
         import torch
 
-        from opt_fuse.runtime.torch_calls import view_from
+        from opt_fuse.runtime.torch.calls import view_from
 
         root = self.inputs[self.parameters.roots[storage]]
         return view_from(root, 0, torch.uint8, (storage.bytes,), (1,))
@@ -268,7 +268,7 @@ class _TorchBuffers(_Buffers):
         return super().finish(results)
 
     def _result(self, view: View) -> Any:
-        from opt_fuse.runtime.torch_calls import torch_dtype, view_from
+        from opt_fuse.runtime.torch.calls import torch_dtype, view_from
 
         base = self.here[view.storage]
         return view_from(base, view.offset, torch_dtype(view.format), view.shape, view.strides)

@@ -17,12 +17,12 @@ from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.host import ALIGNMENT, HostFunction, Launch, Storage, View, kernels_of
 from opt_fuse.dialects_ext.host_ops import data_of, same_layout
-from opt_fuse.frontends import nesting
 from opt_fuse.runtime.arguments import Parameters, memory_view
 from opt_fuse.runtime.devices import LaunchSite
 from opt_fuse.runtime.host_evaluator import PASSIVE_OPS, cannot_run
 from opt_fuse.runtime.source import FunctionSource
-from opt_fuse.runtime.torch_calls import TorchCall, torch_dtype, view_from
+from opt_fuse.runtime.torch.calls import TorchCall, torch_dtype, view_from
+from opt_fuse.support import nesting
 from opt_fuse.targets.compile import CompileError, compile_kernel
 
 

@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.host import HostFunction, argument_attributes, kernels_of
-from opt_fuse.dialects_ext.reader import clone_module, parse_module, print_module, read_module
-from opt_fuse.frontends import nesting
+from opt_fuse.dialects_ext.text.reader import clone_module, parse_module, print_module, read_module
 from opt_fuse.passes.framework import Policy
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.passes.remarks import Remark
 from opt_fuse.runtime.arguments import ArgumentError, Parameters, is_tensor
+from opt_fuse.support import nesting
+from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.gpus import DEFAULT_TARGET, gpu_named, present_gpu
 
 if TYPE_CHECKING:
-    from opt_fuse.runtime.compare import Guarantee, Mismatch
+    from opt_fuse.runtime.checking.compare import Guarantee, Mismatch
     from opt_fuse.runtime.emulator import Settings
     from opt_fuse.runtime.host_evaluator import HostEmulator, HostEvaluator
     from opt_fuse.targets.compile import CompiledLaunch
@@ -74,7 +74,7 @@ class Program:
     @property
     def guarantees(self) -> tuple[Guarantee, ...]:
         """For each result, then each argument written in place: exact or bounded, and why."""
-        from opt_fuse.runtime.compare import guarantees
+        from opt_fuse.runtime.checking.compare import guarantees
 
         with self.lock:
             return guarantees(self.module)
@@ -97,7 +97,7 @@ class Program:
 
         Outputs alone cannot show that a row cancels. `verification.Reference` allows for that.
         """
-        from opt_fuse.runtime.compare import compare
+        from opt_fuse.runtime.checking.compare import compare
 
         promises = {(each.kind, each.position): each for each in self.guarantees}
         found = (compare(expected[key], actual[key], each) for key, each in promises.items())

@@ -11,8 +11,8 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from opt_fuse.dialects_ext.files import replace_file
-from opt_fuse.dialects_ext.timeline import Span, recording
+from opt_fuse.support.files import replace_file
+from opt_fuse.support.timeline import Span, recording
 from opt_fuse.targets.gpus import present_gpu
 
 VERSION = 1

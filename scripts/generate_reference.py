@@ -10,6 +10,7 @@ import pkgutil
 import sys
 from pathlib import Path
 
+import opt_fuse.dialects_ext
 import opt_fuse.dialects_ext.host
 import opt_fuse.passes
 from opt_fuse.dialects_ext.group_ops import MEMBERS, GroupOp
@@ -77,7 +78,11 @@ def ops_page() -> list[str]:
 
 
 def refusals_page() -> list[str]:
-    modules = pkgutil.walk_packages(opt_fuse.passes.__path__, "opt_fuse.passes.")
+    modules = [
+        module
+        for package in (opt_fuse.dialects_ext, opt_fuse.passes)
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    ]
     reasons = {
         dataclasses.astuple(value)
         for module in modules

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from opt_fuse.dialects_ext.formats import F32, I8, Format
+from opt_fuse.dialects_ext.numerics.formats import F32, I8, Format
 from opt_fuse.targets.gpus import Gpu
 
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from opt_fuse.dialects_ext import shim
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
-from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.host import symbol_name
-from opt_fuse.dialects_ext.timeline import timed
+from opt_fuse.dialects_ext.text import shim
+from opt_fuse.support.errors import OptFuseError
+from opt_fuse.support.timeline import timed
 from opt_fuse.targets import assembly
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.retarget import retarget

@@ -12,8 +12,13 @@ from opt_fuse.dialects_ext.builder import (
     i64_attribute,
     shaped,
 )
-from opt_fuse.dialects_ext.f16_overflow import LARGEST, OVERFLOWS_FROM, SATURATES, converts_to_fp8
-from opt_fuse.dialects_ext.formats import F32, F64, I1, format_of, shape_of
+from opt_fuse.dialects_ext.numerics.f16_overflow import (
+    LARGEST,
+    OVERFLOWS_FROM,
+    SATURATES,
+    converts_to_fp8,
+)
+from opt_fuse.dialects_ext.numerics.formats import F32, F64, I1, format_of, shape_of
 from opt_fuse.targets.gpus import Gpu
 
 _EQUAL, _AT_LEAST = 1, 3

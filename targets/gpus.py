@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.architectures import ARCHITECTURES, Architecture
 
 DEFAULT_TARGET = "h100"

@@ -6,9 +6,9 @@ import re
 
 from opt_fuse.dialects_ext.bindings import ir, source_line, walk
 from opt_fuse.dialects_ext.builder import attribute, get_attribute
-from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.formats import format_of
-from opt_fuse.dialects_ext.library_calls import fence_symbol, is_fence
+from opt_fuse.dialects_ext.numerics.formats import format_of
+from opt_fuse.dialects_ext.numerics.library_calls import fence_symbol, is_fence
+from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.f16_overflow import settle_f16_overflow
 from opt_fuse.targets.gpus import Gpu
 

@@ -16,10 +16,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
-from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.files import cache_folder, replace_file
+from opt_fuse.support.errors import OptFuseError
+from opt_fuse.support.files import cache_folder, replace_file
+from opt_fuse.targets.cost.search_space import covering
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.search_space import covering
 from opt_fuse.targets.tiles import Tile
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ import re
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
-from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.gpus import Gpu
 
 

@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.support.errors import OptFuseError
 
 
 def parser() -> argparse.ArgumentParser:

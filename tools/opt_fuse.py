@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Arguments, announce: Callable[[object], None]) -> int:
-    from opt_fuse.dialects_ext.versions import UnsupportedVersion
+    from opt_fuse.support.versions import UnsupportedVersion
 
     try:
         from opt_fuse.tools.driver.session import run

@@ -9,15 +9,20 @@ import itertools
 import sys
 from typing import TYPE_CHECKING, Any
 
-from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.reader import parse_module, read_text
 from opt_fuse.dialects_ext.stablehlo import is_stablehlo
+from opt_fuse.dialects_ext.text.reader import parse_module, read_text
+from opt_fuse.runtime.checking.seeded import (
+    Values,
+    kinds_of_values,
+    may_take_indices,
+    seeded_arrays,
+)
+from opt_fuse.runtime.checking.stages import Execute
+from opt_fuse.runtime.checking.verification import Reference, on_device, on_executor, outputs_of
 from opt_fuse.runtime.emulator import CORNERS
 from opt_fuse.runtime.program import Program, load
-from opt_fuse.runtime.seeded import Values, kinds_of_values, may_take_indices, seeded_arrays
-from opt_fuse.runtime.stages import Execute
 from opt_fuse.runtime.trace import tracing
-from opt_fuse.runtime.verification import Reference, on_device, on_executor, outputs_of
+from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.gpus import gpu_named, present_gpu
 
 if TYPE_CHECKING:
@@ -104,15 +109,15 @@ def _inputs(
     indices = may_take_indices(fused)
     if site is None:
         return seeded_arrays(fused.parameters, seed, indices, values)
-    from opt_fuse.runtime import check
+    from opt_fuse.runtime.checking import torch_data
 
-    return check.seeded_inputs(fused, site.device, seed, indices, values)
+    return torch_data.seeded_inputs(fused, site.device, seed, indices, values)
 
 
 def _tune(original: Program, site: LaunchSite | None, force: bool) -> None:
     if site is None:
         raise OptFuseError("--tune times kernels on a GPU, and there is none to launch on")
-    from opt_fuse.runtime.tuner import tune
+    from opt_fuse.runtime.tuning.tuner import tune
 
     tune(original, force=force)
 
@@ -120,13 +125,13 @@ def _tune(original: Program, site: LaunchSite | None, force: bool) -> None:
 def _bench(
     original: Program, fused: Program, site: LaunchSite | None, arguments: argparse.Namespace
 ) -> None:
-    from opt_fuse.runtime.benchmark_report import NO_GPU, Results
+    from opt_fuse.runtime.tuning.benchmark_report import NO_GPU, Results
 
     results = Results(site.gpu.name if site else None)
     if site is None:
         print(NO_GPU)
     else:
-        from opt_fuse.runtime.timing import measure
+        from opt_fuse.runtime.tuning.timing import measure
 
         inputs = _inputs(fused, site, arguments.seed)
         for name, program in (("original", original), ("fused", fused)):

@@ -11,7 +11,7 @@ import torch
 
 from card import Card
 from gpu_run.worker import Fields
-from opt_fuse.runtime.timing import time_in_graph
+from opt_fuse.runtime.tuning.timing import time_in_graph
 
 _CACHES = 6
 """The copies together are this many times the L2 cache. AMD's has a larger cache behind it."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from opt_fuse.dialects_ext.files import replace_file
+from opt_fuse.support.files import replace_file
 
 FORMAT_VERSION = 1
 FAILURES = ("wrong", "failed", "crashed", "hung")

@@ -13,7 +13,7 @@ from pathlib import Path
 from gpu_run.report import Report
 from gpu_run.summary import summary
 from gpu_run.supervisor import Job, Supervisor
-from opt_fuse.runtime.benchmark_report import NO_GPU
+from opt_fuse.runtime.tuning.benchmark_report import NO_GPU
 
 CHECKS = {"tests": 6 / 16, "emulator": 4 / 16}
 """Stages that time nothing, and so run side by side. Each has this share of the processes."""

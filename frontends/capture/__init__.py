@@ -13,13 +13,13 @@ except ImportError as error:
     raise ImportError("capturing needs PyTorch: install opt-fuse with its [torch] extra") from error
 
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.versions import require_supported
 from opt_fuse.frontends.capture.launches import INTERCEPTION
 from opt_fuse.frontends.capture.lowering import lower
 from opt_fuse.frontends.capture.pretend import pretend_gpu
 from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.trace import CaptureError, is_plain_tensor
-from opt_fuse.frontends.nesting import leaves
+from opt_fuse.support.nesting import leaves
+from opt_fuse.support.versions import require_supported
 from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named, present_gpu
 
 __all__ = ["CaptureError", "capture_module", "capture_target", "pretend_gpu"]

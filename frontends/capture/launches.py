@@ -20,14 +20,14 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from opt_fuse.dialects_ext.formats import FORMATS
-from opt_fuse.dialects_ext.scalar_arguments import as_passed
-from opt_fuse.dialects_ext.shim import from_triton
+from opt_fuse.dialects_ext.numerics.formats import FORMATS
+from opt_fuse.dialects_ext.numerics.scalar_arguments import as_passed
+from opt_fuse.dialects_ext.text.shim import from_triton
 from opt_fuse.frontends.capture.addresses import pointed_tensor
 from opt_fuse.frontends.capture.options import compiled_options, recorded_options, with_knobs
 from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
 from opt_fuse.frontends.capture.trace import CaptureError, DescriptorArgument, user_line
-from opt_fuse.frontends.nesting import map_leaves
+from opt_fuse.support.nesting import map_leaves
 from opt_fuse.targets.gpus import Gpu
 
 _KEPT_KERNELS = 512

@@ -9,10 +9,8 @@ from typing import Any
 from opt_fuse.dialects_ext import host_ops
 from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in
 from opt_fuse.dialects_ext.builder import attribute, build, constant, create, i64_attribute
-from opt_fuse.dialects_ext.errors import SourceLine
-from opt_fuse.dialects_ext.formats import Format, format_named, format_of
 from opt_fuse.dialects_ext.host import ALIGNMENT, FORMAT_VERSION, Launch, symbol_name
-from opt_fuse.frontends import nesting
+from opt_fuse.dialects_ext.numerics.formats import Format, format_named, format_of
 from opt_fuse.frontends.aliasing import overlapping
 from opt_fuse.frontends.capture.trace import (
     Buffer,
@@ -26,6 +24,8 @@ from opt_fuse.frontends.capture.trace import (
     TorchStep,
     Trace,
 )
+from opt_fuse.support import nesting
+from opt_fuse.support.errors import SourceLine
 
 
 def lower(trace: Trace, target: str) -> ir.Module:

@@ -16,7 +16,7 @@ from opt_fuse.frontends.capture.addresses import Address, is_only_tested, is_poi
 from opt_fuse.frontends.capture.launches import intercept_launches
 from opt_fuse.frontends.capture.pretend import pretend_again
 from opt_fuse.frontends.capture.trace import Buffer, Ref, is_machinery, is_plain_tensor
-from opt_fuse.frontends.nesting import leaves
+from opt_fuse.support.nesting import leaves
 
 if TYPE_CHECKING:
     from opt_fuse.frontends.capture.recorder import Recorder

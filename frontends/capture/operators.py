@@ -10,7 +10,7 @@ import torch
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opt_fuse.frontends.nesting import leaves, map_leaves
+from opt_fuse.support.nesting import leaves, map_leaves
 
 _Key = torch._C.DispatchKey
 

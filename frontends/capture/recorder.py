@@ -16,7 +16,7 @@ import torch
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.jit import TensorWrapper
 
-from opt_fuse.dialects_ext.formats import FORMATS
+from opt_fuse.dialects_ext.numerics.formats import FORMATS
 from opt_fuse.frontends.capture import operators
 from opt_fuse.frontends.capture.addresses import pointed_tensor
 from opt_fuse.frontends.capture.launches import describe_launch, untraced
@@ -37,7 +37,7 @@ from opt_fuse.frontends.capture.trace import (
     tensor_arguments,
     user_line,
 )
-from opt_fuse.frontends.nesting import leaves, map_leaves
+from opt_fuse.support.nesting import leaves, map_leaves
 from opt_fuse.targets.gpus import Gpu
 
 _DTYPES = {getattr(torch, row.torch_name, None) for row in FORMATS.values()}

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import triton
 
-from opt_fuse.dialects_ext.errors import OptFuseError, SourceLine
 from opt_fuse.dialects_ext.host import span
-from opt_fuse.frontends.nesting import leaves
+from opt_fuse.support.errors import OptFuseError, SourceLine
+from opt_fuse.support.nesting import leaves
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _MACHINERY = tuple(
@@ -24,6 +24,7 @@ _MACHINERY = tuple(
         os.path.dirname(triton.__file__),
         os.path.join(_PACKAGE, "frontends"),
         os.path.join(_PACKAGE, "runtime"),
+        os.path.join(_PACKAGE, "support"),
     )
 )
 _KERNEL_LIBRARY = os.path.join(_PACKAGE, "kernels", "")

@@ -7,17 +7,17 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir, ops_in, walk
 from opt_fuse.dialects_ext.builder import constant_value, defining_op
-from opt_fuse.dialects_ext.f16_overflow import SATURATES, converts_to_fp8, may_overflow
-from opt_fuse.dialects_ext.formats import I32, format_of
+from opt_fuse.dialects_ext.expr import Dot, Expr, Op, Reduce, Write
+from opt_fuse.dialects_ext.expr.scalar_ir import OVERFLOWING_TERMS
 from opt_fuse.dialects_ext.host import HostFunction
-from opt_fuse.passes.analysis import expr
+from opt_fuse.dialects_ext.numerics.bounds import ATTRIBUTE
+from opt_fuse.dialects_ext.numerics.f16_overflow import SATURATES, converts_to_fp8, may_overflow
+from opt_fuse.dialects_ext.numerics.formats import I32, format_of
 from opt_fuse.passes.analysis.boundaries import may_round_once, symbol_of
-from opt_fuse.passes.analysis.bounds import ATTRIBUTE
-from opt_fuse.passes.analysis.expr import Dot, Expr, Op, Reduce, Write
-from opt_fuse.passes.analysis.raising.fma import may_contract
-from opt_fuse.passes.analysis.scalar_ir import OVERFLOWING_TERMS
+from opt_fuse.passes.raising.fma import may_contract
 
 Writes = tuple[Write, ...]
 

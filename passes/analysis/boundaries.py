@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from opt_fuse.dialects_ext.formats import BF16, F32, Format
-from opt_fuse.dialects_ext.library_calls import function_name, is_fence
-from opt_fuse.dialects_ext.scalar_ops import STORED
-from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.expr import Const, Dot, Expr, Load, Op, Param, Reduce
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Load, Op, Param, Reduce
+from opt_fuse.dialects_ext.numerics.formats import BF16, F32, Format
+from opt_fuse.dialects_ext.numerics.library_calls import function_name, is_fence
+from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
 
 _FROM_INTEGER = ("arith.sitofp", "arith.uitofp")
 _TO_WHOLE = ("floor", "ceil", "trunc", "round", "roundeven", "rint", "nearbyint")

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.effects import effects_of
+from opt_fuse.dialects_ext.expr import Write
+from opt_fuse.dialects_ext.expr.group import Group
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
-from opt_fuse.passes.analysis.expr import Write
-from opt_fuse.passes.analysis.group import Group
 from opt_fuse.passes.analysis.overlap import byte_range, covers, ranges_meet
 from opt_fuse.passes.remarks import Reason
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from opt_fuse.dialects_ext.formats import F32, I8, I32, Format
-from opt_fuse.dialects_ext.scalar_ops import STORED
-from opt_fuse.passes.analysis.expr import Const, Expr, Op, const, op
-from opt_fuse.passes.analysis.index import Axis
+from opt_fuse.dialects_ext.expr import Const, Expr, Op, const, op
+from opt_fuse.dialects_ext.expr.index import Axis
+from opt_fuse.dialects_ext.numerics.formats import F32, I8, I32, Format
+from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
 
 Range = tuple[int, int]
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from opt_fuse.dialects_ext.formats import F32
+from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Op, Reduce, Write, nodes
+from opt_fuse.dialects_ext.expr.scalar_ir import OVERFLOWING_TERMS
+from opt_fuse.dialects_ext.numerics.bounds import Bound, union
+from opt_fuse.dialects_ext.numerics.formats import F32
 from opt_fuse.passes.analysis.boundaries import is_boundary
-from opt_fuse.passes.analysis.bounds import Bound, union
-from opt_fuse.passes.analysis.expr import Const, Dot, Expr, Op, Reduce, Write, nodes
-from opt_fuse.passes.analysis.scalar_ir import OVERFLOWING_TERMS
 
 _IEEE_PRECISION = "2"
 """`ieee` among the input precisions of `tt.dot`. It is the default."""

@@ -12,19 +12,19 @@ from typing import TypeVar
 
 import numpy as np
 
+from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir, ops_in
 from opt_fuse.dialects_ext.builder import defining_op
-from opt_fuse.dialects_ext.elementary import REAL_FUNCTIONS
-from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.formats import I1, Format
-from opt_fuse.dialects_ext.library_calls import function_name
-from opt_fuse.dialects_ext.scalar_ops import is_scalar_op
-from opt_fuse.passes.analysis import expr
+from opt_fuse.dialects_ext.expr import Const, Expr, Op, Param, Reduce
+from opt_fuse.dialects_ext.expr.scalar_ir import evaluate_op
+from opt_fuse.dialects_ext.expr.tables import Array
+from opt_fuse.dialects_ext.numerics.elementary import REAL_FUNCTIONS
+from opt_fuse.dialects_ext.numerics.formats import I1, Format
+from opt_fuse.dialects_ext.numerics.library_calls import function_name
+from opt_fuse.dialects_ext.numerics.scalar_ops import is_scalar_op
 from opt_fuse.passes.analysis.boundaries import is_boundary
-from opt_fuse.passes.analysis.expr import Const, Expr, Op, Param, Reduce
 from opt_fuse.passes.analysis.lanes import LANE_MOVES
-from opt_fuse.passes.analysis.scalar_ir import evaluate_op
-from opt_fuse.passes.analysis.tables import Array
+from opt_fuse.support.errors import OptFuseError
 
 T = TypeVar("T")
 _SAMPLES = 32

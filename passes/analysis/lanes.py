@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attribute
-from opt_fuse.dialects_ext.formats import BF16, F32, FORMATS, format_of
+from opt_fuse.dialects_ext.numerics.formats import BF16, F32, FORMATS, format_of
 
 LANE_MOVES = ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans")
 

@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from opt_fuse.dialects_ext.formats import F16, F32, I8, I32, Format
-from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.bounds import Bound, step_of
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr import Dot, Expr, const, op, select, within
+from opt_fuse.dialects_ext.expr.index import Axis, ceil_div
+from opt_fuse.dialects_ext.expr.scalar_ir import IMPRECISE_TERMS
+from opt_fuse.dialects_ext.numerics.bounds import Bound, step_of
+from opt_fuse.dialects_ext.numerics.formats import F16, F32, I8, I32, Format
 from opt_fuse.passes.analysis.dequantization import Dequantization, dequantization_of
-from opt_fuse.passes.analysis.expr import Dot, Expr, const, op, select, within
-from opt_fuse.passes.analysis.index import Axis, ceil_div
-from opt_fuse.passes.analysis.scalar_ir import IMPRECISE_TERMS
 from opt_fuse.passes.remarks import Reason
 from opt_fuse.targets.gpus import Gpu
 

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
-from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.expr import Dot, Write
-from opt_fuse.passes.analysis.index import Axis, Index, Quotient, Remainder, split_digits
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr import Dot, Write
+from opt_fuse.dialects_ext.expr.index import Axis, Index, Quotient, Remainder, split_digits
 from opt_fuse.passes.analysis.shuffles import is_true_reduction, shuffles_in
 
 _PACKED = 8

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opt_fuse.dialects_ext.formats import Format
-from opt_fuse.passes.analysis.expr import Load, Write
-from opt_fuse.passes.analysis.index import Axis, Index
-from opt_fuse.passes.analysis.ranges import Conditions, divide, extent, undecided
-from opt_fuse.passes.analysis.tables import tidy
+from opt_fuse.dialects_ext.expr import Load, Write
+from opt_fuse.dialects_ext.expr.index import Axis, Index
+from opt_fuse.dialects_ext.expr.ranges import Conditions, divide, extent, undecided
+from opt_fuse.dialects_ext.expr.tables import tidy
+from opt_fuse.dialects_ext.numerics.formats import Format
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, walk
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.formats import format_of, is_pointer
-from opt_fuse.passes.analysis.bounds import Bound, union
+from opt_fuse.dialects_ext.numerics.bounds import Bound, union
+from opt_fuse.dialects_ext.numerics.formats import format_of, is_pointer
 
 _LOADS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather")
 _STORES = ("tt.store", "tt.descriptor_store", "tt.descriptor_scatter")

@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from opt_fuse.dialects_ext.formats import Format
-from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.combiners import identity, is_identity
-from opt_fuse.passes.analysis.expr import Expr, Op, Reduce, Reduction, Within
-from opt_fuse.passes.analysis.index import Axis, Index
-from opt_fuse.passes.analysis.tables import tidy
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr import Expr, Op, Reduce, Reduction, Within
+from opt_fuse.dialects_ext.expr.combiners import identity, is_identity
+from opt_fuse.dialects_ext.expr.index import Axis, Index
+from opt_fuse.dialects_ext.expr.tables import tidy
+from opt_fuse.dialects_ext.numerics.formats import Format
 
 LONGEST_WINDOW = 1 << 14
 """The most values that one shuffle picks from."""

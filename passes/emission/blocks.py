@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from opt_fuse.passes.analysis.expr import Dot, Expr, Reduction
-from opt_fuse.passes.analysis.index import Axis
-from opt_fuse.passes.analysis.schedule import Schedule, dots_in, sides_of
+from opt_fuse.dialects_ext.expr import Dot, Expr, Reduction
+from opt_fuse.dialects_ext.expr.index import Axis
+from opt_fuse.passes.planning.schedule import Schedule, dots_in, sides_of
 from opt_fuse.targets.tiles import Tile
 
 

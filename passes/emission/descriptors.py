@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import build, constant, create, shaped
-from opt_fuse.dialects_ext.formats import I32, I64
-from opt_fuse.dialects_ext.shim import from_triton
-from opt_fuse.passes.analysis.expr import Load
-from opt_fuse.passes.analysis.index import Index
+from opt_fuse.dialects_ext.expr import Load
+from opt_fuse.dialects_ext.expr.index import Index
+from opt_fuse.dialects_ext.numerics.formats import I32, I64
+from opt_fuse.dialects_ext.text.shim import from_triton
 from opt_fuse.passes.emission.indices import IndexEmitter
 from opt_fuse.passes.emission.scopes import Dimensions, Scopes, tensor_type
 

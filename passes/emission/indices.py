@@ -7,8 +7,8 @@ from functools import reduce
 
 from opt_fuse.dialects_ext.bindings import ir, tt
 from opt_fuse.dialects_ext.builder import build, constant, i64_attribute
-from opt_fuse.dialects_ext.formats import I1, I32, I64, Format, element_type, format_of
-from opt_fuse.passes.analysis.index import Atom, Axis, Index, Quotient, Remainder, ceil_div
+from opt_fuse.dialects_ext.expr.index import Atom, Axis, Index, Quotient, Remainder, ceil_div
+from opt_fuse.dialects_ext.numerics.formats import I1, I32, I64, Format, element_type, format_of
 from opt_fuse.passes.emission.scopes import Dimensions, Scopes, Tensor, spread, tensor_type, union
 
 _LESS, _AT_LEAST = 2, 5

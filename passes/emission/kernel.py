@@ -9,22 +9,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
+from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import attribute, build, constant, create
-from opt_fuse.dialects_ext.formats import F32, I32, I64, format_named
+from opt_fuse.dialects_ext.expr import Const, Load, Param
+from opt_fuse.dialects_ext.expr.group import Computation
+from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
+from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
 from opt_fuse.dialects_ext.host import ALIGNMENT
-from opt_fuse.dialects_ext.shim import BARRIER
-from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.expr import Const, Load, Param
-from opt_fuse.passes.analysis.group import Computation
-from opt_fuse.passes.analysis.index import Axis, Index, ceil_div
-from opt_fuse.passes.analysis.ranges import Conditions, undecided
-from opt_fuse.passes.analysis.schedule import MAX_CHAIN, Store, schedule
+from opt_fuse.dialects_ext.numerics.formats import F32, I32, I64, format_named
+from opt_fuse.dialects_ext.text.shim import BARRIER
 from opt_fuse.passes.emission.blocks import Blocks, Lane, Role
 from opt_fuse.passes.emission.indices import IndexEmitter, pointer_type
 from opt_fuse.passes.emission.packs import fill_packs
 from opt_fuse.passes.emission.scopes import Scopes, spread, union
 from opt_fuse.passes.emission.shuffles import ShuffleEmitter
+from opt_fuse.passes.planning.schedule import MAX_CHAIN, Store, schedule
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import Tile
 

@@ -6,7 +6,7 @@ import math
 
 from opt_fuse.dialects_ext.bindings import erase, ir, walk
 from opt_fuse.dialects_ext.builder import build, create, get_attribute, shaped
-from opt_fuse.dialects_ext.formats import element_type, shape_of
+from opt_fuse.dialects_ext.numerics.formats import element_type, shape_of
 
 
 def fill_packs(kernel: ir.Operation) -> None:

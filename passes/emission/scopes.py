@@ -10,8 +10,8 @@ from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import build, constant, create, shaped
-from opt_fuse.dialects_ext.formats import I32, element_type
-from opt_fuse.passes.analysis.index import Axis, Grains
+from opt_fuse.dialects_ext.expr.index import Axis, Grains
+from opt_fuse.dialects_ext.numerics.formats import I32, element_type
 from opt_fuse.passes.emission.blocks import Lane
 
 Dimensions = tuple[tuple[Axis, int], ...]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opt_fuse.dialects_ext.formats import FORMATS, I1
-from opt_fuse.dialects_ext.library_calls import fence_symbol
-from opt_fuse.dialects_ext.scalar_ops import STORED
-from opt_fuse.passes.analysis import expr
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr import Const, Expr, Op, Param
+from opt_fuse.dialects_ext.numerics.formats import FORMATS, I1
+from opt_fuse.dialects_ext.numerics.library_calls import fence_symbol
+from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
 from opt_fuse.passes.analysis.boundaries import may_round_once, symbol_of
-from opt_fuse.passes.analysis.expr import Const, Expr, Op, Param
 from opt_fuse.passes.analysis.folding import approximated, may_fold_away
 
 _DIVISIONS = {

@@ -12,16 +12,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import build, create, shaped
-from opt_fuse.dialects_ext.formats import I32, element_type, shape_of
-from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.combiners import identity
-from opt_fuse.passes.analysis.expr import Expr, Reduce
-from opt_fuse.passes.analysis.index import Index
-from opt_fuse.passes.analysis.ranges import undecided
+from opt_fuse.dialects_ext.expr import Expr, Reduce
+from opt_fuse.dialects_ext.expr.combiners import identity
+from opt_fuse.dialects_ext.expr.index import Index
+from opt_fuse.dialects_ext.expr.ranges import undecided
+from opt_fuse.dialects_ext.expr.tables import Array, values_at
+from opt_fuse.dialects_ext.numerics.formats import I32, element_type, shape_of
 from opt_fuse.passes.analysis.shuffles import Shuffle, as_shuffle, is_true_reduction
-from opt_fuse.passes.analysis.tables import Array, values_at
 from opt_fuse.passes.emission.blocks import Block, Lane, Role
 from opt_fuse.passes.emission.indices import apply
 from opt_fuse.passes.emission.scopes import Dimensions, Tensor, spread, union

@@ -6,34 +6,24 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import attribute, build, create
-from opt_fuse.dialects_ext.formats import F32, F64
-from opt_fuse.dialects_ext.library_calls import fence_symbol
-from opt_fuse.dialects_ext.scalar_ops import STORED
-from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.back_end import SAFE_INT8_TERMS
-from opt_fuse.passes.analysis.boundaries import is_boundary
-from opt_fuse.passes.analysis.combiners import identity
-from opt_fuse.passes.analysis.expr import (
-    Const,
-    Dot,
-    Expr,
-    Iota,
-    Load,
-    Op,
-    Param,
-    Reduce,
-    Within,
-)
-from opt_fuse.passes.analysis.index import Axis, Index, ceil_div
-from opt_fuse.passes.analysis.scalar_ir import (
+from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Iota, Load, Op, Param, Reduce, Within
+from opt_fuse.dialects_ext.expr.combiners import identity
+from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
+from opt_fuse.dialects_ext.expr.scalar_ir import (
     IMPRECISE_TERMS,
     OVERFLOWING_TERMS,
     build_op,
     const_attribute,
     parse_attributes,
 )
+from opt_fuse.dialects_ext.numerics.formats import F32, F64
+from opt_fuse.dialects_ext.numerics.library_calls import fence_symbol
+from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
+from opt_fuse.passes.analysis.back_end import SAFE_INT8_TERMS
+from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.emission import shields
 from opt_fuse.passes.emission.blocks import Block, Blocks, Lane, Role
 from opt_fuse.passes.emission.descriptors import descriptor_load

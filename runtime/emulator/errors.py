@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.support.errors import OptFuseError
 
 
 class EmulationError(OptFuseError):

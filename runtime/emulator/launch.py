@@ -10,11 +10,11 @@ from typing import Protocol
 
 import numpy as np
 
-from opt_fuse.dialects_ext.errors import SourceLine
 from opt_fuse.runtime.emulator.errors import EmulationError
 from opt_fuse.runtime.emulator.floats import Array
 from opt_fuse.runtime.emulator.memory import Changes, GlobalMemory
 from opt_fuse.runtime.emulator.settings import Settings
+from opt_fuse.support.errors import SourceLine
 
 _BATCH_THREADS = 1 << 15
 _BATCH_SHARED_BYTES = 1 << 23

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opt_fuse.dialects_ext import scalar_ops
-from opt_fuse.dialects_ext.conversions import Array, unsigned
-from opt_fuse.dialects_ext.formats import I1, Format
+from opt_fuse.dialects_ext.numerics import scalar_ops
+from opt_fuse.dialects_ext.numerics.conversions import Array, unsigned
+from opt_fuse.dialects_ext.numerics.formats import I1, Format
 from opt_fuse.runtime.evaluator.batch import Batch
 from opt_fuse.runtime.evaluator.code import Handler, Step, handles
 from opt_fuse.runtime.evaluator.errors import EvaluationError, OutOfBounds, RaceError

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opt_fuse.dialects_ext import scalar_ops
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.conversions import Array, round_float, wrap
-from opt_fuse.dialects_ext.formats import F32, I1, Format
+from opt_fuse.dialects_ext.numerics import scalar_ops
+from opt_fuse.dialects_ext.numerics.conversions import Array, round_float, wrap
+from opt_fuse.dialects_ext.numerics.formats import F32, I1, Format
 from opt_fuse.runtime.evaluator.batch import Batch
 from opt_fuse.runtime.evaluator.code import Handler, Step, handles
 from opt_fuse.runtime.evaluator.deviations import on_target

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opt_fuse.dialects_ext.conversions import Array
+from opt_fuse.dialects_ext.numerics.conversions import Array
 from opt_fuse.runtime.evaluator.code import Block, Step
 from opt_fuse.runtime.evaluator.errors import EvaluationError, MemoryLimit, PoisonError
 from opt_fuse.runtime.evaluator.memory import Memory

@@ -9,11 +9,11 @@ from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, tt
 from opt_fuse.dialects_ext.builder import python_value
-from opt_fuse.dialects_ext.errors import OptFuseError, SourceLine
-from opt_fuse.dialects_ext.f16_overflow import converts_to_fp8
-from opt_fuse.dialects_ext.formats import I64, Format, format_named
 from opt_fuse.dialects_ext.host import symbol_name
+from opt_fuse.dialects_ext.numerics.f16_overflow import converts_to_fp8
+from opt_fuse.dialects_ext.numerics.formats import I64, Format, format_named
 from opt_fuse.runtime.evaluator.errors import Unsupported
+from opt_fuse.support.errors import OptFuseError, SourceLine
 from opt_fuse.targets.arithmetic import Deviations
 
 

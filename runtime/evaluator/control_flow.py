@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opt_fuse.dialects_ext.conversions import unsigned
+from opt_fuse.dialects_ext.numerics.conversions import unsigned
 from opt_fuse.runtime.evaluator.batch import Batch
 from opt_fuse.runtime.evaluator.code import Block, Handler, Step, handles
 from opt_fuse.runtime.evaluator.errors import (

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opt_fuse.dialects_ext import scalar_ops
+from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.runtime.evaluator.accesses import load, store, update
 from opt_fuse.runtime.evaluator.arithmetic import number_as
 from opt_fuse.runtime.evaluator.batch import Batch

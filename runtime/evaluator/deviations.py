@@ -6,8 +6,8 @@ import re
 
 import numpy as np
 
-from opt_fuse.dialects_ext import f16_overflow
-from opt_fuse.dialects_ext.conversions import (
+from opt_fuse.dialects_ext.numerics import f16_overflow
+from opt_fuse.dialects_ext.numerics.conversions import (
     Array,
     integer_to_float,
     round_float,
@@ -16,8 +16,8 @@ from opt_fuse.dialects_ext.conversions import (
     widen,
     with_ptx_nan,
 )
-from opt_fuse.dialects_ext.formats import BF16, F16, F32
-from opt_fuse.dialects_ext.library_calls import Function, function_name
+from opt_fuse.dialects_ext.numerics.formats import BF16, F16, F32
+from opt_fuse.dialects_ext.numerics.library_calls import Function, function_name
 from opt_fuse.runtime.evaluator.code import Step
 
 _CALLS_TO_INTEGER = re.compile(r"llrint|llround|(float|double)2\w+_r[nzud]")

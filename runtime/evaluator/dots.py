@@ -5,8 +5,8 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from opt_fuse.dialects_ext.conversions import Array, as_f64, round_float, unsigned, wrap
-from opt_fuse.dialects_ext.formats import BF16, F16, I8
+from opt_fuse.dialects_ext.numerics.conversions import Array, as_f64, round_float, unsigned, wrap
+from opt_fuse.dialects_ext.numerics.formats import BF16, F16, I8
 from opt_fuse.runtime.evaluator.batch import Batch
 from opt_fuse.runtime.evaluator.code import Handler, Step, Type, handles
 from opt_fuse.runtime.evaluator.values import (

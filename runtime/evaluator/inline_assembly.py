@@ -9,8 +9,8 @@ from itertools import islice
 
 import numpy as np
 
-from opt_fuse.dialects_ext.conversions import Array, unsigned
-from opt_fuse.dialects_ext.formats import Format
+from opt_fuse.dialects_ext.numerics.conversions import Array, unsigned
+from opt_fuse.dialects_ext.numerics.formats import Format
 from opt_fuse.runtime.evaluator.batch import Batch
 from opt_fuse.runtime.evaluator.code import Handler, Step, handles
 from opt_fuse.runtime.evaluator.errors import Unsupported

@@ -12,7 +12,7 @@ from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.effects import kernel_effects
 from opt_fuse.dialects_ext.host import symbol_name
-from opt_fuse.dialects_ext.scalar_arguments import as_passed
+from opt_fuse.dialects_ext.numerics.scalar_arguments import as_passed
 
 # Importing these registers their ops.
 from opt_fuse.runtime.evaluator import descriptors, dots, inline_assembly, tensors  # noqa: F401

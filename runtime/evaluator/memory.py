@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from opt_fuse.dialects_ext.conversions import Array
+from opt_fuse.dialects_ext.numerics.conversions import Array
 
 
 class Memory:

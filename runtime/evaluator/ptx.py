@@ -9,8 +9,8 @@ from typing import cast
 import ml_dtypes
 import numpy as np
 
-from opt_fuse.dialects_ext import elementary, scalar_ops
-from opt_fuse.dialects_ext.conversions import (
+from opt_fuse.dialects_ext.numerics import elementary, scalar_ops
+from opt_fuse.dialects_ext.numerics.conversions import (
     Array,
     Rounding,
     float_to_integer,
@@ -20,7 +20,7 @@ from opt_fuse.dialects_ext.conversions import (
     widen,
     with_ptx_nan,
 )
-from opt_fuse.dialects_ext.formats import FORMATS, Format
+from opt_fuse.dialects_ext.numerics.formats import FORMATS, Format
 
 Instruction = Callable[..., Array]
 """From the bits of the sources to the bits of the destination."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from opt_fuse.dialects_ext.conversions import Array
+from opt_fuse.dialects_ext.numerics.conversions import Array
 from opt_fuse.runtime.evaluator.memory import Cells, Memory
 
 NOBODY = 0

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opt_fuse.dialects_ext.conversions import Array
+from opt_fuse.dialects_ext.numerics.conversions import Array
 
 if TYPE_CHECKING:
     from opt_fuse.runtime.evaluator.memory import Memory

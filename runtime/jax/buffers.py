@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
-from opt_fuse.dialects_ext.formats import format_of
 from opt_fuse.dialects_ext.host import Storage, View
 from opt_fuse.dialects_ext.host_ops import contiguous_strides, same_layout
+from opt_fuse.dialects_ext.numerics.formats import format_of
 from opt_fuse.runtime.jax.custom_call import is_packed
 
 

@@ -13,12 +13,12 @@ from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.errors import InvalidProgram
 from opt_fuse.dialects_ext.host import kernels_of
-from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.runtime.evaluator import Memory, Pointer, PreparedKernel
 from opt_fuse.runtime.host_evaluator import bytes_at
 from opt_fuse.runtime.jax.registration import CALL_FORMAT
+from opt_fuse.support.errors import InvalidProgram
 
 
 def _struct(**fields: Any) -> Any:

@@ -18,8 +18,8 @@ import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.formats import format_of
 from opt_fuse.dialects_ext.host import Launch
+from opt_fuse.dialects_ext.numerics.formats import format_of
 from opt_fuse.runtime.jax.registration import CALL_FORMAT, EVALUATE_CALL, LAUNCH_CALL
 from opt_fuse.targets.compile import CompileError, compile_kernel
 from opt_fuse.targets.gpus import Gpu

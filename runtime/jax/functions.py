@@ -11,9 +11,8 @@ import jax
 import numpy as np
 
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.formats import format_named
+from opt_fuse.dialects_ext.numerics.formats import format_named
 from opt_fuse.dialects_ext.stablehlo import is_stablehlo
-from opt_fuse.frontends import nesting
 from opt_fuse.runtime.arguments import ArgumentError, is_tensor
 from opt_fuse.runtime.jax.host_tracer import HostTracer
 from opt_fuse.runtime.jax.plan import Options
@@ -25,6 +24,7 @@ from opt_fuse.runtime.jax.primitives import (
     without_constants,
 )
 from opt_fuse.runtime.program import Program
+from opt_fuse.support import nesting
 
 _TRACED = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, float, complex)
 

@@ -14,7 +14,6 @@ from jax import numpy as jnp
 from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import get_attribute, python_value
 from opt_fuse.dialects_ext.effects import effects_of
-from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.dialects_ext.host import ALIGNMENT, Launch, Storage, View, kernels_of
 from opt_fuse.dialects_ext.host_ops import data_of
 from opt_fuse.dialects_ext.stablehlo import PACKED, XLA_OP
@@ -24,6 +23,7 @@ from opt_fuse.runtime.jax.buffers import Buffers, spec_of
 from opt_fuse.runtime.jax.custom_call import NUMBER, Call, is_packed
 from opt_fuse.runtime.jax.xla_ops import signature, spec_of_tensor, trace_xla_op
 from opt_fuse.runtime.program import Program
+from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.gpus import Gpu, gpu_named
 
 XlaRunner = Callable[[ir.Operation, Sequence[Any]], Sequence[Any]]
@@ -148,7 +148,7 @@ def _host_op(op: ir.Operation, specs: Sequence[Any], inputs: Sequence[Any]) -> S
         return [jnp.asarray(np.frombuffer(data_of(op), specs[0].dtype).reshape(specs[0].shape))]
     if op.name != "fuse.torch":
         raise cannot_run(op)
-    from opt_fuse.runtime.torch_calls import TorchCall
+    from opt_fuse.runtime.torch.calls import TorchCall
 
     where, name = source_line(op.location), get_attribute(op, "op")
     warnings.warn(f"{where}: {name} runs in torch on the host, at every call", stacklevel=1)

@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.frontends.jaxpr import Partition, Step, Variable
 from opt_fuse.passes.framework import Policy
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline

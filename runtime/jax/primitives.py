@@ -17,11 +17,11 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from opt_fuse.dialects_ext.errors import OptFuseError
 from opt_fuse.frontends.jaxpr import FUSED_PRIMITIVE
 from opt_fuse.runtime.jax.host_tracer import HostTracer, UnsupportedInJax
 from opt_fuse.runtime.jax.plan import Options, Plan, plain
 from opt_fuse.runtime.jax.registration import is_present, register
+from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named, present_gpu
 
 _DEFAULT_TARGETS = {"cuda": DEFAULT_TARGET, "rocm": "mi300x"}

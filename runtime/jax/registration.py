@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jax
 
-from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.support.errors import OptFuseError
 
 LAUNCH_CALL = "opt_fuse_launch"
 EVALUATE_CALL = "opt_fuse_evaluate"

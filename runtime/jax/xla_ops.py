@@ -12,10 +12,10 @@ from jax.interpreters import mlir
 
 from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in, source_line
 from opt_fuse.dialects_ext.builder import create, get_attribute
-from opt_fuse.dialects_ext.errors import InvalidProgram
-from opt_fuse.dialects_ext.formats import format_named
+from opt_fuse.dialects_ext.numerics.formats import format_named
 from opt_fuse.dialects_ext.stablehlo import pack_nibbles
 from opt_fuse.runtime.jax.custom_call import is_packed
+from opt_fuse.support.errors import InvalidProgram
 
 _PACKED_TYPES = {"i4": jax.numpy.int4, "ui4": jax.numpy.uint4}
 

@@ -3,43 +3,45 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from opt_fuse import _moved as _moved
+
 if TYPE_CHECKING:
-    from opt_fuse.dialects_ext.errors import InvalidProgram as InvalidProgram
-    from opt_fuse.dialects_ext.errors import OptFuseError as OptFuseError
     from opt_fuse.frontends.capture import CaptureError as CaptureError
     from opt_fuse.frontends.capture import pretend_gpu as pretend_gpu
     from opt_fuse.runtime.arguments import ArgumentError as ArgumentError
     from opt_fuse.runtime.compile_hook import legalize_triton as legalize_triton
-    from opt_fuse.runtime.decorator import FallbackWarning as FallbackWarning
-    from opt_fuse.runtime.decorator import fuse as fuse
-    from opt_fuse.runtime.eager import evaluate_launches as evaluate_launches
     from opt_fuse.runtime.program import Program as Program
     from opt_fuse.runtime.program import capture as capture
     from opt_fuse.runtime.program import load as load
     from opt_fuse.runtime.program import parse as parse
-    from opt_fuse.runtime.tuner import tune as tune
+    from opt_fuse.runtime.torch.decorator import FallbackWarning as FallbackWarning
+    from opt_fuse.runtime.torch.decorator import fuse as fuse
+    from opt_fuse.runtime.torch.eager import evaluate_launches as evaluate_launches
+    from opt_fuse.runtime.tuning.tuner import tune as tune
+    from opt_fuse.support.errors import InvalidProgram as InvalidProgram
+    from opt_fuse.support.errors import OptFuseError as OptFuseError
+    from opt_fuse.targets.cost.ranking import rank_tiles as rank_tiles
     from opt_fuse.targets.gpus import add_gpus as add_gpus
-    from opt_fuse.targets.ranking import rank_tiles as rank_tiles
     from opt_fuse.targets.tiles import Tile as Tile
 
 _MODULE_OF = {
     "ArgumentError": "runtime.arguments",
     "CaptureError": "frontends.capture",
-    "FallbackWarning": "runtime.decorator",
-    "InvalidProgram": "dialects_ext.errors",
-    "OptFuseError": "dialects_ext.errors",
+    "FallbackWarning": "runtime.torch.decorator",
+    "InvalidProgram": "support.errors",
+    "OptFuseError": "support.errors",
     "Program": "runtime.program",
     "Tile": "targets.tiles",
     "add_gpus": "targets.gpus",
     "capture": "runtime.program",
-    "evaluate_launches": "runtime.eager",
+    "evaluate_launches": "runtime.torch.eager",
     "legalize_triton": "runtime.compile_hook",
-    "fuse": "runtime.decorator",
+    "fuse": "runtime.torch.decorator",
     "load": "runtime.program",
     "parse": "runtime.program",
     "pretend_gpu": "frontends.capture",
-    "rank_tiles": "targets.ranking",
-    "tune": "runtime.tuner",
+    "rank_tiles": "targets.cost.ranking",
+    "tune": "runtime.tuning.tuner",
 }
 """Each public name is imported on first use, so that the tools load neither torch nor Triton."""
 

@@ -1,7 +1,7 @@
 """Chains of `rounding_chains` steps that, between them, use each sequence of inline assembly."""
 
 from opt_fuse.dialects_ext.host import kernels_of
-from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 
 ROUND = ("round",)

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from opt_fuse.runtime.compare import Guarantee, compare
+from opt_fuse.runtime.checking.compare import Guarantee, compare
 
 
 def to_numpy(tensor):

@@ -13,7 +13,7 @@ import numpy as np
 
 from lone_kernels import pointer_to
 from opt_fuse.dialects_ext.host import kernels_of
-from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.passes.legalize_bf16_div import LegalizeBf16Div
 from opt_fuse.passes.pipeline import run_pipeline
 from opt_fuse.runtime.evaluator import PreparedKernel

@@ -7,8 +7,8 @@ from triton.compiler.compiler import make_backend
 
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.host import kernels_of
-from opt_fuse.dialects_ext.reader import parse_module
-from opt_fuse.dialects_ext.shim import from_triton
+from opt_fuse.dialects_ext.text.reader import parse_module
+from opt_fuse.dialects_ext.text.shim import from_triton
 from opt_fuse.runtime.evaluator import Memory, Pointer, evaluate_launch
 from opt_fuse.targets.gpus import gpu_named
 

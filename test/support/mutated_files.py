@@ -18,11 +18,12 @@ from pathlib import Path
 if __name__ == "__main__":  # With one thread, this process forks its children itself.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-from opt_fuse.dialects_ext import shim, verifier  # noqa: E402
-from opt_fuse.dialects_ext.errors import InvalidProgram, OptFuseError  # noqa: E402
-from opt_fuse.dialects_ext.isolation import Crash, call_isolated  # noqa: E402
-from opt_fuse.dialects_ext.reader import parse_module, print_module, read_text  # noqa: E402
+from opt_fuse.dialects_ext import verifier  # noqa: E402
+from opt_fuse.dialects_ext.text import shim  # noqa: E402
+from opt_fuse.dialects_ext.text.reader import parse_module, print_module, read_text  # noqa: E402
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline  # noqa: E402
+from opt_fuse.support.errors import InvalidProgram, OptFuseError  # noqa: E402
+from opt_fuse.support.isolation import Crash, call_isolated  # noqa: E402
 
 ROOT = Path(__file__).resolve().parents[2]
 SEED_PATTERNS = ("examples/*.mlir", "test/lit/**/*.mlir", "test/lit/**/*.ttir")

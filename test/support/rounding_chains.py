@@ -6,7 +6,7 @@ A step is a tuple: an op's short name, then its constants or its result type.
 import numpy as np
 import torch
 
-from opt_fuse.dialects_ext.formats import FORMATS
+from opt_fuse.dialects_ext.numerics.formats import FORMATS
 
 _LIMITS = {
     "maxnumf": torch.fmax,

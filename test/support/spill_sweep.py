@@ -12,13 +12,13 @@ from collections import Counter
 from dataclasses import replace
 
 from layer_kernels import DEEPSEEK, LLAMA, ROWS, layers_of, optimized
-from opt_fuse.passes.analysis.group import groups_of
-from opt_fuse.passes.analysis.workload import describe
+from opt_fuse.dialects_ext.expr.group import groups_of
 from opt_fuse.passes.fit_tiles import complaint
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
-from opt_fuse.targets.footprint import Tiles
+from opt_fuse.passes.planning.workload import describe
+from opt_fuse.targets.cost.footprint import Tiles
+from opt_fuse.targets.cost.ranking import best_tile, predict
 from opt_fuse.targets.gpus import GPUS
-from opt_fuse.targets.ranking import best_tile, predict
 
 
 def problem_of(program, gpu):

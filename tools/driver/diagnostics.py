@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from opt_fuse.dialects_ext.errors import OptFuseError, SourceLine
 from opt_fuse.passes.remarks import Remark
+from opt_fuse.support.errors import OptFuseError, SourceLine
 
 JSON_VERSION = 1
 

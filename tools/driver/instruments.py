@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.errors import InvalidProgram
-from opt_fuse.dialects_ext.reader import print_module
+from opt_fuse.dialects_ext.text.reader import print_module
 from opt_fuse.dialects_ext.verifier import verify
 from opt_fuse.passes.framework import Pass
+from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.tools.driver.arguments import Arguments
 
 

@@ -6,12 +6,12 @@ import sys
 
 import opt_fuse
 from opt_fuse.dialects_ext.bindings import ir, source_line
-from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.files import replace_file
 from opt_fuse.dialects_ext.host import HostFunction
-from opt_fuse.dialects_ext.shim import to_triton
+from opt_fuse.dialects_ext.text.shim import to_triton
 from opt_fuse.passes.framework import target_name
 from opt_fuse.passes.registry import InvalidPipeline
+from opt_fuse.support.errors import OptFuseError
+from opt_fuse.support.files import replace_file
 from opt_fuse.targets.architectures import ARCHITECTURES
 from opt_fuse.targets.gpus import gpu_named
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from dataclasses import dataclass, field
 
-from opt_fuse.dialects_ext.errors import InvalidProgram, SourceLine
+from opt_fuse.support.errors import InvalidProgram, SourceLine
 
 VERSION = 1
 

@@ -12,16 +12,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.errors import InvalidProgram, OptFuseError, SourceLine
 from opt_fuse.dialects_ext.host import HostFunction
-from opt_fuse.dialects_ext.reader import parse_module, read_text
-from opt_fuse.dialects_ext.source_text import DUMP_BANNER
+from opt_fuse.dialects_ext.text.reader import parse_module, read_text
+from opt_fuse.dialects_ext.text.source_text import DUMP_BANNER
 from opt_fuse.passes import registry
 from opt_fuse.passes.framework import Pass, Policy
 from opt_fuse.passes.native import NATIVE_PASSES
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.passes.registry import InvalidPipeline
 from opt_fuse.passes.remarks import Remark, Report
+from opt_fuse.support.errors import InvalidProgram, OptFuseError, SourceLine
 from opt_fuse.targets.gpus import gpu_named
 from opt_fuse.tools.driver import diagnostics, output
 from opt_fuse.tools.driver.arguments import Arguments

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import BinaryIO
 
-from opt_fuse.dialects_ext.isolation import describe_status
+from opt_fuse.support.isolation import describe_status
 
 Announce = Callable[[object], None]
 """Tells the supervisor the `Reproducer` of the pass about to run, or None between passes."""

@@ -12,16 +12,16 @@ from statistics import median
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir, source_line, walk
-from opt_fuse.dialects_ext.errors import OptFuseError, SourceLine
-from opt_fuse.dialects_ext.formats import shape_of
 from opt_fuse.dialects_ext.host import HostFunction, kernels_of, symbol_name
+from opt_fuse.dialects_ext.numerics.formats import shape_of
 from opt_fuse.dialects_ext.stablehlo import is_stablehlo
-from opt_fuse.passes.analysis.launch_cost import LaunchCost, launch_costs
 from opt_fuse.passes.pipeline import launchable_kernels
+from opt_fuse.passes.planning.launch_cost import LaunchCost, launch_costs
 from opt_fuse.passes.remarks import Remark
 from opt_fuse.runtime.program import Program
+from opt_fuse.support.errors import OptFuseError, SourceLine
 from opt_fuse.targets.compile import compile_kernel
-from opt_fuse.targets.footprint import occupancy
+from opt_fuse.targets.cost.footprint import occupancy
 from opt_fuse.targets.gpus import Gpu, gpu_named
 from opt_fuse.targets.tiles import Tile
 from opt_fuse.tools.fuse_report.columns import number

@@ -7,8 +7,8 @@ import math
 import re
 from typing import Any
 
-from opt_fuse.dialects_ext.errors import SourceLine
 from opt_fuse.runtime.trace import VERSION, VERSION_KEY
+from opt_fuse.support.errors import SourceLine
 from opt_fuse.tools.fuse_report.dispatches import Dispatch, HostCall, MalformedTrace, Profile
 
 _HOST_CATEGORIES = ("cuda_runtime", "cuda_driver", "runtime")

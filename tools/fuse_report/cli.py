@@ -10,8 +10,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.files import replace_file
+from opt_fuse.support.errors import OptFuseError
+from opt_fuse.support.files import replace_file
 from opt_fuse.tools.fuse_report.columns import plain
 from opt_fuse.tools.fuse_report.model import UNIT_SECONDS, Report
 from opt_fuse.tools.fuse_report.page import render_page
@@ -79,7 +79,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _build(arguments: argparse.Namespace) -> Report:
-    from opt_fuse.dialects_ext.reader import parse_module, read_module, read_text
+    from opt_fuse.dialects_ext.text.reader import parse_module, read_module, read_text
     from opt_fuse.runtime.program import Program
     from opt_fuse.tools.fuse_report.build import build_report
     from opt_fuse.tools.fuse_report.profiles import read_profiles

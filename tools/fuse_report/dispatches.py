@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from opt_fuse.dialects_ext.errors import OptFuseError
+from opt_fuse.support.errors import OptFuseError
 
 Clock = Literal["GPU", "GPU, counting", "CPU evaluator"]
 CLOCKS: tuple[Clock, ...] = ("GPU", "GPU, counting", "CPU evaluator")

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from opt_fuse.dialects_ext.errors import SourceLine
+from opt_fuse.support.errors import SourceLine
 from opt_fuse.tools.fuse_report.chrome_trace import read_chrome_trace
 from opt_fuse.tools.fuse_report.dispatches import MalformedTrace, Profile
 from opt_fuse.tools.fuse_report.rocprof import read_rocprof

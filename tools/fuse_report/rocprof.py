@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from opt_fuse.dialects_ext.errors import SourceLine
+from opt_fuse.support.errors import SourceLine
 from opt_fuse.tools.fuse_report.dispatches import Dispatch, HostCall, MalformedTrace, Profile
 
 _TIMES = ("Start_Timestamp", "End_Timestamp")

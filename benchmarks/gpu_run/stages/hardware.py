@@ -11,8 +11,8 @@ import triton.language as tl
 from card import Card
 from gpu_run.cold import time_cold
 from gpu_run.worker import Fields, Worker
-from opt_fuse.runtime.timing import measure
-from opt_fuse.targets.constants import constants_for
+from opt_fuse.runtime.tuning.timing import measure
+from opt_fuse.targets.cost.constants import constants_for
 
 _BLOCK = 4096
 

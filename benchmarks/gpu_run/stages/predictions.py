@@ -11,9 +11,9 @@ from gpu_run.cold import time_cold
 from gpu_run.worker import Fields, Worker
 from layer_kernels import capture_matmul, capture_w8a8, optimized
 from opt_fuse import Program, Tile
-from opt_fuse.passes.analysis.launch_cost import launch_costs
-from opt_fuse.runtime.check import seeded_inputs
-from opt_fuse.runtime.verification import on_device, outputs_of
+from opt_fuse.passes.planning.launch_cost import launch_costs
+from opt_fuse.runtime.checking.torch_data import seeded_inputs
+from opt_fuse.runtime.checking.verification import on_device, outputs_of
 
 LAYERS = [
     *(("w8a8", m, 4096, 4096) for m in (1, 16, 256, 4096)),

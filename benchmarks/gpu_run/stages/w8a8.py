@@ -7,7 +7,7 @@ import functools
 from card import Card
 from gpu_run.cold import time_cold
 from gpu_run.worker import Fields, Worker
-from opt_fuse.runtime.timing import measure
+from opt_fuse.runtime.tuning.timing import measure
 from w8a8_on_gpu import Problem, contenders
 
 ROWS = {1: 1, 16: 16, 256: 24, 4096: 40}

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opt_fuse.dialects_ext.errors import SourceLine
 from opt_fuse.runtime.emulator.errors import EmulationError, UnknownInstruction
 from opt_fuse.runtime.emulator.memory import allocate
+from opt_fuse.support.errors import SourceLine
 
 CODE_ADDRESS = 1 << 56
 """Where the code seems to lie. No buffer can."""

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opt_fuse.dialects_ext.errors import SourceLine
 from opt_fuse.runtime.emulator.errors import UnknownInstruction
 from opt_fuse.runtime.emulator.floats import Array
 from opt_fuse.runtime.emulator.memory import allocate
+from opt_fuse.support.errors import SourceLine
 
 _TYPE = re.compile(r"pred|[bsu]\d+(x2)?|(b?f16|e4m3|e5m2)(x2)?|t?f32|f64")
 _FUNCTION = re.compile(r"\.(entry|func)\s*(?:\(([^)]*)\)\s*)?([\w$]+)\s*\(([^)]*)\)[^{;]*\{")

@@ -13,7 +13,7 @@ import opt_fuse
 from compiled import compiled_mismatches
 from differential import mismatches, outputs, refusals
 from opt_fuse.dialects_ext.host import HostFunction
-from opt_fuse.dialects_ext.reader import clone_module
+from opt_fuse.dialects_ext.text.reader import clone_module
 from opt_fuse.frontends.capture import pretend_gpu
 from opt_fuse.passes.pipeline import run_pipeline
 from opt_fuse.passes.registry import build_pass

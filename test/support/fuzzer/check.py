@@ -15,7 +15,7 @@ import opt_fuse
 from compiled import compiled_mismatches, compiles
 from differential import mismatches, outputs, refusals
 from fuzzer.generators import generate
-from opt_fuse.dialects_ext.reader import clone_module
+from opt_fuse.dialects_ext.text.reader import clone_module
 from opt_fuse.passes.framework import Policy
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.passes.select_tiles import SelectTiles

@@ -5,7 +5,7 @@ import contextlib
 import sys
 from pathlib import Path
 
-from opt_fuse.passes.analysis import raising
+from opt_fuse.passes import raising
 
 _FOLDER = Path(raising.__file__).parent
 

@@ -3,8 +3,10 @@
 import contextlib
 from unittest import mock
 
-from opt_fuse.passes.analysis import dependences, expr, merging
+from opt_fuse.dialects_ext import expr
+from opt_fuse.passes.analysis import dependences
 from opt_fuse.passes.emission import values
+from opt_fuse.passes.fusion import merging
 
 
 @contextlib.contextmanager

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from triton.compiler.compiler import CompiledKernel
 
-from opt_fuse.dialects_ext.formats import format_named
 from opt_fuse.dialects_ext.host import kernels_of
-from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.dialects_ext.numerics.formats import format_named
+from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.runtime.emulation import assembly_of
 from opt_fuse.runtime.emulator import read_kernel
 from opt_fuse.runtime.emulator.ptx.tensor_maps import encode_tensor_map

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from opt_fuse.dialects_ext.bindings import new_context
-from opt_fuse.passes.analysis import ranges
-from opt_fuse.passes.analysis.affine import apply_affine_map, to_affine_map
-from opt_fuse.passes.analysis.index import Axis, Index, choice, join_digits, split_digits
+from opt_fuse.dialects_ext.expr import ranges
+from opt_fuse.dialects_ext.expr.affine import apply_affine_map, to_affine_map
+from opt_fuse.dialects_ext.expr.index import Axis, Index, choice, join_digits, split_digits
+from opt_fuse.dialects_ext.expr.tables import from_values, has_table, tidy
 from opt_fuse.passes.analysis.overlap import locate
-from opt_fuse.passes.analysis.tables import from_values, has_table, tidy
 
 SIZES = (2, 3, 4, 6, 8, 12, 16)
 SEEDS = range(8)

@@ -11,7 +11,7 @@ import pytest
 from mutated_files import seed_files
 from opt_fuse import load, parse
 from opt_fuse.passes.pipeline import DEFAULT_PIPELINE
-from opt_fuse.runtime.seeded import seeded_arrays
+from opt_fuse.runtime.checking.seeded import seeded_arrays
 
 COMMAND = [sys.executable, "-m", "opt_fuse.tools.opt_fuse"]
 

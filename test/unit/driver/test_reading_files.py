@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import opt_fuse as package
-from opt_fuse.dialects_ext import source_text
-from opt_fuse.dialects_ext.errors import InvalidProgram
-from opt_fuse.dialects_ext.reader import parse_module, print_module
+from opt_fuse.dialects_ext.text import source_text
+from opt_fuse.dialects_ext.text.reader import parse_module, print_module
+from opt_fuse.support.errors import InvalidProgram
 
 BANNER = "// -----// IR Dump After CSE (cse) ('builtin.module' operation) //----- //\n"
 SPELLINGS = {

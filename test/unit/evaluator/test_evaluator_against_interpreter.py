@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from lone_kernels import evaluate_kernel
-from opt_fuse.dialects_ext.shim import triton_version
+from opt_fuse.dialects_ext.text.shim import triton_version
 from opt_fuse.runtime.evaluator import launch
 
 RANDOM = np.random.default_rng(0)

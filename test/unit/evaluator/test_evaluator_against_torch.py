@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from lone_kernels import evaluate_kernel
-from opt_fuse.dialects_ext.formats import format_named
+from opt_fuse.dialects_ext.numerics.formats import format_named
 
 
 def as_array(tensor):

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from lone_kernels import evaluate_kernel, evaluate_module, module_of, pointer_to
-from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.runtime import evaluator
 from opt_fuse.runtime.evaluator import Descriptor, Memory, Pointer, launch
 

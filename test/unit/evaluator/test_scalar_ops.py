@@ -11,8 +11,19 @@ import numpy as np
 import pytest
 import torch
 
-from opt_fuse.dialects_ext.formats import BF16, F16, F32, F64, FORMATS, I1, I8, I16, I32, I64
-from opt_fuse.dialects_ext.scalar_ops import evaluate
+from opt_fuse.dialects_ext.numerics.formats import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    FORMATS,
+    I1,
+    I8,
+    I16,
+    I32,
+    I64,
+)
+from opt_fuse.dialects_ext.numerics.scalar_ops import evaluate
 
 RANDOM = np.random.default_rng(0)
 FP8 = [FORMATS[name] for name in ("f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ")]

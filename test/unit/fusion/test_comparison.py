@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import opt_fuse
-from opt_fuse.dialects_ext.formats import BF16, F32, I8, format_named
-from opt_fuse.passes.analysis.bounds import Bound, from_attribute, to_attribute
-from opt_fuse.runtime.compare import Guarantee, compare
+from opt_fuse.dialects_ext.numerics.bounds import Bound, from_attribute, to_attribute
+from opt_fuse.dialects_ext.numerics.formats import BF16, F32, I8, format_named
+from opt_fuse.runtime.checking.compare import Guarantee, compare
 from user_kernels import maps, matmuls, quantizers
 from user_kernels.oracles import codes, layer, normal
 

@@ -11,7 +11,7 @@ from fuzzer.generators import generate
 from fuzzer.grammar.promises import as_launched
 from fuzzer.grammar.types import BF16, F16, I8, U8
 from fuzzer.shrink import shrink
-from opt_fuse.passes.analysis.raising import trips
+from opt_fuse.passes.raising import trips
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
@@ -62,7 +62,7 @@ def test_a_lost_option_is_a_failure():
     case |= {"k0.option1.given": True, "k1.option1.given": True}
     assert check(Choices(fixed=case)).after == 1
     assert not check(Choices(fixed=case)).failure
-    with mock.patch("opt_fuse.passes.fusion.common_options", return_value={}):
+    with mock.patch("opt_fuse.passes.fusion.base.common_options", return_value={}):
         assert check(Choices(fixed=case)).failure == "changed option"
 
 

@@ -11,10 +11,10 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 import opt_fuse
-from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.passes.analysis.launch_options import value_options
+from opt_fuse.dialects_ext.launch_options import value_options
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.passes.remarks import Refusal
+from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.gpus import gpu_named
 from stand_in import StandIn
 

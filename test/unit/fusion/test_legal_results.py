@@ -13,7 +13,7 @@ import torch
 import opt_fuse
 import planted_errors
 from opt_fuse import kernels
-from opt_fuse.runtime.compare import Guarantee, compare
+from opt_fuse.runtime.checking.compare import Guarantee, compare
 from user_kernels import maps, matmuls, quantizers
 
 bf16, e4m3, f32 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.float32

@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 
 import opt_fuse
-from opt_fuse.dialects_ext.formats import F32
-from opt_fuse.passes.analysis import expr
-from opt_fuse.passes.analysis.assembly import why_not_lanewise
-from opt_fuse.passes.analysis.combiners import fold_constants
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr.combiners import fold_constants
+from opt_fuse.dialects_ext.numerics.formats import F32
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.passes.raising.assembly import why_not_lanewise
 from opt_fuse.targets import arithmetic
 from user_kernels.oracles import assert_equal, codes, fused, product
 

@@ -61,7 +61,7 @@ def test_many_tables_take_a_launch_for_every_32():
 
 
 def test_batches_of_other_sizes_and_alignments_share_one_kernel(monkeypatch):
-    from opt_fuse.runtime import eager
+    from opt_fuse.runtime.torch import eager
 
     texts, describe = set(), eager.describe_launch
 

@@ -10,8 +10,8 @@ from triton.language.extra import libdevice
 
 import opt_fuse
 from lone_kernels import triton_ir_of
-from opt_fuse.dialects_ext.reader import parse_module
-from opt_fuse.dialects_ext.shim import from_triton
+from opt_fuse.dialects_ext.text.reader import parse_module
+from opt_fuse.dialects_ext.text.shim import from_triton
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.targets.assembly import listing
 from opt_fuse.targets.gpus import gpu_named

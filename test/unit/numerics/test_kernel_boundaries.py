@@ -10,7 +10,7 @@ from triton.language.extra import libdevice
 
 import opt_fuse
 from compiled import compiled_mismatches
-from opt_fuse.dialects_ext.library_calls import FENCES
+from opt_fuse.dialects_ext.numerics.library_calls import FENCES
 from opt_fuse.passes.emission import shields
 from opt_fuse.targets.gpus import gpu_named
 

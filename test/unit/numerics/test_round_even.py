@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from lone_kernels import evaluate_module
-from opt_fuse.dialects_ext.formats import FORMATS
 from opt_fuse.dialects_ext.host import kernels_of
-from opt_fuse.dialects_ext.reader import parse_module, print_module
+from opt_fuse.dialects_ext.numerics.formats import FORMATS
+from opt_fuse.dialects_ext.text.reader import parse_module, print_module
 from opt_fuse.passes.legalize_round_even import LegalizeRoundEven
 from opt_fuse.passes.pipeline import run_pipeline
 from opt_fuse.targets.compile import compile_kernel

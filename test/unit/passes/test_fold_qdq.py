@@ -7,9 +7,9 @@ import torch
 
 import opt_fuse
 from dequantize_kernels import dequantize, matmul
-from opt_fuse.dialects_ext.reader import clone_module
+from opt_fuse.dialects_ext.text.reader import clone_module
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
-from opt_fuse.runtime.compare import compare
+from opt_fuse.runtime.checking.compare import compare
 
 M, N = 19, 35
 

@@ -8,7 +8,7 @@ import tomllib
 
 import pytest
 
-from opt_fuse.dialects_ext.versions import (
+from opt_fuse.support.versions import (
     OVERRIDE_VARIABLE,
     SUPPORTED,
     UnsupportedVersion,

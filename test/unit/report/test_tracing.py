@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from opt_fuse.dialects_ext.errors import OptFuseError
-from opt_fuse.dialects_ext.timeline import timed
 from opt_fuse.runtime import trace
+from opt_fuse.support.errors import OptFuseError
+from opt_fuse.support.timeline import timed
 from opt_fuse.tools.fuse_report.profiles import read_profile
 
 

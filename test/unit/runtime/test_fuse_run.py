@@ -12,7 +12,7 @@ from launch_kernels import chain, integers, scale
 from opt_fuse import Program
 from opt_fuse.passes.pipeline import run_pipeline
 from opt_fuse.passes.registry import build_pass
-from opt_fuse.runtime.seeded import seeded_arrays
+from opt_fuse.runtime.checking.seeded import seeded_arrays
 from opt_fuse.tools.fuse_run import main
 from stand_in import StandIn
 from user_kernels import quantizers

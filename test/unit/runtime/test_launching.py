@@ -24,7 +24,7 @@ from launch_kernels import (
 )
 from opt_fuse import FallbackWarning, Program
 from opt_fuse.kernels import w8a8
-from opt_fuse.runtime.decorator.first_use import MismatchError
+from opt_fuse.runtime.torch.decorator.first_use import MismatchError
 from opt_fuse.tools import fuse_run
 from stand_in import StandIn
 

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 import opt_fuse
-from opt_fuse.dialects_ext.formats import format_named
 from opt_fuse.dialects_ext.host import kernels_of
+from opt_fuse.dialects_ext.numerics.formats import format_named
 from opt_fuse.runtime.evaluator import EvaluationError, Memory, Pointer, evaluate_launch
 from opt_fuse.runtime.jax.custom_call import _bits
 from stand_in import StandIn

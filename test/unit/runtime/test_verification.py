@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 
 import opt_fuse
-from opt_fuse.runtime.check import to_numpy, with_random_floats
-from opt_fuse.runtime.seeded import kinds_of_values, seeded_arrays
-from opt_fuse.runtime.stages import StagedRun, Timeline
-from opt_fuse.runtime.variants import with_other_conversions, with_other_roundings
-from opt_fuse.runtime.verification import Reference, on_executor, outputs_of
+from opt_fuse.runtime.checking.seeded import kinds_of_values, seeded_arrays
+from opt_fuse.runtime.checking.stages import StagedRun, Timeline
+from opt_fuse.runtime.checking.torch_data import to_numpy, with_random_floats
+from opt_fuse.runtime.checking.variants import with_other_conversions, with_other_roundings
+from opt_fuse.runtime.checking.verification import Reference, on_executor, outputs_of
 from user_kernels import maps, matmuls, quantizers
 from user_kernels.oracles import codes, normal
 

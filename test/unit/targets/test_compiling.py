@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 import triton
 
-from opt_fuse.dialects_ext import shim
 from opt_fuse.dialects_ext.host import kernels_of
-from opt_fuse.dialects_ext.reader import parse_module
+from opt_fuse.dialects_ext.text import shim
+from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.targets import assembly
 from opt_fuse.targets.compile import CompileError, compile_kernel, signature
 from opt_fuse.targets.gpus import GPUS

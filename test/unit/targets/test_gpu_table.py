@@ -8,9 +8,9 @@ import pytest
 
 from opt_fuse.targets import detection, gpus
 from opt_fuse.targets.architectures import ARCHITECTURES
+from opt_fuse.targets.cost.ranking import rank_tiles
 from opt_fuse.targets.detection import Sighting, UnknownGpuWarning, detect
 from opt_fuse.targets.gpus import GPUS, UnknownTarget, gpu_named
-from opt_fuse.targets.ranking import rank_tiles
 
 
 @pytest.fixture(autouse=True)

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from opt_fuse import Tile, rank_tiles
-from opt_fuse.targets.constants import fitted
-from opt_fuse.targets.cost_model import estimate
-from opt_fuse.targets.footprint import Tiles, occupancy
+from opt_fuse.targets.cost.constants import fitted
+from opt_fuse.targets.cost.footprint import Tiles, occupancy
+from opt_fuse.targets.cost.model import estimate
+from opt_fuse.targets.cost.problems import InvalidProblem, plain_matmul
+from opt_fuse.targets.cost.search_space import check_tile, search_space
 from opt_fuse.targets.gpus import GPUS
-from opt_fuse.targets.problems import InvalidProblem, plain_matmul
-from opt_fuse.targets.search_space import check_tile, search_space
 from opt_fuse.targets.tiles import ImpossibleTile
 
 H100 = GPUS["h100"]

@@ -6,11 +6,11 @@ import torch
 import opt_fuse
 from layer_kernels import capture_matmul, capture_w8a8, matmul, meta, optimized
 from opt_fuse import Tile
+from opt_fuse.dialects_ext.expr.group import groups_of
 from opt_fuse.kernels import w8a8
-from opt_fuse.passes.analysis.group import groups_of
-from opt_fuse.passes.analysis.launch_cost import launch_costs
-from opt_fuse.passes.analysis.workload import describe, tuning_key
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.passes.planning.launch_cost import launch_costs
+from opt_fuse.passes.planning.workload import describe, tuning_key
 from opt_fuse.targets import compile as compiling
 from opt_fuse.targets.gpus import GPUS
 

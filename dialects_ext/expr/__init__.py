@@ -1,0 +1,411 @@
+"""What a launch computes, with the author's tiling forgotten.
+
+An `Expr` is one element's value, as a function of named axes. Equal expressions are the same
+object, so `is`, `==` and dictionary look-ups are cheap, and common subexpressions are shared.
+Build with the lower-case functions, which simplify; they never change a bit of a result.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opt_fuse.dialects_ext.expr.index import Axis, Grains, Index, ceil_div, merge_grains
+from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
+from opt_fuse.dialects_ext.numerics.formats import I1, Format
+
+Attributes = tuple[tuple[str, str], ...]
+"""An op's attributes: names, and values as MLIR spells them."""
+
+_Node = TypeVar("_Node")
+
+
+class _Interned(type):
+    _live: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+    _lock = threading.RLock()
+
+    def __call__(cls: type[_Node], *args: Any, **kwargs: Any) -> _Node:
+        node: Any = type.__call__(cls, *args, **kwargs)
+        key = (cls, *(getattr(node, field.name) for field in fields(node)))
+        with _Interned._lock:
+            shared: _Node = _Interned._live.setdefault(key, node)
+        return shared
+
+
+@dataclass(frozen=True, eq=False)
+class Expr(metaclass=_Interned):
+    format: Format
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return ()
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return ()
+
+    @cached_property
+    def grains(self) -> Grains:
+        """The free axes."""
+        parts: list[Expr | Index] = [*self.children, *self.indices]
+        return merge_grains(part.grains for part in parts)
+
+    @cached_property
+    def height(self) -> int:
+        """How deep reductions nest in here."""
+        return max((child.height for child in self.children), default=0)
+
+    @cached_property
+    def is_affine(self) -> bool:
+        """Whether no index in here divides."""
+        parts: list[Expr | Index] = [*self.children, *self.indices]
+        return all(part.is_affine for part in parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    """A literal, as its unsigned bit pattern."""
+
+    bits: int
+
+    @property
+    def array(self) -> np.ndarray[Any, Any]:
+        return np.array(self.bits, f"u{self.format.bytes}").view(self.format.numpy)
+
+    @property
+    def number(self) -> int | float:
+        return float(self.array) if self.format.is_float else int(self.array)
+
+
+@dataclass(frozen=True, eq=False)
+class Param(Const):
+    """A number passed at run time, since `x / s` rounds differently once `s` is folded."""
+
+
+@dataclass(frozen=True, eq=False)
+class Iota(Expr):
+    """An index as an integer value, wrapped to the format."""
+
+    index: Index
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+
+@dataclass(frozen=True, eq=False)
+class Within(Expr):
+    """True where every condition is at least 0."""
+
+    conditions: Conditions
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.conditions
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """An element of a buffer. Where a guard fails, nothing is read and the value is unspecified."""
+
+    buffer: int
+    offset: Index
+    """In elements of `format`, from the start of the buffer's storage."""
+    guards: Conditions = ()
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.offset, *self.guards)
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Expr):
+    """One of the kernel's own scalar ops, unchanged."""
+
+    name: str
+    operands: tuple[Expr, ...]
+    attributes: Attributes = ()
+    contract: bool = False
+    """The original kernel was free to merge a multiply into this add, or inside this function."""
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.operands
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction(Expr):
+    """Combines values along `axis`, which it binds, in any order."""
+
+    axis: Axis
+
+    @cached_property
+    def grains(self) -> Grains:
+        inside = merge_grains(child.grains for child in self.children)
+        return {axis: grain for axis, grain in inside.items() if axis != self.axis}
+
+    @cached_property
+    def height(self) -> int:
+        return 1 + max(child.height for child in self.children)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Reduction):
+    combiner: str
+    """The name of an op in `combiners.COMBINERS`."""
+    body: Expr
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Reduction):
+    """The sum of products, accumulated in `format` by `tt.dot` with these attributes."""
+
+    lhs: Expr
+    rhs: Expr
+    attributes: Attributes = ()
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.lhs, self.rhs)
+
+    @property
+    def combiner(self) -> str:
+        return "arith.addf" if self.format.is_float else "arith.addi"
+
+
+@dataclass(frozen=True)
+class Write:
+    """Stores `value` at each point of `axes`. `offset` is affine, and hits no element twice."""
+
+    buffer: int
+    axes: tuple[Axis, ...]
+    offset: Index
+    value: Expr
+
+
+def const(number: Any, format: Format, kind: type[Const] = Const) -> Const:
+    """A number, or a 0-d array, rounded or wrapped to a format."""
+    if not format.is_float:
+        return kind(format, int(number) % (1 << format.bits))
+    with np.errstate(all="ignore"):
+        array = np.asarray(number).astype(format.numpy)
+    return kind(format, int(array.view(f"u{format.bytes}")))
+
+
+TRUE: Expr = const(1, I1)
+FALSE: Expr = const(0, I1)
+
+
+def iota(index: Index, format: Format) -> Expr:
+    return Iota(format, index) if index.terms else const(index.constant, format, Param)
+
+
+def within(conditions: Iterable[Index], facts: Conditions = ()) -> Expr:
+    left = undecided(conditions, facts)
+    return FALSE if left is None else Within(I1, left) if left else TRUE
+
+
+def load(format: Format, buffer: int, offset: Index, guards: Iterable[Index] = ()) -> Expr:
+    left = undecided(guards)
+    return const(0, format) if left is None else Load(format, buffer, offset, left)
+
+
+def select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    if isinstance(condition, Const):
+        return opaque(chosen if condition.bits else otherwise)
+    if chosen is otherwise:
+        return opaque(chosen)
+    return Op(chosen.format, "arith.select", (condition, chosen, otherwise))
+
+
+def op(
+    name: str,
+    operands: Sequence[Expr],
+    format: Format | None = None,
+    attributes: Attributes = (),
+    contract: bool = False,
+) -> Expr:
+    """A scalar op. The result has the first operand's format unless another is given."""
+    if name == "arith.select":
+        return select(*operands)
+    format = format or operands[0].format
+    if format is I1 and name in ("arith.andi", "arith.ori", "arith.xori"):
+        for first, second in (operands, operands[::-1]):
+            if simpler := _simplify_logic(name, first, second):
+                return simpler
+    return Op(format, name, tuple(operands), attributes, contract)
+
+
+def _simplify_logic(name: str, first: Expr, second: Expr) -> Expr | None:
+    if isinstance(first, Const):
+        if first.bits == (name == "arith.andi"):
+            return second
+        if name != "arith.xori":
+            return first
+        if isinstance(second, Const):
+            return const(1 - second.bits, I1)
+        if isinstance(second, Within) and len(second.conditions) == 1:
+            return within([-1 - second.conditions[0]])
+    if name == "arith.andi" and isinstance(first, Within) and isinstance(second, Within):
+        return within(first.conditions + second.conditions)
+    return None
+
+
+def reduce(combiner: str, body: Expr, axis: Axis) -> Expr:
+    return bind(Reduce(body.format, axis, combiner, body)) if axis.size > 1 else body
+
+
+def dot(lhs: Expr, rhs: Expr, axis: Axis, format: Format, attributes: Attributes = ()) -> Expr:
+    return bind(Dot(format, axis, lhs, rhs, attributes))
+
+
+def bind(node: Reduction) -> Reduction:
+    """Name the bound axis by the node's height, so that equal reductions are one object."""
+    level = node.height
+    while (axis := Axis(f"r{level}", node.axis.size)) in node.grains:
+        level += 1
+    return rebound(node, axis)
+
+
+def rebound(node: Reduction, axis: Axis, position: Index | None = None) -> Reduction:
+    """`node` over another axis, with its old axis at `position` (by default, the new one)."""
+    if axis == node.axis and position is None:
+        return node
+    mapping = {node.axis: position or axis.index}
+    return _with_parts(node, axis, substitute_all(node.children, mapping))
+
+
+def _with_parts(node: Reduction, axis: Axis, children: Sequence[Expr]) -> Reduction:
+    if isinstance(node, Dot):
+        return replace(node, axis=axis, lhs=children[0], rhs=children[1])
+    assert isinstance(node, Reduce)
+    return replace(node, axis=axis, body=children[0])
+
+
+def rebuild(node: Expr, children: Sequence[Expr]) -> Expr:
+    """`node` with other children."""
+    if tuple(children) == node.children:
+        return node
+    if isinstance(node, Reduction):
+        return bind(_with_parts(node, node.axis, children))
+    assert isinstance(node, Op)
+    return op(node.name, children, node.format, node.attributes, node.contract)
+
+
+def nodes(roots: Iterable[Expr]) -> Iterator[Expr]:
+    """Every node once, children first."""
+    seen: set[Expr] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            pending += [(node, True), *((child, False) for child in reversed(node.children))]
+
+
+def depth(roots: Iterable[Expr]) -> int:
+    """The length of the longest chain of nodes."""
+    return nesting(roots, lambda _: True)
+
+
+def nesting(roots: Iterable[Expr], counts: Callable[[Expr], object]) -> int:
+    """The most nodes that count in any one chain."""
+    depths: dict[Expr, int] = {}
+    for node in nodes(roots):
+        depths[node] = bool(counts(node)) + max(
+            (depths[child] for child in node.children), default=0
+        )
+    return max(depths.values(), default=0)
+
+
+def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    """Apply a rule to every node, children first."""
+    return rewrite_all([root], rule)[0]
+
+
+def rewrite_all(roots: Sequence[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:
+    done: dict[Expr, Expr] = {}
+    for node in nodes(roots):
+        done[node] = rule(rebuild(node, [done[child] for child in node.children]))
+    return [done[root] for root in roots]
+
+
+def with_values(writes: Sequence[Write], values: Sequence[Expr]) -> list[Write]:
+    return [replace(write, value=value) for write, value in zip(writes, values, strict=True)]
+
+
+def map_indices(node: Expr, change: Callable[[Index], Index], guards: Conditions = ()) -> Expr:
+    """A leaf with each of its indices changed. A load also takes the further `guards`."""
+    match node:
+        case Iota():
+            return iota(change(node.index), node.format)
+        case Within():
+            return within(map(change, node.conditions))
+        case Load():
+            kept = [*map(change, node.guards), *guards]
+            return load(node.format, node.buffer, change(node.offset), kept)
+    return node
+
+
+def range_guards(grains: Grains, mapping: Mapping[Axis, Index]) -> Conditions:
+    """Conditions for each mapped axis to stay in its range, no finer than its grain."""
+    guards = []
+    for axis, grain in grains.items():
+        if (
+            axis in mapping
+            and not 0 <= mapping[axis].bounds[0] <= mapping[axis].bounds[1] < axis.size
+        ):
+            coarse = mapping[axis] // grain
+            guards += [coarse, ceil_div(axis.size, grain) - 1 - coarse]
+    return tuple(guards)
+
+
+def substitute(root: Expr, mapping: Mapping[Axis, Index]) -> Expr:
+    """Replace free axes. Out of their range, nothing is loaded and the value is unspecified."""
+    return substitute_all([root], mapping)[0]
+
+
+def substitute_all(roots: Sequence[Expr], mapping: Mapping[Axis, Index]) -> list[Expr]:
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            done[node] = node if mapping.keys().isdisjoint(node.grains) else change(node)
+        return done[node]
+
+    def change(node: Expr) -> Expr:
+        if not node.children:
+            guards = range_guards(node.grains, mapping) if isinstance(node, Load) else ()
+            return map_indices(node, lambda index: index.substitute(mapping), guards)
+        if not isinstance(node, Reduction):
+            return rebuild(node, [visit(child) for child in node.children])
+        inner = {axis: mapping[axis] for axis in node.grains if axis in mapping}
+        taken = {*node.grains, *(axis for index in inner.values() for axis in index.grains)}
+        axis = node.axis
+        while axis in taken:
+            axis = Axis(axis.name + "'", axis.size)
+        if axis == node.axis and axis not in mapping:
+            return bind(_with_parts(node, axis, [visit(child) for child in node.children]))
+        inner[node.axis] = axis.index
+        return bind(_with_parts(node, axis, substitute_all(node.children, inner)))
+
+    return [visit(root) for root in roots]
+
+
+def opaque(root: Expr) -> Expr:
+    """Keep a value that was not known at compile time unknown, though it turns out constant."""
+    if root.grains or any(isinstance(node, Load | Param) for node in nodes([root])):
+        return root
+    return rewrite(root, lambda n: Param(n.format, n.bits) if isinstance(n, Const) else n)

@@ -1,0 +1,1 @@
+"""Programs as text: reading and printing them, and exchanging them with Triton."""

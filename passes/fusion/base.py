@@ -1,0 +1,167 @@
+"""What the fusion passes share: finding pairs of groups, and merging those that may be merged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from opt_fuse.dialects_ext.bindings import erase, ir
+from opt_fuse.dialects_ext.builder import attribute, defining_op
+from opt_fuse.dialects_ext.expr import Write
+from opt_fuse.dialects_ext.expr.group import Buffer, Computation, Group, renumber
+from opt_fuse.dialects_ext.expr.group_builder import create_group
+from opt_fuse.dialects_ext.host import HostFunction, Storage
+from opt_fuse.dialects_ext.launch_options import Options, common_options
+from opt_fuse.dialects_ext.numerics import bounds
+from opt_fuse.passes.analysis.dependences import Dependences, Step
+from opt_fuse.passes.failures import contained
+from opt_fuse.passes.framework import HostPass, Policy, target_name
+from opt_fuse.passes.fusion import policy
+from opt_fuse.passes.fusion.fills import with_known_zeros
+from opt_fuse.passes.fusion.merging import merge
+from opt_fuse.passes.planning.schedule import TOO_LARGE, schedule
+from opt_fuse.passes.remarks import Refusal, Report
+from opt_fuse.support.errors import OptFuseError
+from opt_fuse.targets.gpus import gpu_named
+
+_FIRST_MOST_RESULTS = 8
+"""The most results of a merge in the first round. Each round doubles it.
+
+A merge takes time for all that its groups hold, so one that grew a launch at a time would take
+quadratic time.
+"""
+
+
+@dataclass(frozen=True)
+class FusionPass(HostPass):
+    """Merges pairs of groups until none is left. A subclass says which pairs are its own."""
+
+    fusion: Policy = Policy.AUTO
+
+    def partners(self, step: Step, dependences: Dependences) -> Iterable[Step]:
+        """The earlier steps that a group might merge with."""
+        return dependences.producers(step)
+
+    def takes(self, first: Group, second: Group) -> bool:
+        raise NotImplementedError
+
+    def takes_result(self, writes: Sequence[Write], first: Group, second: Group) -> bool:
+        """Whether a merge still belongs to this pass, now that its result is known."""
+        return True
+
+    def run(self, host: HostFunction, report: Report) -> None:
+        if self.fusion is not Policy.NEVER:
+            self.fuse(host, Dependences(host), report)
+
+    def fuse(self, host: HostFunction, dependences: Dependences, report: Report) -> None:
+        refused: dict[tuple[Step, Step], Refusal] = {}
+        postponed: list[Step] = []
+        most_results = _FIRST_MOST_RESULTS
+
+        def grown(second: Step) -> Step | None:
+            for first in self.partners(second, dependences):
+                earlier = refused.get((first, second))
+                if earlier is not None and earlier.reason is TOO_LARGE:
+                    continue
+                if _results(first) + _results(second) > most_results:
+                    postponed.append(second)
+                    continue
+                try:
+                    with contained(OptFuseError):
+                        if merged := self._try(host, dependences, first, second, report):
+                            return merged
+                except Refusal as refusal:
+                    refused[first, second] = refusal
+            return None
+
+        # A merge may remove what stood between two other groups, so go round until none is made.
+        while True:
+            steps = dependences.steps
+            for step in steps:
+                while step.group and step in dependences and (merged := grown(step)):
+                    step = merged
+            if not postponed and len(dependences.steps) == len(steps):
+                break
+            postponed.clear()
+            most_results *= 2
+        for (first, second), reason in refused.items():
+            if first in dependences and second in dependences:
+                report.apart(first.op, second.op, reason, f"{first.label} and {second.label}")
+
+    def _try(
+        self,
+        host: HostFunction,
+        dependences: Dependences,
+        first: Step,
+        second: Step,
+        report: Report,
+    ) -> Step | None:
+        if not (first.group and second.group and self.takes(first.group, second.group)):
+            return None
+        parts = first.group, second.group
+        for name in (name for part in parts for name in part.names if name in report.barred):
+            raise report.barred[name]
+        storages = list(dict.fromkeys(parts[0].storages + parts[1].storages))
+        slots = {storage: slot for slot, storage in enumerate(storages)}
+        needed = tuple(
+            dependences.is_needed(step, write, ignoring=second)
+            for step, part in zip((first, second), parts, strict=True)
+            for write in part.computation.writes
+        )
+        early, late = (
+            renumber(
+                with_known_zeros(host, dependences, step),
+                {old: slots[storage] for old, storage in enumerate(part.storages)},
+            )
+            for step, part in zip((first, second), parts, strict=True)
+        )
+        try:
+            writes = merge(early, late, needed)
+            if not writes or not self.takes_result(writes, *parts):
+                return None
+            options = common_options(parts[0].options, parts[1].options)
+            place = dependences.meeting_place(first, second)
+            schedule(writes)
+        except RecursionError:
+            raise TOO_LARGE("their expressions nest too deeply") from None
+        why = ""
+        if self.fusion is Policy.AUTO:
+            merged = Computation(tuple(map(Buffer.of, storages)), writes)
+            why = ": " + policy.judge(merged, parts, gpu_named(target_name(host.op)))
+        group = _replace(parts, storages, writes, options, place.op)
+        report.passed(group.op, "fused", f"{first.label} and {second.label} are one kernel{why}")
+        for step in (first, second):
+            dependences.remove(step)
+            report.withdraw(step.op)
+            erase(step.op)
+        dependences.add(step := Step.of_group(group, place.position))
+        return step
+
+
+def _results(step: Step) -> int:
+    return len(step.group.computation.writes) if step.group else 0
+
+
+def _replace(
+    parts: Sequence[Group],
+    storages: Sequence[Storage],
+    writes: Sequence[Write],
+    options: Options,
+    place: ir.Operation,
+) -> Group:
+    """Build the merged group before `place`, at the line of its dot if it has one."""
+    names = list(dict.fromkeys(name for part in parts for name in part.names))
+    located = max(reversed(parts), key=lambda part: bool(part.computation.dots))
+    with ir.InsertionPoint(place), located.op.location:
+        group = create_group(storages, writes, names, options=options)
+    if inherited := bounds.union(part.inherited_bound for part in parts):
+        group.op.attributes[bounds.ATTRIBUTE] = attribute(bounds.to_attribute({0: inherited}))
+    for storage in group.storages:
+        allocation = defining_op(storage.root)
+        if (
+            allocation is not None
+            and place != parts[-1].op
+            and not allocation.is_before_in_block(group.op)
+        ):
+            allocation.move_before(group.op)
+    return group

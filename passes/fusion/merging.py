@@ -1,0 +1,120 @@
+"""The writes of two groups as those of one, and when that cannot be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr import Expr, Load, Write
+from opt_fuse.dialects_ext.expr.ranges import lies_in
+from opt_fuse.passes.analysis import boundaries
+from opt_fuse.passes.analysis.normal_form import normalize
+from opt_fuse.passes.analysis.overlap import as_load, covers, locate, may_overlap
+from opt_fuse.passes.planning.schedule import check_indices, check_size, dots_in
+from opt_fuse.passes.raising.reductions import simplify_reductions
+from opt_fuse.passes.remarks import Reason
+
+_MOST_BATCH_GROWTH = 16
+
+DOT_FEEDS_DOT = Reason(
+    "dot-feeds-dot",
+    "One dot's result is an operand of the other, each of whose tiles needs whole rows of it.",
+    "Nothing: two launches are the least for two dots in a row",
+)
+TANGLED_DOT = Reason(
+    "tangled-dot",
+    "The consumer's indices mix the rows and columns of a dot, so its result would have no tiles.",
+    "Index the dot's result by row and column, and keep each group inside one row",
+)
+REINTERPRETED = Reason(
+    "reinterpreted",
+    "The consumer reads the producer's bytes as elements of another size.",
+    "Store and load the intermediate as one type, and pack or unpack it with shifts",
+)
+OVERLAPPING_WRITES = Reason(
+    "overlapping-writes",
+    "The second kernel overwrites a part of what the first writes, and the rest is used later.",
+    "Write the two results to separate buffers",
+)
+
+
+@lru_cache(maxsize=1 << 10)
+def merge(
+    first: tuple[Write, ...], second: tuple[Write, ...], needed: tuple[bool, ...]
+) -> tuple[Write, ...]:
+    """`first`, then `second`, over the same slots. `needed` says which of all are used later.
+
+    Raises a `Refusal`.
+    """
+    later = [w for w, used in zip(second, needed[len(first) :], strict=True) if used]
+    merged = expr.with_values(later, [forward(write.value, first) for write in later])
+    check_indices(merged, [*first, *second])
+    merged = list(map(normalize, merged))
+    for write, used in zip(first, needed, strict=False):
+        clashes = [w for w in later if w.buffer == write.buffer and may_overlap(w, as_load(write))]
+        if used and not any(covers(other, write) for other in clashes):
+            if clashes:
+                raise OVERLAPPING_WRITES("the second overwrites only a part of the first's result")
+            merged.append(write)
+    check_dots(merged)
+    check_size(merged)
+    if (count := _batch_size(merged)) > _MOST_BATCH_GROWTH * _batch_size([*first, *second]):
+        raise TANGLED_DOT(f"the dot would fall apart into {count:,} small ones")
+    return tuple(merged)
+
+
+def check_dots(writes: Sequence[Write]) -> None:
+    """No emitted kernel holds a dot of a dot, though an author's may."""
+    if any(dots_in(dot.children) for dot in dots_in(write.value for write in writes)):
+        raise DOT_FEEDS_DOT("the result of one dot is an operand of the other")
+
+
+def _batch_size(writes: Sequence[Write]) -> int:
+    """The most products that any dot stands for: an axis of both operands cannot be tiled."""
+    dots = dots_in(write.value for write in writes)
+    shared = (
+        [a for a in dot.grains if a in dot.lhs.grains and a in dot.rhs.grains] for dot in dots
+    )
+    return max((math.prod(axis.size for axis in axes) for axes in shared), default=1)
+
+
+def forward(value: Expr, writes: Sequence[Write]) -> Expr:
+    """Replace each load of what the writes stored by the value stored, rounding and all."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            if isinstance(node, Load):
+                done[node] = _stored(node, [w for w in writes if w.buffer == node.buffer])
+            else:
+                done[node] = expr.rebuild(node, [visit(child) for child in node.children])
+        return done[node]
+
+    forwarded = visit(value)
+    return value if forwarded is value else simplify_reductions(forwarded)
+
+
+def _stored(load: Load, writes: Sequence[Write]) -> Expr:
+    value: Expr = load
+    for write in writes:
+        if write.value.format.bytes != load.format.bytes:
+            if may_overlap(write, load):
+                raise REINTERPRETED(f"{write.value.format} elements are read back as {load.format}")
+        elif overlap := locate(write.axes, write.offset, load.offset, load.guards):
+            stored = boundaries.stored(expr.opaque(expr.substitute(write.value, overlap.position)))
+            if stored.format is not load.format:
+                stored = expr.op("tt.bitcast", [stored], load.format)
+            whole = not overlap.conditions or (value is load and _tile(writes, load))
+            value = stored if whole else expr.select(expr.within(overlap.conditions), stored, value)
+    return value
+
+
+def _tile(writes: Sequence[Write], load: Load) -> bool:
+    """Whether the writes, which never overlap, leave no gap where the load reads."""
+    low = min(write.offset.bounds[0] for write in writes)
+    high = max(write.offset.bounds[1] for write in writes)
+    count = sum(math.prod(axis.size for axis in write.axes) for write in writes)
+    same_size = all(write.value.format.bytes == load.format.bytes for write in writes)
+    return same_size and count == high - low + 1 and lies_in(load.offset, low, high, load.guards)

@@ -1,0 +1,1 @@
+"""Importing: from whole-tensor ops to groups."""

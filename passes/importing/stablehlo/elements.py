@@ -1,0 +1,229 @@
+"""StableHLO's element types, and its conversions between them, as scalar expressions."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from opt_fuse.dialects_ext.expr import Const, Expr, Op, const, op, select
+from opt_fuse.dialects_ext.numerics.formats import BF16, F32, F64, FORMATS, I1, I8, I32, Format
+from opt_fuse.passes.remarks import Reason
+
+NOT_IMPORTED = Reason(
+    "stays-with-xla",
+    "A JAX or StableHLO op has no counterpart among the fuse ops, at least for its types.",
+    "XLA runs it, and nothing fuses across it",
+)
+
+_FLOAT_PREDICATES = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno"
+_INTEGER_PREDICATES = "eq ne slt sle sgt sge ult ule ugt uge"
+F32_INTEGERS = 2**24
+"""f32 holds every integer up to this."""
+
+_TO_NEAREST_EVEN = (("rounding", "1 : i32"),)
+
+
+@dataclass(frozen=True)
+class Element:
+    """An element type. A 4-bit integer is computed in an i8 that holds the same number."""
+
+    host: Format
+    """The type of a memref that holds one such element in each of its own."""
+    bits: int
+    signed: bool
+
+    @property
+    def format(self) -> Format:
+        return self.host.signless
+
+    @property
+    def is_float(self) -> bool:
+        return self.host.is_float
+
+    @property
+    def is_nibble(self) -> bool:
+        return self.bits == 4
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.is_float and self.bits == 8
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and greatest integer."""
+        low = -(1 << self.bits - 1) if self.signed else 0
+        return low, low + (1 << self.bits) - 1
+
+    def holds(self, other: Element) -> bool:
+        """Whether every value of `other` is one of this type's."""
+        if not other.is_float:
+            low, high = other.limits
+            if self.is_float:
+                return max(-low, high) <= 2 << (self.host.mantissa_bits or 0)
+            return self.limits[0] <= low and high <= self.limits[1]
+        return self.is_float and (self == other or self.bits > other.bits)
+
+
+ELEMENTS = {
+    name: Element(row, row.bits, signed=row is not I1 and not name.startswith("u"))
+    for name, row in FORMATS.items()
+    if row.mantissa_bits != 0
+} | {"i4": Element(I8, 4, signed=True), "ui4": Element(I8, 4, signed=False)}
+FLOAT32, INT32 = ELEMENTS["f32"], ELEMENTS["i32"]
+
+
+def compare(predicate: str, first: Expr, second: Expr | float) -> Expr:
+    """`arith.cmpf` or `arith.cmpi`, by the name of its predicate."""
+    name, predicates = (
+        ("arith.cmpf", _FLOAT_PREDICATES)
+        if first.format.is_float
+        else ("arith.cmpi", _INTEGER_PREDICATES)
+    )
+    attributes = (("predicate", f"{predicates.split().index(predicate)} : i64"),)
+    return op(name, [first, _beside(first, second)], I1, attributes)
+
+
+def arith(name: str, first: Expr, second: Expr | float) -> Expr:
+    return op(f"arith.{name}", [first, _beside(first, second)])
+
+
+def _beside(first: Expr, second: Expr | float) -> Expr:
+    return second if isinstance(second, Expr) else const(second, first.format)
+
+
+def wrap(value: Expr, element: Element) -> Expr:
+    """Drop the bits of an i8 that a 4-bit integer does not have."""
+    if not element.is_nibble:
+        return value
+    if element.signed:
+        return arith("shrsi", arith("shli", value, 4), 4)
+    return arith("andi", value, 15)
+
+
+def convert(value: Expr, source: Element, result: Element) -> Expr:
+    """`stablehlo.convert`, with XLA's answers where the specification leaves them open."""
+    if source == result:
+        return value
+    if source.is_fp8:
+        wide = FLOAT32 if result.bits < 16 or not result.is_float or result.bits > 32 else result
+        return convert(op("tt.fp_to_fp", [value], wide.format), wide, result)
+    if result.format is I1:
+        return compare("une" if source.is_float else "ne", value, 0)
+    if result.is_fp8:
+        if source.is_float:
+            return _to_fp8(value, result.format)
+        return _to_fp8(convert(value, source, FLOAT32), result.format)
+    if source.format is I1:
+        return select(value, const(1, result.format), const(0, result.format))
+    if source.is_float:
+        return _resize(value, result.format) if result.is_float else _saturate(value, result)
+    # An unsigned nibble is also a valid signed byte.
+    signed = source.signed or source.is_nibble
+    if result.format is BF16 and source.bits > 16:
+        value = _exact_in_f32(value, source)
+    if result.is_float:
+        return op("arith.sitofp" if signed else "arith.uitofp", [value], result.format)
+    if result.format.bits > source.format.bits:
+        return op("arith.extsi" if signed else "arith.extui", [value], result.format)
+    if result.format.bits < source.format.bits:
+        value = op("arith.trunci", [value], result.format)
+    return wrap(value, result)
+
+
+def _round_to_odd(bits: Expr, dropped: int) -> Expr:
+    """Clear the low bits, and set the next one if any was set. A later, coarser rounding then
+    gives what it would have given at once, even where the GPU takes two steps over it."""
+    low = (1 << dropped) - 1
+    return arith("andi", arith("ori", bits, arith("addi", arith("andi", bits, low), low)), ~low)
+
+
+def _exact_in_f32(value: Expr, source: Element) -> Expr:
+    """Only Hopper and later convert an integer to bf16 without rounding it to f32 first."""
+    if source.bits > 32:
+        raise NOT_IMPORTED("Triton would round twice from a 64-bit integer to bf16")
+    shifted = arith("addi", value, F32_INTEGERS) if source.signed else value
+    is_small = compare("ule", shifted, F32_INTEGERS * (1 + source.signed))
+    return select(is_small, value, _round_to_odd(value, 8))
+
+
+def _resize(value: Expr, result: Format) -> Expr:
+    source = value.format
+    if source is result:
+        return value
+    if F32 not in (source, result):
+        if source is F64:
+            raise NOT_IMPORTED(f"Triton would round twice from f64 to {result}")
+        return _resize(_resize(value, F32), result)
+    return op("arith.extf" if result.bits > source.bits else "arith.truncf", [value], result)
+
+
+def _saturate(value: Expr, result: Element) -> Expr:
+    """Toward zero, with the nearest integer for what is out of range and 0 for NaN."""
+    low, high = result.limits
+    rounding = isinstance(value, Op) and value.name == "math.roundeven"
+    source = value.children[0] if rounding else value
+    # Testing before the rounding leaves round, clamp and convert in a row, to be merged.
+    number = select(compare("uno", source, source), const(0, source.format), source)
+    number = op("math.roundeven", [number]) if rounding else number
+    if const(high, number.format).number != high and number.format.bits < 32:
+        number = _resize(number, F32)
+    ceiling = const(high, number.format)
+    overshoots = ceiling.number > high
+    if overshoots:
+        ceiling = Const(ceiling.format, ceiling.bits - 1)
+    clamped = arith("minnumf", arith("maxnumf", number, low), ceiling)
+    signed = result.signed or result.is_nibble
+    integer = op("arith.fptosi" if signed else "arith.fptoui", [clamped], result.format)
+    if overshoots:
+        return select(compare("ogt", number, ceiling), const(high, result.format), integer)
+    return integer
+
+
+def _to_fp8(value: Expr, result: Format) -> Expr:
+    """Triton's conversion saturates. JAX's overflows to infinity, or to NaN where there is none."""
+    if value.format is F64:
+        raise NOT_IMPORTED(f"Triton would round twice from f64 to {result}")
+    coarse = value
+    if value.format is F32:  # sm_89 first truncates it to f16.
+        coarse = bitcast(_round_to_odd(bitcast(value, I32), 16), F32)
+    converted = op("tt.fp_to_fp", [coarse], result, _TO_NEAREST_EVEN)
+    largest = const(ml_dtypes.finfo(result.numpy).max, result)
+    low, high = _interval(value)
+    if max(-low, high) <= largest.number:
+        return converted
+    below = Const(result, largest.bits - 1)
+    halfway = largest.number + (largest.number - below.number) / 2
+    wide = _resize(value, F32)
+    # A tie goes to the even neighbour, which is the largest value only if its last bit is 0.
+    overflows = compare("oge" if largest.bits & 1 else "ogt", op("math.absf", [wide]), halfway)
+    up, down = (const(const(np.float32(end), result).bits, I8) for end in (math.inf, -math.inf))
+    overflowed = select(compare("olt", wide, 0), down, up)
+    return bitcast(select(overflows, overflowed, bitcast(converted, I8)), result)
+
+
+def _interval(value: Expr) -> tuple[float, float]:
+    """Limits of a float that is not NaN, from the clamps that it has just been through."""
+    if isinstance(value, Const) and not math.isnan(value.number):
+        return value.number, value.number
+    if isinstance(value, Op) and value.name in ("arith.maximumf", "arith.minimumf"):
+        choose = max if value.name == "arith.maximumf" else min
+        lows, highs = zip(*map(_interval, value.operands), strict=True)
+        return choose(lows), choose(highs)
+    return -math.inf, math.inf
+
+
+def bitcast(value: Expr, result: Format) -> Expr:
+    return value if value.format is result else op("tt.bitcast", [value], result)
+
+
+def nibble(byte: Expr, is_high: Expr, element: Element) -> Expr:
+    """One of the two 4-bit integers in a byte. XLA puts the first in the low half."""
+    on_top = select(is_high, byte, arith("shli", byte, 4))
+    return arith("shrsi" if element.signed else "shrui", on_top, 4)
+
+
+def byte_of(low: Expr, high: Expr) -> Expr:
+    return arith("ori", arith("andi", low, 15), arith("shli", high, 4))

@@ -1,0 +1,194 @@
+"""Which ops share a group: each dot, each reduction with the maps that feed only it, and each
+other run of same-shaped maps."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from opt_fuse.dialects_ext.expr import Expr, load, nodes
+from opt_fuse.dialects_ext.expr.index import join_digits
+from opt_fuse.passes.importing.stablehlo.elements import NOT_IMPORTED
+from opt_fuse.passes.importing.stablehlo.graph import Graph, Node, Tensor
+from opt_fuse.passes.importing.stablehlo.tensors import (
+    INDEX_OPS,
+    REDUCTIONS,
+    expression,
+    position_in,
+)
+from opt_fuse.passes.remarks import Refusal
+from opt_fuse.targets.gpus import Gpu
+
+_MOST_OPS = 100
+"""A longer run of scalar ops, such as an unrolled loop, is cut so that each part can be emitted."""
+
+
+@dataclass(eq=False)
+class Cluster:
+    """The tensors that one group computes, in order, and those of them that it writes."""
+
+    members: list[Tensor] = field(default_factory=list)
+    roots: list[Tensor] = field(default_factory=list)
+
+    def values(self, read: Callable[[Tensor], Expr]) -> dict[Tensor, Expr]:
+        """The expression of each member, where `read` gives that of a tensor from outside."""
+        values: dict[Tensor, Expr] = {}
+        for member in self.members:
+            operands = [values.get(operand) or read(operand) for operand in member.operands]
+            values[member] = expression(member, operands)
+        return values
+
+
+class Grouping:
+    """`steps` lists the clusters and the nodes that XLA keeps, in an order that can run."""
+
+    def __init__(self, graph: Graph, gpu: Gpu) -> None:
+        self.refusals: dict[Node, Refusal] = {}
+        self.constants: set[Tensor] = set()
+        """The tensors that depend on no memory."""
+        self._repeated: dict[Tensor, Expr] = {}
+        """The tensors that cost less to compute again than to store."""
+        self._op_counts: dict[Tensor, int] = {}
+        for node in graph.nodes:
+            try:
+                self._admit(node, gpu)
+            except Refusal as refusal:
+                self.refusals[node] = refusal
+        crossing = [*graph.results, *(t for node in self.refusals for t in self.sent_to(node))]
+        self.shared = {self.source(tensor) for tensor in crossing}
+        """The tensors that XLA reads from memory."""
+        self.steps = self._order(graph, self._clusters(graph))
+
+    def is_imported(self, tensor: Tensor) -> bool:
+        return tensor.node is not None and tensor.node not in self.refusals
+
+    def source(self, tensor: Tensor) -> Tensor:
+        """The first tensor with the same elements in the same order."""
+        while self.is_imported(tensor) and _keeps_order(tensor):
+            tensor = tensor.operands[0]
+        return tensor
+
+    def sent_to(self, node: Node) -> list[Tensor]:
+        """What XLA reads from memory to run a node. It makes the node's other inputs itself."""
+        if node.is_placeholder:
+            return node.operands
+        sent: list[Tensor] = []
+        for tensor in node.inputs.values():
+            if tensor.node is None or (tensor.is_storable and tensor not in self.constants):
+                sent.append(tensor)
+            else:
+                sent += self.sent_to(tensor.node)
+        return list(dict.fromkeys(sent))
+
+    def _admit(self, node: Node, gpu: Gpu) -> None:
+        """Try a node on stand-ins for its operands, so that no later step can refuse it."""
+        if len(node.results) != 1 or (len(node.op.regions) and node.name != "reduce"):
+            raise NOT_IMPORTED("it has no counterpart")
+        (tensor,) = node.results
+        for part in (tensor, *node.operands):
+            if part.element.is_fp8 and not _has_fp8(gpu, part.element.format.torch_name):
+                raise NOT_IMPORTED(f"{gpu.name} has no {part.element.format.torch_name}")
+            if part.size == 0:
+                raise NOT_IMPORTED("it works on an empty tensor")
+        operands = [
+            self._repeated.get(operand)
+            or load(
+                operand.element.format, 0, join_digits(position_in(operand.shape), operand.shape)
+            )
+            for operand in node.operands
+        ]
+        value = expression(tensor, operands)
+        added = set(nodes([value])).difference(nodes(operands))
+        self._op_counts[tensor] = sum(bool(each.children) for each in added)
+        if node.name not in REDUCTIONS and self.constants.issuperset(node.operands):
+            self.constants.add(tensor)
+        widens = node.name == "convert" and tensor.element.holds(node.operands[0].element)
+        if widens or node.name in INDEX_OPS or tensor in self.constants:
+            self._repeated[tensor] = value
+
+    def _fits(self, members: Iterable[Tensor]) -> bool:
+        return sum(self._op_counts[member] for member in members) <= _MOST_OPS
+
+    def _clusters(self, graph: Graph) -> dict[Tensor, Cluster]:
+        """One cluster for each tensor that goes to memory, found from the last node back."""
+        clusters: dict[Tensor, Cluster] = {}
+        # The roots that use a tensor, each with whether it is broadcast on the way.
+        users: dict[Tensor, set[tuple[Tensor, bool]]] = defaultdict(set)
+        for node in reversed(graph.nodes):
+            if node in self.refusals:
+                continue
+            (tensor,) = node.results
+            uses = users[tensor]
+            repeated = tensor in self._repeated
+            private = (
+                node.name not in REDUCTIONS
+                and len(uses) == 1
+                and all(root.name != "dot_general" and not spread for root, spread in uses)
+                and all(self._fits([tensor, *clusters[root].members]) for root, _ in uses)
+            )
+            if tensor in self.shared or (uses and not repeated and not private):
+                clusters[tensor] = Cluster(roots=[tensor])
+                uses = {(tensor, False), *(uses if repeated else ())}
+            for root in {root for root, _ in uses}:
+                clusters[root].members.insert(0, tensor)
+            for operand in node.operands:
+                spreads = node.name not in (*REDUCTIONS, "concatenate", "pad") and (
+                    tensor.size > operand.size
+                )
+                users[operand] |= {(root, spread or spreads) for root, spread in uses}
+        return clusters
+
+    def _order(self, graph: Graph, clusters: dict[Tensor, Cluster]) -> list[Cluster | Node]:
+        """Put the steps in order, and let a run of maps have several results."""
+        steps: list[Cluster | Node] = []
+        step_of: dict[Tensor, int] = {}
+        for node in graph.nodes:
+            if node in self.refusals:
+                step_of |= dict.fromkeys(node.results, len(steps))
+                steps.append(node)
+            elif cluster := clusters.get(node.results[0]):
+                inputs = {t for m in cluster.members for t in m.operands} - set(cluster.members)
+                latest = max((step_of.get(tensor, -1) for tensor in inputs), default=-1)
+                before = steps[latest] if latest >= 0 else None
+                if (
+                    isinstance(before, Cluster)
+                    and self._fits([*before.members, *cluster.members])
+                    and _continues(before, cluster)
+                ):
+                    before.members += [m for m in cluster.members if m not in before.members]
+                    before.roots += cluster.roots
+                else:
+                    latest = len(steps)
+                    steps.append(cluster)
+                step_of[cluster.roots[0]] = latest
+        return steps
+
+
+def _has_fp8(gpu: Gpu, name: str) -> bool:
+    """Where the hardware's kind is `fnuz`, Triton converts the OCP kind in software."""
+    return name in gpu.arch.fp8_formats or gpu.arch.fp8 == "fnuz"
+
+
+def _keeps_order(tensor: Tensor) -> bool:
+    if tensor.name == "broadcast_in_dim":
+        axes = tensor.attribute("broadcast_dimensions")
+        return tensor.size == tensor.operands[0].size and axes == sorted(axes)
+    return tensor.name == "reshape"
+
+
+def _continues(before: Cluster, cluster: Cluster) -> bool:
+    """Whether `cluster` is more maps of one shape with `before`, whose results it uses in place."""
+    if before.roots[0].shape != cluster.roots[0].shape:
+        return False
+    if _has_any([*before.members, *cluster.members], REDUCTIONS):
+        return False
+    derived = set(before.roots)
+    for member in cluster.members:
+        if not derived.isdisjoint(member.operands):
+            derived.add(member)
+    return not _has_any(derived - set(before.roots), INDEX_OPS)
+
+
+def _has_any(tensors: Iterable[Tensor], names: Iterable[str]) -> bool:
+    return not {tensor.name for tensor in tensors}.isdisjoint(names)

@@ -1,0 +1,1 @@
+"""What the legalize passes share: rewriting arithmetic inside a kernel."""

@@ -1,0 +1,71 @@
+"""Deterministic split-K: one group writes partial sums, and a second adds them in order."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import reduce
+
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.bindings import erase, ir
+from opt_fuse.dialects_ext.builder import attribute, build
+from opt_fuse.dialects_ext.expr import Dot, Expr, Reduce, Write
+from opt_fuse.dialects_ext.expr.group import Group
+from opt_fuse.dialects_ext.expr.group_builder import create_group
+from opt_fuse.dialects_ext.expr.index import Axis, Index, join_digits
+from opt_fuse.dialects_ext.host import ALIGNMENT, Storage
+from opt_fuse.dialects_ext.numerics import bounds
+from opt_fuse.passes.analysis.normal_form import normalize
+from opt_fuse.passes.planning.schedule import schedule
+from opt_fuse.passes.planning.workload import sums_over_k
+
+
+def split_k(group: Group, parts: int) -> tuple[Group, Group]:
+    """Replace a group by two. `parts` divides its sums. Raises a `Refusal`, and changes nothing,
+    if the second has no safe schedule."""
+    writes = [normalize(write) for write in group.computation.writes]
+    sums = sums_over_k([write.value for write in writes])
+    part = Axis("part", parts)
+    partials: list[Write] = []
+    totals: dict[Expr, Expr] = {}
+    for slot, node in enumerate(sums, len(group.storages)):
+        assert isinstance(node, Dot | Reduce)
+        axes = (part, *sorted(node.grains))
+        offset = join_digits([axis.index for axis in axes], [axis.size for axis in axes])
+        step = Axis("step", node.axis.size // parts)
+        position = part.index * step.size + step.index
+        if isinstance(node, Reduce):
+            value = expr.reduce(
+                node.combiner, expr.substitute(node.body, {node.axis: position}), step
+            )
+        else:
+            value = expr.bind(expr.rebound(node, step, position))
+        partials.append(Write(slot, axes, offset, value))
+        offsets = (offset.substitute({part: Index.of(number)}) for number in range(parts))
+        terms = [expr.load(node.format, slot, each) for each in offsets]
+        # A chain of additions, unlike a reduction, has one order whatever the tile.
+        totals[node] = reduce(lambda *pair, name=node.combiner: expr.op(name, pair), terms)
+    finished = tuple(
+        replace(write, value=expr.rewrite(write.value, lambda node: totals.get(node, node)))
+        for write in writes
+    )
+    schedule(finished)
+
+    moved, options = group.inherited_bound, group.options
+    with ir.InsertionPoint(group.op), group.op.location:
+        storages = [*group.storages, *map(_allocate, partials)]
+        first = create_group(storages, partials, [*group.names, "partial"], options=options)
+        second = create_group(storages, finished, [*group.names, "sum"], options=options)
+    if moved:
+        second.op.attributes[bounds.ATTRIBUTE] = attribute(bounds.to_attribute({0: moved}))
+    erase(group.op)
+    return first, second
+
+
+def _allocate(write: Write) -> Storage:
+    shape, format = [axis.size for axis in write.axes], write.value.format
+    segments = ir.DenseI32ArrayAttr.get([0, 0])
+    buffer = build(
+        "memref.alloc", [], ir.MemRefType.get(shape, format.type), operandSegmentSizes=segments
+    )
+    return Storage(buffer, math.prod(shape) * format.bytes, ALIGNMENT, is_argument=False)

@@ -1,0 +1,315 @@
+"""Describes a group to the cost model: its sizes, its traffic, and where its arithmetic falls."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Op, Reduce, Reduction
+from opt_fuse.dialects_ext.expr.group import Buffer, Computation
+from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
+from opt_fuse.dialects_ext.numerics import scalar_ops
+from opt_fuse.dialects_ext.numerics.formats import F32, Format
+from opt_fuse.passes.analysis.boundaries import is_boundary
+from opt_fuse.passes.analysis.shuffles import as_shuffle
+from opt_fuse.passes.planning.schedule import (
+    Schedule,
+    dots_in,
+    reductions_of_dots,
+    schedule,
+    sides_of,
+)
+from opt_fuse.targets.cost.constants import constants_for
+from opt_fuse.targets.cost.problems import (
+    VECTOR_BYTES,
+    WIDENING_INSTRUCTIONS,
+    Matmul,
+    Operand,
+    Problem,
+    Rowwise,
+    dot_kind,
+)
+from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.store import Key
+
+_ASSEMBLY_INSTRUCTIONS = 3
+_SHUFFLE_INSTRUCTIONS = 4
+"""For each lane, as counted in the PTX of a 128-point butterfly."""
+_IEEE_PRECISION = "2 : i32"
+_MASKING = ("arith.select", "arith.andi")
+"""These come and go with whether a tile divides M, so they say nothing of which problem it is."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """A load or a store."""
+
+    elements: int
+    format: Format
+    offset: Index
+    alignment: int
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.format.bytes
+
+    def is_contiguous_along(self, axis: Axis | None) -> bool:
+        return any(step == 1 and axis in atom.grains for atom, step in self.offset.terms.items())
+
+    @property
+    def vector_bytes(self) -> int:
+        """The widest load that is always aligned. With gaps, that is one element."""
+        steps = list(self.offset.terms.values())
+        if 1 not in steps:
+            return self.format.bytes
+        others = (step * self.format.bytes for step in (*steps, self.offset.constant) if step != 1)
+        return max(self.format.bytes, math.gcd(VECTOR_BYTES, self.alignment, *others))
+
+
+def _size(axes: Iterable[Axis | None]) -> int:
+    return math.prod(axis.size for axis in axes if axis)
+
+
+def _values(node: Expr) -> int:
+    """How many distinct values a node takes."""
+    return math.prod(ceil_div(axis.size, grain) for axis, grain in node.grains.items())
+
+
+def instructions_of(nodes: Iterable[Expr]) -> int:
+    """By the table of scalar ops, for every value of these nodes."""
+    total, nodes = 0, list(nodes)
+    masking = {node.children[0] for node in nodes if as_shuffle(node)}
+    for node in nodes:
+        if node in masking:
+            continue
+        if as_shuffle(node):
+            total += _SHUFFLE_INSTRUCTIONS * _values(node)
+        elif isinstance(node, Op) and scalar_ops.is_scalar_op(node.name):
+            attributes = {name: text.strip('"') for name, text in node.attributes}
+            total += scalar_ops.cost(node.name, attributes, node.format) * _values(node)
+        elif isinstance(node, Op):
+            total += _ASSEMBLY_INSTRUCTIONS * _values(node)
+        elif isinstance(node, Reduce):
+            total += _values(node) * node.axis.size
+    return total
+
+
+def _loads(nodes: Iterable[Expr], buffers: Sequence[Buffer]) -> list[Access]:
+    return [
+        Access(_values(node), node.format, node.offset, buffers[node.buffer].alignment)
+        for node in nodes
+        if isinstance(node, Load)
+    ]
+
+
+def _stores(plan: Schedule, buffers: Sequence[Buffer]) -> list[Access]:
+    writes = (store.write for store in plan.stores)
+    return [
+        Access(_size(write.axes), write.value.format, write.offset, buffers[write.buffer].alignment)
+        for write in writes
+    ]
+
+
+def bytes_moved(computation: Computation) -> int:
+    """The least traffic: what it writes, and what it reads of each buffer, counted once."""
+    read: dict[int, int] = defaultdict(int)
+    for load in computation.loads:
+        read[load.buffer] += _values(load) * load.format.bytes
+    written = sum(_size(write.axes) * write.value.format.bytes for write in computation.writes)
+    return written + sum(min(size, computation.buffers[slot].bytes) for slot, size in read.items())
+
+
+@lru_cache(maxsize=1 << 10)
+def describe(computation: Computation, gpu: Gpu) -> Problem:
+    """Raises a `Refusal` if the computation has no safe schedule."""
+    plan = schedule(computation.writes)
+    if plan.dots:
+        return _DotWork(plan, computation.buffers, constants_for(gpu).prologue_scale).problem()
+    return _rowwise(plan, computation)
+
+
+def tuning_key(computation: Computation, gpu: Gpu) -> Key:
+    """Groups that differ only in their M, within a bucket, share a key.
+
+    Users' stores are found by it, so it must stay the same from release to release.
+    """
+    problem = describe(computation, gpu)
+    sizes: tuple[object, ...]
+    if isinstance(problem, Matmul):
+        layouts = [(side.along_k, side.vector_bytes) for side in (problem.lhs, problem.rhs)]
+        rows, sizes = problem.m, (problem.n, problem.k, problem.batch, problem.k_group, layouts)
+    elif problem.rows == 1 and problem.depth == 1:
+        rows, sizes = problem.columns, ()
+    else:
+        rows, sizes = problem.rows, (problem.columns, problem.depth)
+    kinds = Counter(
+        (type(node).__name__, getattr(node, "name", ""), node.format.name)
+        for node in computation.nodes
+        if isinstance(node, Load | Reduction)
+        or (isinstance(node, Op) and node.name not in _MASKING and not is_boundary(node))
+    )
+    outputs = [write.value.format.name for write in computation.writes]
+    text = repr((sizes, sorted(kinds.items()), outputs))
+    return Key.of(hashlib.sha256(text.encode()).hexdigest()[:20], rows)
+
+
+def sums_over_k(values: Sequence[Expr]) -> list[Reduction]:
+    """The outermost sum round each dot: the dot itself, or the sum over its scale groups."""
+    along_products = reductions_of_dots(values)
+    holding = [
+        node
+        for node in expr.nodes(values)
+        if isinstance(node, Reduction) and node not in along_products and dots_in([node])
+    ]
+    inner = set(expr.nodes(child for node in holding for child in node.children))
+    return [node for node in holding if node not in inner]
+
+
+class _DotWork:
+    """Sorts the nodes of a kernel by the loop that computes them."""
+
+    def __init__(self, plan: Schedule, buffers: Sequence[Buffer], scale: float) -> None:
+        self.plan, self.buffers, self.scale = plan, buffers, scale
+        self.dot = max(plan.dots, key=lambda dot: _values(dot) * dot.axis.size)
+        self.m, self.n = sides_of(self.dot)
+        self.sums = sums_over_k([store.write.value for store in plan.stores])
+        around = (node.axis for node in self.sums if isinstance(node, Reduce))
+        self.groups = {axis for axis in around if axis in self.dot.grains}
+        self.k = self.dot.axis.size * _size(self.groups)
+        self.nodes: dict[str, list[Expr]] = defaultdict(list)
+        self.reduced_groups: list[int] = []
+        pending: list[tuple[Expr, str]] = [(store.write.value, "epilogue") for store in plan.stores]
+        pending += [(node, "group") for node in self.sums]
+        pending += [
+            (side, name) for dot in plan.dots for side, name in ((dot.rhs, "rhs"), (dot.lhs, "lhs"))
+        ]
+        seen: set[Expr] = set()
+        while pending:
+            node, place = pending.pop()
+            if node not in seen:
+                seen.add(node)
+                place = self._place(node, place)
+                self.nodes[place].append(node)
+                pending += (
+                    [] if isinstance(node, Dot) else [(each, place) for each in node.children]
+                )
+
+    def _place(self, node: Expr, place: str) -> str:
+        if not isinstance(node, Reduce) or place.endswith("sweep") or dots_in([node]):
+            return place
+        if place in ("epilogue", "group"):
+            place = "rhs" if self.n in node.grains and self.m not in node.grains else "lhs"
+        if node.grains.keys().isdisjoint({self.dot.axis, *self.groups}):
+            return f"{place} sweep"
+        self.reduced_groups.append(node.axis.size)
+        return place
+
+    def problem(self) -> Matmul:
+        dot, m, n = self.dot, _size([self.m]), _size([self.n])
+        batch = _size(dot.grains.keys() - self.groups) // (m * n)
+        outputs = batch * m * n
+        whole_rows = reductions_of_dots(store.write.value for store in self.plan.stores)
+        column_sweeps = len({node.height for node in whole_rows}) + 1 if whole_rows else 0
+        matrices = [each for each in self.plan.dots if len(each.grains) == len(dot.grains)]
+        # The dots of different sweeps are the same product again, at another time.
+        at_once = max(1, len(matrices) // max(column_sweeps, 1))
+        epilogue = _loads(self.nodes["epilogue"], self.buffers) + _stores(self.plan, self.buffers)
+        scaling = instructions_of(self.nodes["group"]) / (outputs * _size(self.groups))
+        lhs, rhs = self._operand("lhs", dot.lhs, self.m), self._operand("rhs", dot.rhs, self.n)
+        kind = dot_kind(dot.lhs.format.torch_name)
+        if (
+            dot.lhs.format is F32
+            and dict(dot.attributes).get("inputPrecision", _IEEE_PRECISION) != _IEEE_PRECISION
+        ):
+            kind = "tf32"
+        adds = all(
+            node.combiner in ("arith.addf", "arith.addi")
+            for node in self.sums
+            if isinstance(node, Reduce)
+        )
+        return Matmul(
+            m,
+            n,
+            self.k,
+            lhs,
+            rhs,
+            kind,
+            batch=batch,
+            dots=at_once,
+            k_group=dot.axis.size if self.groups else max(self.reduced_groups, default=0),
+            group_instructions=scaling if self.groups else 0,
+            epilogue_instructions=instructions_of(self.nodes["epilogue"]) / outputs,
+            output_bytes=sum(access.bytes for access in epilogue) / outputs,
+            column_sweeps=column_sweeps,
+            splittable=adds and not whole_rows and len({node.axis.size for node in self.sums}) == 1,
+        )
+
+    def _operand(self, place: str, side: Expr, axis: Axis | None) -> Operand:
+        elements = _size({*side.grains, self.dot.axis, *self.groups})
+        found = [node for node in self.nodes[place] if isinstance(node, Load)]
+        if self.reduced_groups:  # A group's reduction and the dot read one tile, loaded once.
+            found = list({(load.buffer, _values(load)): load for load in found}.values())
+        loads = _loads(found, self.buffers)
+        swept = self.nodes[f"{place} sweep"]
+        loops = {(node.height, node.axis.size) for node in swept if isinstance(node, Reduce)}
+        operand = Operand(
+            bits=max(8 * sum(access.bytes for access in loads) / elements, 1),
+            instructions=self.scale * instructions_of(self.nodes[place]) / elements,
+            sweeps=sum(size for _, size in loops) / self.k,
+            sweep_instructions=self.scale * instructions_of(swept) / elements,
+        )
+        if not loads:
+            return operand
+        if operand.bits < side.format.bits:
+            operand = replace(
+                operand, instructions=max(operand.instructions, WIDENING_INSTRUCTIONS)
+            )
+        main = max(loads, key=lambda access: access.bytes)
+        along_k = main.is_contiguous_along(self.dot.axis) or not main.is_contiguous_along(axis)
+        return replace(operand, along_k=along_k, vector_bytes=main.vector_bytes)
+
+
+def _rowwise(plan: Schedule, computation: Computation) -> Rowwise:
+    grid, loops = list(plan.grid), plan.stores[0].loops
+    last = grid.pop() if grid and not loops else None
+    reductions = [n for n in plan.nodes if isinstance(n, Reduction) and not as_shuffle(n)]
+    depth = max(
+        [_size(store.loops) for store in plan.stores] + [node.axis.size for node in reductions]
+    )
+    in_columns = any(last in node.grains for node in reductions)
+    rows, columns = _size(grid), _size([last])
+
+    def is_in_loop(node: Expr) -> bool:
+        beyond_grid = isinstance(node, Reduction) or not node.grains.keys() <= set(plan.grid)
+        return beyond_grid and depth > 1
+
+    accesses = _loads(plan.nodes, computation.buffers) + _stores(plan, computation.buffers)
+    largest = max(access.elements for access in accesses)
+    large = [access for access in accesses if 4 * access.elements > largest]
+    along = [0, 0, 0]
+    for access in large:
+        axes = [axis for axis in access.offset.grains if access.is_contiguous_along(axis)]
+        axis = axes[0] if axes and (depth > 1 or axes[0] in grid) else last
+        along[0 if axis in grid else 1 if axis == last else 2] += access.bytes
+    share = bytes_moved(computation) / sum(along)
+    visited = rows * (columns if in_columns else 1) * depth
+    sweeps = len({(node.height, node.axis.size) for node in reductions})
+    return Rowwise(
+        rows,
+        columns,
+        depth,
+        (along[0] * share, along[1] * share, along[2] * share),
+        element_bytes=min(access.format.bytes for access in large),
+        instructions=instructions_of(n for n in plan.nodes if not is_in_loop(n)) / (rows * columns),
+        depth_instructions=instructions_of(filter(is_in_loop, plan.nodes)) / visited,
+        sweeps=sweeps + len({store.loops for store in plan.stores if store.loops}),
+        depth_in_columns=in_columns,
+        inputs=max(
+            1, len({load.buffer for load in computation.loads if 4 * _values(load) > largest})
+        ),
+    )

@@ -1,0 +1,204 @@
+"""Rules for the ops that combine lanes: `tt.reduce`, `tt.dot` and `tt.dot_scaled`."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.bindings import ir, ops_in
+from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attribute
+from opt_fuse.dialects_ext.expr import Expr, Load, Op, const, op
+from opt_fuse.dialects_ext.expr.combiners import COMBINERS, combine, is_identity, selecting_combiner
+from opt_fuse.dialects_ext.expr.index import Index
+from opt_fuse.dialects_ext.expr.scalar_ir import IMPRECISE_TERMS, attributes_of
+from opt_fuse.dialects_ext.numerics.formats import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    FORMATS,
+    I8,
+    I16,
+    I32,
+    format_of,
+    shape_of,
+)
+from opt_fuse.passes.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
+from opt_fuse.passes.raising.site import Lanes
+from opt_fuse.passes.raising.walk import Query, Rule, Walker, is_elementwise, picks
+
+
+def _require_data(query: Query) -> None:
+    if query.as_index:
+        raise DATA_DEPENDENT("an address or a mask depends on a reduction")
+
+
+def _reduce(walker: Walker, reduce: ir.Operation, query: Query) -> Expr:
+    _require_data(query)
+    number, block = query.value.result_number, reduce.regions[0].blocks[0]
+    if (combiner := _combiner(block, number)) is None:
+        raise SCAN("a reduction combines by more than one sum, maximum or minimum")
+    source, along = reduce.operands[number], get_attribute(reduce, "axis")
+
+    def term(place: Index) -> Expr:
+        return walker.data(source, (*query.lanes[:along], place, *query.lanes[along:]), query.site)
+
+    if walker.shuffles and picks(reduce):
+        return walker.pair(combiner, [term(Index.of(place)) for place in (0, 1)])
+    axis = walker.new_axis(shape_of(source.type)[along])
+    return expr.reduce(combiner, term(axis.index), axis)
+
+
+def _combiner(block: ir.Block, number: int) -> str | None:
+    """The one op by which the body of a `tt.reduce` computes a result, if there is one."""
+    values: dict[ir.Value, Expr] = {
+        value: Load(format_of(value.type), -1, Index.of(value.arg_number))
+        for value in block.arguments
+    }
+
+    def read(value: ir.Value) -> Expr:
+        if value not in values:
+            source, format = defining_op(value), format_of(value.type)
+            if (literal := constant_value(value)) is not None:
+                values[value] = const(literal, format)
+            elif source is not None and source.block == block and is_elementwise(source):
+                values[value] = op(
+                    source.name, list(map(read, source.operands)), format, attributes_of(source)
+                )
+            else:
+                raise SCAN("a reduction's combiner uses more than its two arguments")
+        return values[value]
+
+    total, term = (values[block.arguments[n]] for n in (number, number + len(block.arguments) // 2))
+    step = read(ops_in(block)[-1].operands[number])
+    if isinstance(step, Op) and step.name in COMBINERS and set(step.operands) == {total, term}:
+        return step.name
+    return selecting_combiner(step, total, term)
+
+
+def _dot(walker: Walker, dot: ir.Operation, query: Query) -> Expr:
+    _require_data(query)
+    (*batch, row, column), site = query.lanes, query.site
+    axis = walker.new_axis(shape_of(dot.operands[0].type)[-1])
+    lhs = walker.data(dot.operands[0], (*batch, row, axis.index), site)
+    rhs = walker.data(dot.operands[1], (*batch, axis.index, column), site)
+    start, attributes = walker.data(dot.operands[2], query.lanes, site), dict(attributes_of(dot))
+    combiner = "arith.addf" if start.format.is_float else "arith.addi"
+    if is_identity(combiner, start) and get_attribute(dot, IMPRECISE_TERMS, 0) > axis.size:
+        # The author adds each block's product in full precision. A longer dot must do so too.
+        attributes[IMPRECISE_TERMS] = f"{axis.size} : i32"
+    product = expr.dot(lhs, rhs, axis, start.format, tuple(attributes.items()))
+    return combine(combiner, start, product)
+
+
+_SCALED_ELEMENTS = {0: "f8E4M3FN", 1: "f8E5M2", 4: "e2m1", 5: "bf16", 6: "f16"}
+"""Triton's `ScaleDotElemType`, without the 6-bit kinds."""
+
+
+class _ScaledDot:
+    """One lane of a `tt.dot_scaled`, without its accumulator."""
+
+    def __init__(self, walker: Walker, dot: ir.Operation, query: Query) -> None:
+        self._walker, self._query = walker, query
+        self._operands, given = list(dot.operands), list(dot.attributes["operandSegmentSizes"])
+        self._scales = [self._operands[n] if given[m] else None for n, m in ((3, 3), (-1, 4))]
+        self._kinds = [_SCALED_ELEMENTS.get(get_attribute(dot, f"{s}_elem_type")) for s in "ab"]
+        self._along_k = [get_attribute(dot, f"{side}_k_pack", True) for side in ("lhs", "rhs")]
+        if None in self._kinds:
+            raise UNSUPPORTED_OP("it holds a 'tt.dot_scaled' of 6-bit elements")
+        packed = self._kinds[0] == "e2m1" and self._along_k[0]
+        self._depth = shape_of(self._operands[0].type)[-1] * (2 if packed else 1)
+        self._format = format_of(query.value.type)
+
+    @property
+    def suits_instruction(self) -> bool:
+        """Whether it has narrow elements and E8M0 scales. Other scales lose nothing in 16 bits."""
+        narrow = {"bf16", "f16"}.isdisjoint(self._kinds)
+        return narrow and any(format_of(s.type) is I8 for s in self._scales if s is not None)
+
+    def scaled_first(self) -> Expr:
+        """As Triton does where there is no instruction: scale in 16 bits, then multiply."""
+        axis, common = self._walker.new_axis(self._depth), F16 if "f16" in self._kinds else BF16
+        sides = []
+        for number in (0, 1):
+            value, scale = self._element(number, axis.index), self._scale(number, axis.index)
+            scaled = value if scale is None else op("arith.mulf", [value, scale])
+            sides.append(op("arith.truncf", [scaled], common))
+        return expr.dot(sides[0], sides[1], axis, self._format)
+
+    def scaled_last(self) -> Expr:
+        """As the instruction does: sum each group's products, then apply both scales at once."""
+        count = max(shape_of(scale.type)[-1] for scale in self._scales if scale is not None)
+        group, term = self._walker.new_axis(count), self._walker.new_axis(self._depth // count)
+        first = group.index * term.size
+        lhs, rhs = (
+            op("arith.truncf", [self._element(n, first + term.index)], BF16) for n in (0, 1)
+        )
+        # In f32, one scale could overflow or flush a sum that the other brings back.
+        total = op("arith.extf", [expr.dot(lhs, rhs, term, F32)], F64)
+        for scale in filter(None, (self._scale(number, first) for number in (0, 1))):
+            total = op("arith.mulf", [total, op("arith.extf", [scale], F64)])
+        return expr.reduce("arith.addf", op("arith.truncf", [total], self._format), group)
+
+    def _element(self, number: int, k: Index) -> Expr:
+        """An element of the left or the right operand, in f32."""
+        batch, outer = self._query.lanes[:-2], self._query.lanes[number - 2]
+
+        def stored(outer: Index, k: Index) -> Expr:
+            lanes: Lanes = (*batch, k, outer) if number else (*batch, outer, k)
+            return self._walker.data(self._operands[number], lanes, self._query.site)
+
+        if (kind := self._kinds[number]) != "e2m1":
+            return _as_float(stored(outer, k), str(kind))
+        if self._along_k[number]:
+            return _e2m1(stored(outer, k // 2), k % 2)
+        return _e2m1(stored(outer // 2, k), outer % 2)
+
+    def _scale(self, number: int, k: Index) -> Expr | None:
+        if (scale := self._scales[number]) is None:
+            return None
+        batch, outer = self._query.lanes[:-2], self._query.lanes[number - 2]
+        group = self._depth // shape_of(scale.type)[-1]
+        return _scale(self._walker.data(scale, (*batch, outer, k // group), self._query.site))
+
+
+def _dot_scaled(has_mx: bool, walker: Walker, dot: ir.Operation, query: Query) -> Expr:
+    _require_data(query)
+    parts = _ScaledDot(walker, dot, query)
+    product = parts.scaled_last() if has_mx and parts.suits_instruction else parts.scaled_first()
+    return combine("arith.addf", walker.data(dot.operands[2], query.lanes, query.site), product)
+
+
+def _as_float(value: Expr, kind: str) -> Expr:
+    format = FORMATS[kind]
+    if value.format is not format:
+        value = op("tt.bitcast", [value], format)
+    return op("tt.fp_to_fp" if format.bits == 8 else "arith.extf", [value], F32)
+
+
+def _bits(name: str, value: Expr, number: int) -> Expr:
+    return op(name, [value, const(number, value.format)])
+
+
+def _e2m1(byte: Expr, half: Index) -> Expr:
+    """Its exponent and fraction bits, put at the foot of an f16's, give the value times 2^-14."""
+    code = op("arith.shrui", [op("arith.extui", [byte], I16), expr.iota(half * 4, I16)])
+    size = _bits("arith.shli", _bits("arith.andi", code, 7), 9)
+    sign = _bits("arith.shli", _bits("arith.andi", code, 8), 12)
+    small = op("arith.extf", [op("tt.bitcast", [op("arith.ori", [size, sign])], F16)], F32)
+    return op("arith.mulf", [small, const(1 << 14, F32)])
+
+
+def _scale(scale: Expr) -> Expr:
+    """An E8M0 byte is an f32's exponent, except that 255 is NaN and 0 is 2^-127."""
+    if scale.format is not I8:
+        return _as_float(scale, scale.format.name)
+    exponent = op("arith.extui", [scale], I32)
+    top = _bits("arith.shrui", _bits("arith.addi", exponent, 1), 8)
+    bits = op("arith.ori", [_bits("arith.shli", exponent, 23), _bits("arith.shli", top, 22)])
+    return op("tt.bitcast", [_bits("arith.maxui", bits, 1 << 22)], F32)
+
+
+def rules(has_mx: bool) -> dict[str, Rule]:
+    """`has_mx` says whether the GPU has an instruction for `tt.dot_scaled`."""
+    return {"tt.reduce": _reduce, "tt.dot": _dot, "tt.dot_scaled": partial(_dot_scaled, has_mx)}

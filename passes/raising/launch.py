@@ -1,0 +1,327 @@
+"""Raises one launch: finds its stores, places them, and walks back from each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
+from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.expr import Expr, Load, Param, Write
+from opt_fuse.dialects_ext.expr.combiners import identity
+from opt_fuse.dialects_ext.expr.group import Buffer
+from opt_fuse.dialects_ext.expr.index import Axis, Index, first_choice
+from opt_fuse.dialects_ext.expr.ranges import Conditions, lies_in, undecided
+from opt_fuse.dialects_ext.expr.tables import ANALYSIS_LIMIT, fits_int64, has_table, tidy
+from opt_fuse.dialects_ext.numerics.formats import I1, format_of, shape_of
+from opt_fuse.dialects_ext.text.shim import BARRIER
+from opt_fuse.passes.analysis.normal_form import normalize
+from opt_fuse.passes.analysis.overlap import as_load, locate, may_overlap
+from opt_fuse.passes.analysis.shuffles import LONGEST_WINDOW, as_shuffle, shortest_window
+from opt_fuse.passes.raising import branches, contractions, integers, loops
+from opt_fuse.passes.raising.memory import Descriptor, Memory, Store, base_address
+from opt_fuse.passes.raising.placement import Placer
+from opt_fuse.passes.raising.reasons import (
+    CARRIED_IN_MEMORY,
+    DATA_DEPENDENT,
+    IRREGULAR_ACCESS,
+    OUT_OF_BOUNDS,
+    RACE,
+    UNSUPPORTED_OP,
+)
+from opt_fuse.passes.raising.reductions import simplify_reductions
+from opt_fuse.passes.raising.site import Found, Frame, Site
+from opt_fuse.passes.raising.trips import Loop
+from opt_fuse.passes.raising.walk import LOOPS, Walker, picks
+from opt_fuse.passes.remarks import Refusal
+
+
+@dataclass(frozen=True)
+class Address:
+    """A pointer argument: a slot, and bytes from the start of its storage."""
+
+    buffer: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class HostDescriptor:
+    address: Address
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    pads_with_nan: bool
+
+
+@dataclass(frozen=True)
+class LaunchShape:
+    """All that raising needs to know of a launch beside its kernel. Equal layers share one."""
+
+    grid: tuple[int, int, int]
+    buffers: tuple[Buffer, ...]
+    arguments: tuple[Address | HostDescriptor | Param, ...]
+    may_contract: bool
+    has_mx: bool = False
+    """Whether the GPU has an instruction for `tt.dot_scaled`."""
+
+
+_STORES = ("tt.store", "tt.descriptor_store", "tt.atomic_rmw", "tt.descriptor_reduce")
+_WITHOUT_EFFECT = (
+    *("scf.yield", "scf.condition", "tt.return", "cf.br", "cf.cond_br"),
+    *("tt.reduce.return", "tt.scan.return", "llvm.intr.assume", "gpu.barrier", BARRIER),
+)
+_FEWEST_STAGES = 3
+_ATOMIC_KINDS = ("andi", "ori", "xori", "addi", "addf", "maxsi", "minsi", "maxui", "minui")
+"""By Triton's `RMWOp`, which counts from 1."""
+_FLOAT_EXTREMES = ({"arith.maxsi", "arith.minui"}, {"arith.minsi", "arith.maxui"})
+"""Triton's atomic maximum and minimum of floats are two integer atomics, one for each sign."""
+
+
+def raise_launch(kernel: ir.Operation, shape: LaunchShape) -> tuple[Write, ...]:
+    """What a launch writes, in terms of memory as it was before. Raises a `Refusal`."""
+    try:
+        return _as_butterfly(kernel, shape) or _Raiser(kernel, shape).writes()
+    except RecursionError:
+        raise ANALYSIS_LIMIT("its expressions nest too deeply", kernel) from None
+
+
+def _as_butterfly(kernel: ir.Operation, shape: LaunchShape) -> tuple[Write, ...] | None:
+    """The writes with shuffles, if the kernel mixes its lanes in too many stages to spell out."""
+    stages = list(filter(picks, walk(kernel)))
+    if len(stages) < _FEWEST_STAGES and all(op.parent == kernel for op in stages):
+        return None
+    writes = None
+    with suppress(Refusal):
+        found = _Raiser(kernel, shape, LONGEST_WINDOW).writes()
+        values = [write.value for write in found]
+        if expr.nesting(values, as_shuffle) >= _FEWEST_STAGES:
+            writes = found
+            # The author's tile may hold many windows, and the next tile need not.
+            writes = _Raiser(kernel, shape, shortest_window(values)).writes()
+    return writes
+
+
+class _Raiser:
+    def __init__(self, kernel: ir.Operation, shape: LaunchShape, window: int = 0) -> None:
+        self._kernel, self._buffers = kernel, shape.buffers
+        arguments: dict[ir.Value, Found] = {}
+        descriptors = {}
+        for value, given in zip(
+            kernel.regions[0].blocks[0].arguments, shape.arguments, strict=True
+        ):
+            if isinstance(given, HostDescriptor):
+                sizes = tuple(map(Index.of, given.shape))
+                address = self._address(given.address)
+                descriptors[value] = Descriptor(address, sizes, given.strides, given.pads_with_nan)
+            elif isinstance(given, Address):
+                arguments[value] = self._address(given)
+            else:
+                is_data = given.format.is_float or given.format is I1
+                arguments[value] = given if is_data else Index.of(int(given.number))
+        order = {op: position for position, op in enumerate(walk(kernel))}
+        self._memory = Memory(shape.buffers, descriptors, order)
+        rules = branches.RULES | contractions.rules(shape.has_mx) | loops.RULES | self._memory.rules
+        self._walker = Walker(arguments, shape.grid, shape.may_contract, rules, window)
+        self._program = tuple(map(self._walker.new_axis, shape.grid))
+        self._redundant: list[tuple[Store, Write]] = []
+        """The stores that only repeat an earlier one. Their place in the order still counts."""
+
+    def _address(self, address: Address) -> Index:
+        return base_address(address.buffer, self._buffers[address.buffer]) + address.offset
+
+    def writes(self) -> tuple[Write, ...]:
+        site = Site(tuple(axis.index for axis in self._program))
+        stores = (
+            []
+            if 0 in (axis.size for axis in self._program)
+            else self._stores(self._kernel, site, (), ())
+        )
+        self._memory.stores = list(stores)
+        # Whatever was loaded on the way was found without the stores.
+        self._walker.forget()
+        done: list[tuple[Store, Write]] = []
+        for store in self._memory.stores:
+            try:
+                done = self._add(done, store)
+            except Refusal as refusal:
+                refusal.where = refusal.where or source_line(store.op.location)
+                raise
+        return tuple(self._checked(store, normalize(write)) for store, write in done)
+
+    def _stores(
+        self, holder: ir.Operation, site: Site, counters: tuple[Axis, ...], live: Conditions
+    ) -> Iterator[Store]:
+        """Every store inside an op, in program order."""
+        for block in (block for region in holder.regions for block in region.blocks):
+            effects = [op for op in ops_in(block) if _has_effect(op)]
+            if not effects:
+                continue
+            reached = self._conditions(branches.reached(self._walker, block, site), effects[0])
+            if (here := undecided(live + reached)) is None:
+                continue
+            for op in effects:
+                if op.name == "scf.if":
+                    yield from self._stores(op, site, counters, here)
+                elif op.name in LOOPS and not _tests_with_effect(op):
+                    loop = Loop(self._walker, op, site)
+                    if loop.most_trips:
+                        counter = self._walker.new_axis(loop.most_trips)
+                        inside, runs = (
+                            site.enter(Frame(op, counter.index)),
+                            loop.runs(counter.index),
+                        )
+                        yield from self._stores(op, inside, (*counters, counter), (*here, runs))
+                elif op.name in _STORES:
+                    yield from self._place(op, site, counters, here)
+                else:
+                    raise UNSUPPORTED_OP(f"it holds '{op.name}'", op)
+
+    def _conditions(self, mask: Expr, op: ir.Operation) -> Conditions:
+        try:
+            return integers.conditions_of(mask)
+        except Refusal as refusal:
+            if refusal.reason is not DATA_DEPENDENT:
+                raise
+            raise DATA_DEPENDENT("whether an element is stored depends on data", op) from None
+
+    def _place(
+        self, op: ir.Operation, site: Site, counters: tuple[Axis, ...], live: Conditions
+    ) -> list[Store]:
+        format = format_of(op.operands[1].type)
+        lanes = tuple(map(self._walker.new_axis, shape_of(op.operands[1].type)))
+        position = tuple(lane.index for lane in lanes)
+        address, mask = self._memory.access(self._walker, op, format, position, site)
+        atomic = op.name == "tt.atomic_rmw"
+        live += integers.implied(mask)[0] if atomic else self._conditions(mask, op)
+        nest = tuple(zip((frame.op for frame in site.frames), counters, strict=True))
+        placer, scalars = Placer(self._walker.new_axis), self._program + counters
+        try:
+            return [
+                Store(op, target.buffer, format, box, self._program, nest, lanes)
+                for target in self._memory.targets(op, format, address)
+                for box in placer.place(target.offset, live + target.conditions, scalars, lanes)
+            ]
+        except Refusal as refusal:
+            refusal.where = source_line(op.location)
+            raise
+
+    def _add(self, done: list[tuple[Store, Write]], store: Store) -> list[tuple[Store, Write]]:
+        """The writes so far, followed by one more store."""
+        box = store.placement
+        lanes, site = store.at({})
+        value = self._walker.data(store.op.operands[1], lanes, site)
+        if store.is_atomic:
+            combiner = _atomic_combiner(store)
+            mask = self._memory.access(self._walker, store.op, store.format, lanes, site)[1]
+            value = expr.select(mask, value, identity(combiner, store.format))
+            for axis in box.repeats:
+                value = expr.reduce(combiner, value, axis)
+        value = simplify_reductions(expr.rewrite(value, _without_choices))
+        if any(axis in value.grains for axis in box.repeats):
+            raise self._repeated(store, value)
+        write = Write(store.buffer, box.axes, box.offset, value)
+        before: Expr = as_load(write)
+        kept = []
+        for earlier, written in done:
+            if written.buffer != write.buffer or not may_overlap(written, as_load(write)):
+                kept.append((earlier, written))
+                continue
+            same_type = earlier.format is store.format
+            inside = same_type and locate(written.axes, written.offset, write.offset, ())
+            covered = same_type and locate(write.axes, write.offset, written.offset, ())
+            previous = (
+                expr.substitute(written.value, inside.position)
+                if inside and not inside.conditions
+                else None
+            )
+            if previous is value and not (earlier.is_atomic or store.is_atomic):
+                self._redundant.append((store, write))
+                return done
+            if not covered or covered.conditions or (store.is_atomic and previous is None):
+                raise RACE("two stores write some of the same elements")
+            if earlier.is_atomic and store.is_atomic:
+                kinds = {_atomic_combiner(earlier), combiner}
+                if len(kinds) > 1 and kinds not in _FLOAT_EXTREMES:
+                    raise RACE("atomics of two kinds, whose order matters, meet at one element")
+            else:
+                self._require_order(earlier, written, store, write)
+            before = previous or before
+        for earlier, written in self._redundant:
+            if written.buffer == write.buffer and may_overlap(written, as_load(write)):
+                self._require_order(earlier, written, store, write)
+        if store.is_atomic:
+            # An atomic float add may flush subnormals, so it is never exact.
+            total = expr.op(combiner, [before, value], contract=combiner == "arith.addf")
+            write = replace(write, value=total)
+        return [*kept, (store, write)]
+
+    def _repeated(self, store: Store, value: Expr) -> Refusal:
+        """Why a store may not give one element several values."""
+        machine = store.placement.machine
+        counting = {axis for _, counter in store.loops for axis in machine[counter].grains}
+        if counting.issuperset(axis for axis in store.placement.repeats if axis in value.grains):
+            return CARRIED_IN_MEMORY("iterations store different values to one element")
+        return RACE("lanes or programs may store different values to one element")
+
+    def _require_order(self, earlier: Store, written: Write, later: Store, write: Write) -> None:
+        """Prove that each element of one store is stored before the other store reaches it."""
+        covered = locate(write.axes, write.offset, written.offset, ())
+        if covered is None or covered.conditions or earlier.format is not later.format:
+            raise RACE("two stores write some of the same elements")
+        site = later.any_writer(covered.position, "later")
+        if not self._memory.comes_first(earlier, {}, later.op, site, ()):
+            raise CARRIED_IN_MEMORY("a store is overwritten in a later iteration")
+
+    def _checked(self, store: Store, write: Write) -> Write:
+        for node in [as_load(write), *expr.nodes([write.value])]:
+            if any(map(has_table, node.indices)) or any(a.size >= 1 << 48 for a in node.grains):
+                raise IRREGULAR_ACCESS("an offset or a mask follows no formula", store.op)
+            if not fits_int64(node.indices):
+                raise ANALYSIS_LIMIT("its index arithmetic needs more than 62 bits", store.op)
+            if isinstance(node, Load):
+                count = self._buffers[node.buffer].bytes // node.format.bytes
+                if not lies_in(node.offset, 0, count - 1, node.guards):
+                    message = (
+                        f"an access behind this store may leave its buffer of {count:,} elements"
+                    )
+                    raise OUT_OF_BOUNDS(message, store.op)
+        return write
+
+
+def _without_choices(leaf: Expr) -> Expr:
+    """Turn a clamped or selected index into a select of values, each with an index of its own."""
+    leaf = expr.map_indices(leaf, tidy)
+    if (fork := first_choice(leaf.indices)) is None:
+        return leaf
+    sides = (
+        expr.map_indices(leaf, partial(Index.settle, condition=fork, holds=holds), (guard,))
+        for holds, guard in ((True, fork), (False, -1 - fork))
+    )
+    return expr.select(expr.within([fork]), *map(_without_choices, sides))
+
+
+def _has_effect(op: ir.Operation) -> bool:
+    if op.name in (*_STORES, "tt.atomic_cas") or not get_attribute(op, "pure", True):
+        return True
+    if op.name == "tt.call":
+        return _has_effect(branches.callee_of(op))
+    if len(op.regions):
+        blocks = (block for region in op.regions for block in region.blocks)
+        return any(_has_effect(inner) for block in blocks for inner in ops_in(block))
+    return not len(op.results) and op.name not in _WITHOUT_EFFECT
+
+
+def _tests_with_effect(loop: ir.Operation) -> bool:
+    """A `while` runs its test once more than its body."""
+    return loop.name == "scf.while" and any(map(_has_effect, ops_in(loop.regions[0].blocks[0])))
+
+
+def _atomic_combiner(store: Store) -> str:
+    if store.op.name == "tt.atomic_rmw":
+        if (kind := get_attribute(store.op, "atomic_rmw_op")) <= len(_ATOMIC_KINDS):
+            return f"arith.{_ATOMIC_KINDS[kind - 1]}"
+    elif get_attribute(store.op, "kind") == 1:
+        return "arith.addf" if store.format.is_float else "arith.addi"
+    raise UNSUPPORTED_OP("it holds an atomic that is no sum, maximum or minimum")

@@ -1,0 +1,250 @@
+"""The loads and stores of a launch, and their order where they touch the same elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import defining_op, get_attribute
+from opt_fuse.dialects_ext.expr import TRUE, Expr
+from opt_fuse.dialects_ext.expr.group import Buffer
+from opt_fuse.dialects_ext.expr.index import ZERO, Axis, Choice, Index
+from opt_fuse.dialects_ext.expr.ranges import Conditions, extent, lies_in
+from opt_fuse.dialects_ext.expr.tables import tidy
+from opt_fuse.dialects_ext.numerics.formats import Format, format_of
+from opt_fuse.passes.analysis.overlap import byte_range, locate, ranges_meet
+from opt_fuse.passes.raising import integers
+from opt_fuse.passes.raising.placement import Placement
+from opt_fuse.passes.raising.reasons import (
+    CARRIED_IN_MEMORY,
+    DATA_DEPENDENT,
+    IRREGULAR_ACCESS,
+    RACE,
+    UNSUPPORTED_OP,
+)
+from opt_fuse.passes.raising.site import Found, Frame, Lanes, Site
+from opt_fuse.passes.raising.walk import Query, Rule, Walker
+
+_MASK_POSITION = {"tt.load": 1, "tt.store": 2, "tt.atomic_rmw": 2}
+_FIRST_INDEX = {"tt.descriptor_load": 1, "tt.descriptor_store": 2, "tt.descriptor_reduce": 2}
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A tensor descriptor: an address in bytes, and sizes and strides in elements."""
+
+    address: Index
+    shape: tuple[Index, ...]
+    strides: tuple[int, ...]
+    pads_with_nan: bool
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where an access goes when some conditions hold: a buffer, and an offset in elements."""
+
+    buffer: int
+    offset: Index
+    conditions: Conditions = ()
+
+
+@dataclass(frozen=True)
+class Store:
+    """One box of the elements that a store or an atomic touches."""
+
+    op: ir.Operation
+    buffer: int
+    format: Format
+    placement: Placement
+    program: tuple[Axis, ...]
+    loops: tuple[tuple[ir.Operation, Axis], ...]
+    lanes: tuple[Axis, ...]
+
+    @property
+    def is_atomic(self) -> bool:
+        return self.op.name in ("tt.atomic_rmw", "tt.descriptor_reduce")
+
+    def at(self, position: Mapping[Axis, Index]) -> tuple[Lanes, Site]:
+        """The lane, program and iteration that store the element at a position."""
+
+        def solve(axis: Axis) -> Index:
+            return self.placement.machine[axis].substitute(position)
+
+        frames = tuple(Frame(loop, solve(counter)) for loop, counter in self.loops)
+        return tuple(map(solve, self.lanes)), Site(tuple(map(solve, self.program)), frames)
+
+    def any_writer(self, position: Mapping[Axis, Index], tag: str = "any") -> Site:
+        """Every program and iteration that stores the element at a position.
+
+        The repeats get new names, which end in `tag`. The other access may lie in the same loop,
+        and a counter that the two shared would put them in the same iteration.
+        """
+        others = {axis: Axis(f"{axis.name}.{tag}", axis.size) for axis in self.placement.repeats}
+        return self.at({**position, **{old: new.index for old, new in others.items()}})[1]
+
+
+def base_address(slot: int, buffer: Buffer) -> Index:
+    """An unknown address that is aligned and not null."""
+    return (_base_axis(slot).index + 1) * buffer.alignment
+
+
+def _base_axis(slot: int) -> Axis:
+    return Axis(f"buffer{slot}", 1 << 48)
+
+
+class Memory:
+    def __init__(
+        self,
+        buffers: Sequence[Buffer],
+        descriptors: Mapping[ir.Value, Descriptor],
+        order: Mapping[ir.Operation, int],
+    ) -> None:
+        self._buffers, self._descriptors, self._order = buffers, descriptors, order
+        self.stores: list[Store] = []
+        self.rules: dict[str, Rule] = {"tt.load": self._load, "tt.descriptor_load": self._load}
+
+    def access(
+        self, walker: Walker, op: ir.Operation, format: Format, lanes: Lanes, site: Site
+    ) -> tuple[Index, Expr]:
+        """The address and the mask of one lane of a load or a store."""
+        if op.name in _FIRST_INDEX:
+            descriptor = self._descriptor(walker, op.operands[0], site)
+            starts = [walker.number(v, (), site) for v in op.operands[_FIRST_INDEX[op.name] :]]
+            padded = [Index.of(0)] * (len(starts) - len(lanes)) + list(lanes)
+            position = [start + lane for start, lane in zip(starts, padded, strict=True)]
+            limits = [size - 1 - at for at, size in zip(position, descriptor.shape, strict=True)]
+            mask = expr.within([*position, *limits])
+            steps = zip(position, descriptor.strides, strict=True)
+            address = descriptor.address + Index.sum(steps) * format.bytes
+        else:
+            masks = list(op.operands)[_MASK_POSITION[op.name] :]
+            mask = walker.data(masks[0], lanes, site) if masks else TRUE
+            live = site.given(integers.implied(mask)[0]) if op.name == "tt.load" else site
+            address = walker.index(op.operands[0], lanes, live)
+        return address, mask
+
+    def targets(self, op: ir.Operation, format: Format, address: Index) -> list[Target]:
+        """The buffers that an address may point into. At each point, one's conditions hold."""
+        bases = {_base_axis(slot) for slot in range(len(self._buffers))}
+        for atom in address.terms:
+            if isinstance(atom, Choice) and not bases.isdisjoint(atom.grains):
+                fork = atom.condition
+                return [
+                    replace(target, conditions=(condition, *target.conditions))
+                    for holds, condition in ((True, fork), (False, -1 - fork))
+                    for target in self.targets(op, format, address.settle(fork, holds))
+                ]
+        for slot, buffer in enumerate(self._buffers):
+            if address.terms.get(_base_axis(slot)) == buffer.alignment:
+                offset, misaligned = (address - base_address(slot, buffer)).split(format.bytes)
+                if misaligned.value == 0 and all(a.size < 1 << 48 for a in offset.grains):
+                    return [Target(slot, tidy(offset))]
+        raise IRREGULAR_ACCESS("a pointer is not a whole number of elements into one buffer", op)
+
+    def _descriptor(self, walker: Walker, value: ir.Value, site: Site) -> Descriptor:
+        if value in self._descriptors:
+            return self._descriptors[value]
+        op = defining_op(value)
+        if op is None or op.name != "tt.make_tensor_descriptor":
+            raise UNSUPPORTED_OP("a tensor descriptor is carried through a loop or a branch")
+        numbers = [walker.number(operand, (), site) for operand in op.operands[1:]]
+        shape, strides = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+        if any(stride.value is None for stride in strides):
+            raise IRREGULAR_ACCESS("the strides of a tensor descriptor differ between programs")
+        address, steps = walker.index(op.operands[0], (), site), tuple(s.constant for s in strides)
+        return Descriptor(address, tuple(shape), steps, get_attribute(op, "padding", 1) == 2)
+
+    def _load(self, walker: Walker, op: ir.Operation, query: Query) -> Found:
+        if query.as_index:
+            raise DATA_DEPENDENT("an address, a loop bound or a mask depends on a load")
+        if get_attribute(op, "isVolatile", False):
+            raise UNSUPPORTED_OP("it holds a volatile load")
+        lanes, site, format = query.lanes, query.site, format_of(query.value.type)
+        address, mask = self.access(walker, op, format, lanes, site)
+
+        def read(targets: Sequence[Target], site: Site) -> Found:
+            first, *others = targets
+            own = partial(self._read, walker, op, format, first.buffer, first.offset)
+            chosen = expr.within(first.conditions) if others else TRUE
+            return walker.choose(
+                chosen, site.given(() if others else first.conditions), own, partial(read, others)
+            )
+
+        def padding(site: Site) -> Expr:
+            if op.name == "tt.descriptor_load":
+                nan = self._descriptor(walker, op.operands[0], site).pads_with_nan
+                return expr.const(math.nan if nan and format.is_float else 0, format)
+            given = len(op.operands) > 2
+            return walker.data(op.operands[2], lanes, site) if given else expr.const(0, format)
+
+        return walker.choose(mask, site, partial(read, self.targets(op, format, address)), padding)
+
+    def _read(
+        self, walker: Walker, op: ir.Operation, format: Format, slot: int, offset: Index, site: Site
+    ) -> Expr:
+        """What an element holds when `op` reads it: as before the launch, or as last stored."""
+        value = expr.load(format, slot, offset, self._guards(slot, format, offset, site.facts))
+        latest: Site | None = None
+        for store in (store for store in self.stores if store.buffer == slot):
+            written = store.placement.offset
+            if store.format.bytes != format.bytes:
+                if ranges_meet(byte_range(written, store.format), byte_range(offset, format)):
+                    raise RACE("it reads what it writes, as elements of another size")
+                continue
+            if overlap := locate(store.placement.axes, written, offset, site.facts):
+                facts = site.given(overlap.conditions).facts
+                if not self.comes_first(store, overlap.position, op, site, facts):
+                    continue
+                # Any repeat will do: a store whose value differs between them is refused.
+                first = dict.fromkeys(store.placement.repeats, ZERO)
+                lanes, writer = store.at(overlap.position | first)
+                if latest and (latest.frames or writer.frames) and latest.frames != writer.frames:
+                    raise RACE("it reads an element that it writes in several loops")
+                latest = writer
+                stored = walker.data(store.op.operands[1], lanes, writer.given(facts))
+                if stored.format is not format:
+                    stored = expr.op("tt.bitcast", [stored], format)
+                value = expr.select(expr.within(overlap.conditions), stored, value)
+        return value
+
+    def _guards(self, slot: int, format: Format, offset: Index, facts: Conditions) -> Conditions:
+        """The facts that keep a load in its buffer; if they suffice, those on its own axes."""
+        own = tuple(
+            fact
+            for fact in facts
+            if all(a in offset.grains and g % offset.grains[a] == 0 for a, g in fact.grains.items())
+        )
+        last = self._buffers[slot].bytes // format.bytes - 1
+        return own if lies_in(offset, 0, last, own) else facts
+
+    def comes_first(
+        self,
+        store: Store,
+        position: Mapping[Axis, Index],
+        op: ir.Operation,
+        site: Site,
+        facts: Conditions,
+    ) -> bool:
+        """Whether a store precedes another access of its element. Refuses if that varies."""
+        writer = store.any_writer(position)
+
+        def gap(first: Index, second: Index) -> tuple[int, int]:
+            return extent(tidy(first - second), facts)
+
+        programs = zip(writer.program, site.program, strict=True)
+        if store.is_atomic or any(gap(*pair) != (0, 0) for pair in programs):
+            raise RACE("one program may touch an element that another writes", op)
+        for own, other in zip(writer.frames, site.frames, strict=False):
+            if own.op != other.op:
+                break
+            low, high = gap(own.counter, other.counter)
+            if low > 0:
+                return False
+            if (low, high) != (0, 0):
+                raise CARRIED_IN_MEMORY("one iteration may touch what an earlier one stores", op)
+        caller = next((frame.op for frame in site.frames if frame.op.name == "tt.call"), op)
+        return self._order[store.op] < self._order[caller]

@@ -1,0 +1,1 @@
+"""Checking an optimized program against its original, under the numerics contract."""

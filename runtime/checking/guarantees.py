@@ -1,0 +1,125 @@
+"""What the numerics contract promises of each output of a program."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.effects import effects_of
+from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
+from opt_fuse.dialects_ext.numerics import bounds
+from opt_fuse.dialects_ext.numerics.bounds import Bound, Limits
+from opt_fuse.dialects_ext.numerics.formats import Format, format_of
+from opt_fuse.passes.analysis.propagation import bounds_written
+
+Kind = Literal["result", "argument", "buffer"]
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """What the contract promises of one output. The default promises the same bits."""
+
+    kind: Kind = "result"
+    """An `argument` is one that the program writes in place, and a `buffer` lies between stages."""
+    position: int = 0
+    """Among the host function's results, its arguments, or its allocations."""
+    tolerance: float = 0.0
+    """The distance allowed, relative to the largest magnitude in the element's row."""
+    reasons: tuple[str, ...] = ()
+    packed: bool = False
+    """The elements hold several codes each, so only the number that differ is checked."""
+    limits: Limits | None = None
+    """On the output as a whole. If there are none, the tolerance stands for each of them."""
+
+    @staticmethod
+    def of(bound: Bound, stored: Format, kind: Kind = "result", position: int = 0) -> Guarantee:
+        if not bound:
+            return Guarantee(kind, position)
+        reasons = tuple(str(cause) for cause in sorted(bound.causes))
+        packed = bound.packed and stored.bits == 8
+        return Guarantee(
+            kind, position, bound.tolerance(stored), reasons, packed, bound.limits(stored)
+        )
+
+    @property
+    def exact(self) -> bool:
+        return not self.reasons
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind} {self.position}"
+
+    def __str__(self) -> str:
+        if self.exact:
+            return f"{self.name} is exact"
+        return (
+            f"{self.name} is bounded (one step, or {self.tolerance:.2g} of its row's largest "
+            f"value): it depends on {'; and on '.join(self.reasons)}"
+        )
+
+
+def guarantees(module: ir.Module) -> tuple[Guarantee, ...]:
+    """One guarantee for each result, in order, then one for each argument written in place.
+
+    They compare the module with the program that it was optimized from.
+    """
+    host = HostFunction.find(module)
+    if host is None:
+        return ()
+    memory = MemoryBounds(host)
+    for op in host.ops:
+        memory.step(op)
+    return memory.of_outputs()
+
+
+class MemoryBounds:
+    """The bound of every storage that a host function has written so far."""
+
+    def __init__(self, host: HostFunction) -> None:
+        self.host = host
+        self.kernels = kernels_of(host.module)
+        self.written: dict[Storage, Bound] = {}
+
+    def step(self, op: ir.Operation) -> None:
+        """Account for the next op of the host function."""
+        with self.host.module.context:
+            effects, written = effects_of(op, self.kernels), self.written
+            views = {
+                i: view for i, each in enumerate(op.operands) if (view := self.host.view(each))
+            }
+            read = {i: written.get(views[i].storage, Bound()) for i in effects.reads if i in views}
+            writes = [i for i in effects.writes if i in views]
+            if op.name == "fuse.launch":
+                launch = Launch(op)
+                kernel = self.kernels[launch.kernel_name]
+                passed = bounds_written(kernel, read, math.prod(launch.grid))
+            else:
+                inputs = bounds.union(read.values())
+                passed = {i: _through_unknown(inputs, op.operands[i]) for i in writes}
+            own = bounds.from_attribute(get_attribute(op, bounds.ATTRIBUTE, []))
+        for i in writes:
+            before = written.get(views[i].storage, Bound())
+            written[views[i].storage] = before | passed.get(i, Bound()) | own.get(i, Bound())
+
+    def of_outputs(self) -> tuple[Guarantee, ...]:
+        outputs: list[tuple[Kind, list[ir.Value]]]
+        outputs = [("result", self.host.results), ("argument", self.host.arguments)]
+        found = []
+        for kind, values in outputs:
+            for position, value in enumerate(values):
+                view = self.host.view(value)
+                if view is not None and view.storage in self.written:
+                    bound = self.written[view.storage]
+                    found.append(Guarantee.of(bound, view.format, kind, position))
+                elif kind == "result":
+                    found.append(Guarantee(kind, position))
+        return tuple(found)
+
+
+def _through_unknown(bound: Bound, output: ir.Value) -> Bound:
+    format_ = format_of(output.type)
+    bound = bound.through("unknown", format_)
+    return bound if format_.is_float else bound.through("round", format_)

@@ -1,0 +1,111 @@
+"""Cuts a program into stages, so that the buffers between them can be read and replaced."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opt_fuse.dialects_ext.bindings import erase, ir
+from opt_fuse.dialects_ext.builder import attribute, create
+from opt_fuse.dialects_ext.effects import effects_of
+from opt_fuse.dialects_ext.host import HostFunction, View, kernels_of
+from opt_fuse.dialects_ext.text.reader import clone_module
+from opt_fuse.runtime.arguments import memory_view
+from opt_fuse.runtime.host_evaluator import PASSIVE_OPS
+from opt_fuse.runtime.program import Program
+
+Execute = Callable[[Program, Sequence[Any]], list[Any]]
+"""Runs a program on tensors or arrays, with its own buffers zeroed, and lists its results."""
+
+
+class Timeline:
+    """When a program uses its buffers. Steps and buffers are numbered in order of appearance."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.first_use: dict[int, int] = {}
+        self.last_use: dict[int, int] = {}
+        self.last_write: dict[int, int] = {}
+        self.writers: Counter[int] = Counter()
+        with program.lock, program.module.context:
+            host, kernels = program.host, kernels_of(program.module)
+            self.steps = _steps(host)
+            self.buffers: list[View] = [memory_view(host, each) for each in _allocations(host)]
+            numbers = {view.storage: number for number, view in enumerate(self.buffers)}
+            for step, op in enumerate(self.steps):
+                writes = effects_of(op, kernels).writes
+                used = {
+                    position: numbers[view.storage]
+                    for position, value in enumerate(op.operands)
+                    if (view := host.view(value)) and view.storage in numbers
+                }
+                for number in used.values():
+                    self.first_use.setdefault(number, step)
+                    self.last_use[number] = step
+                for number in {used[position] for position in writes if position in used}:
+                    self.last_write[number] = step
+                    self.writers[number] += 1
+
+    def handed_on(self, step: int) -> list[int]:
+        """The buffers that a step writes for the last time, and that a later one reads."""
+        return [n for n, last in self.last_write.items() if last == step < self.last_use[n]]
+
+
+class StagedRun:
+    """One run of a program, a few steps at a time. It writes its inputs as the program does."""
+
+    def __init__(self, timeline: Timeline, execute: Execute, inputs: Sequence[Any]) -> None:
+        self.timeline, self.execute, self.inputs = timeline, execute, inputs
+        self.buffers: dict[int, Any] = {}
+        """What the steps so far have left. The next stage reads whatever is put here."""
+        self._done = 0
+
+    def run_through(self, step: int) -> list[Any]:
+        """Run up to and including a step, and list the results as they then stand."""
+        given = sorted(self.buffers)
+        made = [n for n, first in self.timeline.first_use.items() if self._done <= first <= step]
+        stage = _stage(self.timeline.program, range(self._done, step + 1), given, made)
+        results = self.execute(stage, [*self.inputs, *(self.buffers[n] for n in given)])
+        self.buffers |= zip(made, results, strict=False)
+        self._done = step + 1
+        return results[len(made) :]
+
+    def finish(self) -> list[Any]:
+        return self.run_through(len(self.timeline.steps) - 1)
+
+
+def _steps(host: HostFunction) -> list[ir.Operation]:
+    return [op for op in host.ops if op.name not in PASSIVE_OPS]
+
+
+def _allocations(host: HostFunction) -> list[ir.Value]:
+    return [op.result for op in host.ops if op.name == "memref.alloc"]
+
+
+def _stage(program: Program, steps: range, given: Sequence[int], made: Sequence[int]) -> Program:
+    """Some steps alone, with buffers `given` as its last arguments and `made` as first results."""
+    with program.lock:
+        module = clone_module(program.module)
+    host = HostFunction.find(module)
+    assert host is not None
+    with module.context, host.op.location:
+        others = [op for step, op in enumerate(_steps(host)) if step not in steps]
+        for op in others + [op for op in host.ops if op.name == "memref.dealloc"]:
+            erase(op)
+        buffers, attributes = _allocations(host), host.op.attributes
+        for buffer in (buffers[number] for number in given):
+            buffer.replace_all_uses_with(host.block.add_argument(buffer.type, host.op.location))
+            erase(buffer.owner.operation)
+        results = [*(buffers[number] for number in made), *host.results]
+        erase(host.ops[-1])
+        with ir.InsertionPoint(host.block):
+            create("func.return", results)
+        types = ([each.type for each in values] for values in (host.arguments, results))
+        attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+        if "arg_attrs" in attributes:
+            attributes["arg_attrs"] = attribute([*attributes["arg_attrs"], *[{}] * len(given)])
+        for name in ("res_attrs", "fuse.results"):
+            if name in attributes:
+                del attributes[name]
+    return Program(module)

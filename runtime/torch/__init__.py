@@ -1,0 +1,1 @@
+"""Programs inside PyTorch: the decorator, torch's operators, and launches with no GPU."""

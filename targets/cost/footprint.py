@@ -1,0 +1,144 @@
+"""What a tile takes of a core, estimated before it is compiled, for many tiles at once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from opt_fuse.targets.cost.problems import Matmul, Operand
+from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.tiles import Tile
+
+Array = Any
+"""A NumPy array with an entry for each tile, or a number that holds for all of them."""
+
+SCHEDULERS = 4
+"""A core issues from this many warps at once, on every architecture in the table."""
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Many tiles, a column for each field that the model reads."""
+
+    block_m: Array
+    block_n: Array
+    block_k: Array
+    num_warps: Array
+    num_stages: Array
+    group_m: Array
+    split_k: Array
+
+    @staticmethod
+    def of(tiles: Sequence[Tile]) -> Tiles:
+        rows = np.array([_COLUMNS(tile) for tile in tiles], dtype=np.float64)
+        return Tiles(*rows.reshape(len(tiles), len(fields(Tiles))).T)
+
+    def where(self, selection: Array) -> Tiles:
+        """Those that a mask or a list of positions selects."""
+        return Tiles(*(column[selection] for column in _COLUMNS(self)))
+
+    def __iter__(self) -> Iterator[Tile]:
+        rows = zip(*(column.astype(int).tolist() for column in _COLUMNS(self)), strict=True)
+        return (_tile(*row) for row in rows)
+
+
+_tile = functools.lru_cache(maxsize=8192)(Tile)
+_COLUMNS = attrgetter(*(field.name for field in fields(Tiles)))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """How a program lays its warps over a tile, and the resources that follow."""
+
+    grouped: Array
+    """Whether groups of warps issue the full-rate matrix instruction, as with `wgmma`."""
+    warps_m: Array
+    warps_n: Array
+    buffers: Array
+    """How many K tiles of the operands are in shared memory at once."""
+    shared_bytes: Array
+    registers: Array
+    """What a thread would need in order not to spill."""
+    register_limit: Array
+    resident: Array
+    """How many programs share a core."""
+
+
+def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
+    arch, lhs, rhs = gpu.arch, problem.lhs, problem.rhs
+    block_m, block_n, block_k, warps = tiles.block_m, tiles.block_n, tiles.block_k, tiles.num_warps
+    threads = warps * arch.warp_size
+    dot_bytes = problem.dot_bits / 8
+    has_matrix = has_matrix_instruction(problem, gpu)
+
+    grouped = (
+        (block_m >= 64) & (warps >= arch.matrix_warps) & (arch.matrix_warps > 1 and has_matrix)
+    )
+    square = np.exp2(np.ceil(np.log2(warps * block_m / block_n) / 2))
+    warps_m = np.clip(np.where(grouped, warps, square), 1, np.clip(block_m / 16, 1, warps))
+    warps_n = warps / warps_m
+
+    buffers = np.maximum(1, np.where(grouped, tiles.num_stages, tiles.num_stages - 1))
+    shared_bytes = 0
+    sides = (lhs, held_rows(block_m, problem.m)), (rhs, held_rows(block_n, problem.n))
+    for operand, rows in sides:
+        loaded = buffers * operand.bits / 8
+        # What a prologue computes is written back to shared memory, in the dot's type.
+        if operand.instructions:
+            loaded = loaded + dot_bytes if arch.async_copy else np.maximum(loaded, dot_bytes)
+        shared_bytes = shared_bytes + rows * block_k * loaded
+    # The epilogue changes the product's layout through the same memory.
+    shared_bytes = np.maximum(shared_bytes, np.minimum(block_m * block_n * 2, 32768))
+
+    accumulator = np.maximum(block_m, 16) * block_n / threads * max(1, dot_bytes / 4)
+    registers = 32 + accumulator * (problem.dots + (problem.group_instructions > 0))
+    fragments = (block_m / warps_m + block_n / warps_n) * dot_bytes / 4 / arch.warp_size
+    held_k = np.minimum(block_k, 64 / dot_bytes) if arch.async_copy else block_k
+    registers = registers + np.where(grouped, 0, fragments * held_k)
+    for operand, rows in sides:
+        elements = rows * block_k / threads
+        registers = registers + elements * _registers_per_element(operand, problem, gpu)
+    limit = np.minimum(arch.thread_registers, arch.core_registers / threads)
+    resident = resident_programs(gpu, np.minimum(registers, limit), shared_bytes, warps)
+    return Footprint(grouped, warps_m, warps_n, buffers, shared_bytes, registers, limit, resident)
+
+
+def held_rows(block: Array, size: Array) -> Array:
+    """The rows of an operand that a program loads. A lone row is not padded until the dot."""
+    return np.where(size == 1, 1, block)
+
+
+def has_matrix_instruction(problem: Matmul, gpu: Gpu) -> bool:
+    """Whether the dot runs on the matrix units, if need be after widening its operands."""
+    return problem.kind != "float32" or gpu.arch.float32_matrix
+
+
+def _registers_per_element(operand: Operand, problem: Matmul, gpu: Gpu) -> Array:
+    """Addresses, values on their way to shared memory, and a prologue's temporaries."""
+    addresses = 2 * operand.bits / 8 / operand.vector_bytes
+    staged = np.logical_or(operand.vector_bytes < 4, not gpu.arch.async_copy)
+    values = staged * np.maximum(operand.bits / 32, operand.bits / 8 / operand.vector_bytes / 4)
+    temporaries = np.minimum(operand.instructions / 4, 1.5) if operand.instructions else 0
+    return addresses + values + temporaries + (operand.sweeps > 0) * 0.5
+
+
+def resident_programs(gpu: Gpu, registers: Array, shared_bytes: Array, warps: Array) -> Array:
+    """How many programs fit on a core at once. One that does not fit at all counts as one."""
+    arch = gpu.arch
+    warp_registers = np.ceil(np.maximum(registers, 1) / 8) * 8 * arch.warp_size
+    by_registers = arch.core_registers / SCHEDULERS // warp_registers * SCHEDULERS // warps
+    reserved = arch.core_shared_bytes - arch.shared_bytes
+    by_shared = arch.core_shared_bytes // np.maximum(shared_bytes + reserved, 1)
+    by_slots = np.minimum(arch.core_warps // warps, arch.core_programs)
+    return np.maximum(1, np.minimum(np.minimum(by_registers, by_shared), by_slots))
+
+
+def occupancy(gpu: Gpu, registers: int, shared_bytes: int, num_warps: int) -> float:
+    """The share of a core's warps that a compiled kernel can keep resident."""
+    programs = resident_programs(gpu, registers, shared_bytes, num_warps)
+    return float(programs * num_warps / gpu.arch.core_warps)

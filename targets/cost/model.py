@@ -1,0 +1,258 @@
+"""The analytical model: the time that a kernel is predicted to take with each of many tiles.
+
+A core runs its programs in waves, and a program runs its K loop in trips. A trip is bound by the
+matrix units, shared memory, instruction issue, L2, or the latency that its pipeline leaves bare.
+The whole launch is bound by that, or by DRAM. Times inside a core are in clocks.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from opt_fuse.targets.cost.constants import Constants, constants_for
+from opt_fuse.targets.cost.footprint import (
+    SCHEDULERS,
+    Array,
+    Footprint,
+    Tiles,
+    footprint,
+    has_matrix_instruction,
+    held_rows,
+)
+from opt_fuse.targets.cost.problems import WIDENING_INSTRUCTIONS, Matmul, Operand
+from opt_fuse.targets.gpus import Gpu
+
+SHARED_BYTES_PER_CLOCK = 128
+PARTIAL_SUM_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Predicted microseconds, and the parts that they come from."""
+
+    microseconds: Array
+    launch: Array
+    memory: Array
+    """What DRAM alone would take."""
+    compute: Array
+    """What the cores alone would take."""
+    waves: Array
+    trips: Array
+    footprint: Footprint
+
+
+@dataclass(frozen=True)
+class _Work:
+    """Clocks that one program needs of each of a core's units, if it had the core to itself."""
+
+    matrix: Array
+    shared: Array
+    vector: Array
+    l2: Array
+    latency: Array
+    """The wait for memory, which other programs and other stages can fill."""
+    in_turn: Array = 0
+    """Further clocks in which the program's own units cannot overlap."""
+    prologue: Array = 0
+    """Issue clocks of chains of dependent instructions, which few warps cannot keep busy."""
+
+
+def matrix_teraops(problem: Matmul, gpu: Gpu) -> float:
+    """The peak rate of the problem's dots. A kind that the GPU lacks runs on a wider one."""
+    wider = "float16" if problem.dot_bits == 8 else "float32"
+    return gpu.teraops.get(problem.kind) or gpu.teraops[wider]
+
+
+def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = None) -> Estimate:
+    """The problem's sizes may be arrays too, with an entry for each tile."""
+    fit = fit or constants_for(gpu)
+    use = footprint(problem, tiles, gpu)
+    tiles_m, tiles_n = np.ceil(problem.m / tiles.block_m), np.ceil(problem.n / tiles.block_n)
+    visits = problem.column_sweeps * tiles_n if problem.column_sweeps else 1
+    programs = tiles_m * (1 if problem.column_sweeps else tiles_n) * problem.batch * tiles.split_k
+    trips = np.ceil(problem.k / tiles.split_k / tiles.block_k)
+
+    trip = _dot_trip(problem, tiles, use, gpu, fit)
+    sweeps = problem.lhs.sweeps + problem.rhs.sweeps
+    sweep = _sweep_trip(problem, tiles, gpu, fit) if sweeps else None
+    ends = _start_and_end(problem, tiles, gpu, fit)
+
+    def sweeping(resident: Array) -> Array:
+        return trips * _clocks(sweep, resident, tiles.num_warps, fit) if sweep else 0
+
+    def wave(resident: Array) -> Array:
+        loop = trips * _clocks(trip, resident, tiles.num_warps, fit)
+        return sweeping(resident) + visits * (loop + _clocks(ends, resident, tiles.num_warps, fit))
+
+    on_busiest_core = np.ceil(programs / gpu.cores)
+    full_waves, left = np.divmod(on_busiest_core, use.resident)
+    clocks = full_waves * wave(use.resident) + (left > 0) * wave(np.maximum(left, 1))
+    spilled = np.maximum(use.registers / use.register_limit, 1)
+    compute = clocks * spilled**fit.spill_exponent / (gpu.clock_ghz * 1e3)
+
+    running = np.minimum(programs, use.resident * gpu.cores)
+    traffic = _dram_bytes(problem, tiles, tiles_m, tiles_n, running, gpu, fit)
+    # Partial sums go out and come back, and a second launch adds them.
+    is_split = tiles.split_k > 1
+    partial_sums = problem.batch * problem.dots * problem.m * problem.n * tiles.split_k
+    traffic = traffic + is_split * 2 * PARTIAL_SUM_BYTES * partial_sums
+    memory = dram_microseconds(traffic, gpu, fit)
+    second_launch = fit.launch_microseconds + 2 * fit.latency_clocks / (gpu.clock_ghz * 1e3)
+    launch = fit.launch_microseconds + is_split * second_launch
+    # No program reads the other operand until the first wave has finished its sweeps.
+    opening = sweeping(np.minimum(on_busiest_core, use.resident)) / (gpu.clock_ghz * 1e3)
+    total = launch + opening + smooth_max(fit.memory_overlap, compute - opening, memory)
+    return Estimate(total, launch, memory, compute, on_busiest_core / use.resident, trips, use)
+
+
+def dram_microseconds(traffic: Array, gpu: Gpu, fit: Constants) -> Array:
+    return traffic / (gpu.terabytes_per_second * 1e6 * fit.dram_efficiency)
+
+
+def smooth_max(sharpness: float, *terms: Array) -> Array:
+    """The time of work that overlaps imperfectly: the sum at sharpness 1, and then the maximum."""
+    return reduce(np.add, (term**sharpness for term in terms)) ** (1 / sharpness)
+
+
+def _clocks(work: _Work, resident: Array, warps: Array, fit: Constants) -> Array:
+    """The time in which each of `resident` programs on one core does `work` once."""
+    units = smooth_max(fit.unit_overlap, work.matrix, work.shared, work.vector + work.prologue)
+    # A warp issues on one scheduler, and waits for its own results.
+    alone = (work.matrix + fit.stall_factor * work.vector) * np.maximum(1, SCHEDULERS / warps)
+    alone = alone + work.prologue * np.maximum(1, fit.prologue_stall * SCHEDULERS / warps)
+    alone = alone + fit.shared_stall * work.shared + fit.barrier_clocks + work.in_turn
+    return smooth_max(fit.trip_overlap, resident * units, resident * work.l2, alone, work.latency)
+
+
+def _dot_trip(problem: Matmul, tiles: Tiles, use: Footprint, gpu: Gpu, fit: Constants) -> _Work:
+    arch, block_k = gpu.arch, tiles.block_k
+    dot_bytes = problem.dot_bits / 8
+    rows, columns = np.maximum(tiles.block_m, 16), np.maximum(tiles.block_n, 8 * use.warps_n)
+    efficiency: Array = np.where(
+        use.grouped, fit.group_matrix_efficiency, fit.warp_matrix_efficiency
+    )
+    has_matrix = has_matrix_instruction(problem, gpu)
+    if not has_matrix:
+        efficiency = fit.scalar_dot_efficiency
+    per_clock = matrix_teraops(problem, gpu) * 1e3 / (gpu.cores * gpu.clock_ghz) * efficiency
+    matrix = 2 * rows * columns * block_k * problem.dots / per_clock
+
+    instructions = fit.loop_instructions * tiles.num_warps * arch.warp_size
+    instructions = instructions + problem.group_instructions * rows * columns
+    shared_bytes, l2, in_turn, prologue, stages_ahead = 0, 0, 0, 0, tiles.num_stages - 1
+    rhs_readers = np.where(use.grouped, rows / 64, use.warps_m)
+    for operand, block, size, readers in (
+        (problem.lhs, tiles.block_m, problem.m, use.warps_n),
+        (problem.rhs, tiles.block_n, problem.n, rhs_readers),
+    ):
+        block = held_rows(block, size)
+        elements, loaded = block * block_k, operand.bits / 8
+        instructions = instructions + _load_instructions(operand, elements, fit)
+        l2 = l2 + _l2_clocks(operand, block, size, block_k, fit)
+        # Only 16-bit matrix instructions read an operand that is not contiguous along K.
+        crosswise = np.logical_not(operand.along_k) * (problem.dot_bits != 16) * has_matrix
+        instructions = instructions + crosswise * fit.transposing * elements * (1 + use.grouped * 3)
+        if operand.instructions and operand.bits < problem.dot_bits:
+            # Each warp widens what it reads, unless the instruction reads shared memory itself.
+            copies = np.where(use.grouped, 1, readers)
+            each = operand.instructions + (fit.widening - 1) * WIDENING_INSTRUCTIONS
+            instructions = instructions + each * elements * copies
+            again: Array = np.where(use.grouped, fit.restaging * dot_bytes * (1 + readers), 0)
+            shared_bytes = shared_bytes + elements * (loaded * (1 + copies) + again)
+            in_turn = in_turn + use.grouped * fit.restaging_clocks
+        else:
+            prologue = prologue + _map_clocks(operand.instructions, elements, tiles, gpu)
+            again = loaded + dot_bytes if operand.instructions else 0
+            reads = readers if has_matrix else readers * fit.scalar_dot_reads
+            shared_bytes = shared_bytes + elements * (loaded + again + dot_bytes * reads)
+        if arch.async_copy:
+            stages_ahead = np.where(operand.vector_bytes < 4, 0, stages_ahead)
+    shared = fit.shared_factor * shared_bytes / SHARED_BYTES_PER_CLOCK
+    # Without a pipeline, the loads and the dot take turns.
+    bare = fit.latency_clocks + fit.load_drain * l2
+    piped = bare / np.maximum(stages_ahead, 1) ** fit.stage_exponent
+    latency = np.where(stages_ahead < 1, fit.unpipelined_factor * bare + matrix, piped)
+    return _Work(matrix, shared, instructions / arch.vector_lanes, l2, latency, in_turn, prologue)
+
+
+def _sweep_trip(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> _Work:
+    """The loops that reduce an operand's rows, which every program runs for itself."""
+    instructions, prologue, l2, sweeps = 0.0, 0.0, 0.0, 0.0
+    for operand, block, size in (
+        (problem.lhs, tiles.block_m, problem.m),
+        (problem.rhs, tiles.block_n, problem.n),
+    ):
+        block = held_rows(block, size)
+        elements = block * tiles.block_k
+        prologue += _map_clocks(operand.sweep_instructions, elements, tiles, gpu)
+        instructions += operand.sweeps * _load_instructions(operand, elements, fit)
+        l2 += operand.sweeps * _l2_clocks(operand, block, size, tiles.block_k, fit)
+        sweeps += operand.sweeps
+    ahead = np.maximum(tiles.num_stages - 1, 1) if gpu.arch.async_copy else 1
+    latency = sweeps * fit.l2_latency_clocks / ahead
+    return _Work(0, 0, instructions / gpu.arch.vector_lanes, l2, latency, prologue=prologue)
+
+
+def _start_and_end(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> _Work:
+    """Addresses and the first loads, then the epilogue and its stores."""
+    outputs = tiles.block_m * tiles.block_n
+    instructions = fit.setup_instructions * tiles.num_warps * gpu.arch.warp_size
+    instructions = instructions + outputs * (problem.epilogue_instructions + fit.store_instructions)
+    written = np.minimum(tiles.block_m, problem.m) * np.minimum(tiles.block_n, problem.n)
+    l2 = written * problem.output_bytes / fit.l2_bytes_per_clock
+    latency = fit.latency_clocks * (1 + fit.fill_factor * tiles.num_stages)
+    return _Work(0, 0, instructions / gpu.arch.vector_lanes, l2, latency)
+
+
+def _map_clocks(each: float, elements: Array, tiles: Tiles, gpu: Gpu) -> Array:
+    """Threads that outnumber a tile's pairs of elements repeat one another's work."""
+    lanes = np.maximum(elements, 2 * tiles.num_warps * gpu.arch.warp_size)
+    return each * lanes / gpu.arch.vector_lanes
+
+
+def _load_instructions(operand: Operand, elements: Array, fit: Constants) -> Array:
+    return fit.load_instructions * elements * operand.bits / 8 / operand.vector_bytes
+
+
+def _run_bytes(operand: Operand, rows: Array, block_k: Array) -> Array:
+    """How many contiguous bytes a tile reads at a time."""
+    elements: Array = np.where(np.asarray(operand.along_k), block_k, rows)
+    return elements * operand.bits / 8
+
+
+def _l2_clocks(
+    operand: Operand, block: Array, size: Array, block_k: Array, fit: Constants
+) -> Array:
+    """Short runs of contiguous bytes waste part of each transaction."""
+    rows = np.minimum(block, size)
+    run = _run_bytes(operand, rows, block_k)
+    moved = (rows + fit.padded_rows * (block - rows)) * block_k * operand.bits / 8
+    return moved * (1 + fit.l2_run_bytes / run) / fit.l2_bytes_per_clock
+
+
+def _dram_bytes(
+    problem: Matmul,
+    tiles: Tiles,
+    tiles_m: Array,
+    tiles_n: Array,
+    running: Array,
+    gpu: Gpu,
+    fit: Constants,
+) -> Array:
+    """Programs that run together share rows and columns. Later ones do only if L2 kept them."""
+    together_m = np.minimum(tiles_m, np.maximum(tiles.group_m, running / tiles_n))
+    together_n = np.clip(running / together_m, 1, tiles_n)
+    cache = gpu.l2_mib * 2**20 * fit.l2_share
+    total = problem.m * problem.n * problem.output_bytes
+    for operand, size, block, reads, reuse_rows in (
+        (problem.lhs, problem.m, tiles.block_m, tiles_n / together_n, together_m * tiles.block_m),
+        (problem.rhs, problem.n, tiles.block_n, tiles_m / together_m, problem.n),
+    ):
+        row_bytes = problem.k * operand.bits / 8
+        missed = 1 - 1 / (1 + (np.minimum(reuse_rows, size) * row_bytes / cache) ** 2)
+        waste = 1 + fit.dram_run_bytes / _run_bytes(operand, block, tiles.block_k)
+        total = total + size * row_bytes * (1 + missed * (reads - 1)) * waste
+    return problem.batch * total

@@ -1,0 +1,174 @@
+"""What the cost model knows of a kernel before it has a tile."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+
+from opt_fuse.dialects_ext.numerics.formats import FORMATS
+from opt_fuse.support.errors import OptFuseError
+
+VECTOR_BYTES = 16
+"""The widest load, and so the most alignment that matters."""
+WIDENING_INSTRUCTIONS = 2
+"""For each element, to unpack a narrow operand and convert it to the dot's type."""
+
+
+class InvalidProblem(OptFuseError, ValueError):
+    """A size, type or layout that no matrix product has."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a dot: how it lies in memory, and the work between the load and the dot."""
+
+    bits: float
+    """Loaded for each element: 4 for packed int4, 16 for bfloat16 that a prologue quantizes."""
+    along_k: bool = True
+    """Whether memory is contiguous along K, rather than along the operand's other axis."""
+    vector_bytes: float = VECTOR_BYTES
+    """The widest load that its strides and offset allow. A slice may allow only one element."""
+    instructions: float = 0
+    """For each element, inside the K loop."""
+    sweeps: float = 0
+    """How many loops over K come before the dot's, to reduce this operand's rows."""
+    sweep_instructions: float = 0
+    """For each element, in those loops together."""
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """A kernel round one or more dots that share their M, N and K."""
+
+    m: int
+    n: int
+    k: int
+    lhs: Operand
+    rhs: Operand
+    kind: str
+    """Which matrix rate applies: one of `gpus.RATE_KINDS`."""
+    batch: int = 1
+    dots: int = 1
+    k_group: int = 0
+    """The length of the groups along K that have a scale or a reduction of their own, or 0."""
+    group_instructions: float = 0
+    """For each element of the product, to scale one group's sum and add it to the rest."""
+    epilogue_instructions: float = 1
+    output_bytes: float = 2
+    """Read and written by the epilogue, for each element of the product."""
+    column_sweeps: int = 0
+    """How often each program goes through all of N, as it must to reduce rows of the product."""
+    splittable: bool = True
+    """Whether K may be divided among programs."""
+
+    @property
+    def dot_bits(self) -> int:
+        return _KIND_BITS[self.kind]
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.batch * self.dots * self.m * self.n * self.k
+
+    @property
+    def bytes(self) -> float:
+        """The least that it moves to and from memory."""
+        operands = (self.m * self.lhs.bits + self.n * self.rhs.bits) * self.k / 8
+        return self.batch * (operands + self.m * self.n * self.output_bytes)
+
+
+@dataclass(frozen=True)
+class Rowwise:
+    """A kernel with no dot. Programs divide rows and columns, and each loops over the depth.
+
+    A tile's `block_m`, `block_n` and `block_k` are its lanes along these three.
+    """
+
+    rows: int
+    columns: int
+    depth: int
+    contiguous_bytes: tuple[float, float, float]
+    """What it reads and writes, by which of the three axes memory is contiguous along."""
+    element_bytes: float
+    """Of the narrowest large buffer, which sets how many elements fill a vector."""
+    instructions: float
+    """For each row and column."""
+    depth_instructions: float = 0
+    """For each element that the loops over the depth visit, in all of them together."""
+    sweeps: int = 0
+    """How many loops over the depth run, one after another."""
+    depth_in_columns: bool = True
+    """Whether each column has a depth of its own. If not, a row's tiles repeat the loops."""
+    inputs: int = 1
+    """How many large tensors it holds at once."""
+
+    @property
+    def bytes(self) -> float:
+        return sum(self.contiguous_bytes)
+
+    @property
+    def operations(self) -> int:
+        visited = self.depth * (self.columns if self.depth_in_columns else 1)
+        return round(
+            self.rows * (self.columns * self.instructions + visited * self.depth_instructions)
+        )
+
+
+Problem = Matmul | Rowwise
+
+_KIND_BITS = {"float64": 64, "float32": 32, "tf32": 32, "float16": 16, "int8": 8, "float8": 8}
+_TYPES: dict[str, tuple[int, str]] = {
+    "int4": (4, "int8"),
+    "uint4": (4, "int8"),
+    "int8": (8, "int8"),
+    "uint8": (8, "int8"),
+    **{
+        row.torch_name: (8, "float8")
+        for row in FORMATS.values()
+        if row.bits == 8 and row.mantissa_bits
+    },
+    "bfloat16": (16, "float16"),
+    "float16": (16, "float16"),
+    "tf32": (32, "tf32"),
+    "float32": (32, "float32"),
+    "float64": (64, "float64"),
+}
+LAYOUTS = ("NN", "NT", "TN", "TT")
+
+
+def dot_kind(type_name: str) -> str:
+    """The matrix rate of a dot on this type. Types without matrix instructions get float32's."""
+    return _TYPES.get(type_name, (0, "float32"))[1]
+
+
+def plain_matmul(m: int, n: int, k: int, lhs: object, rhs: object, layout: str) -> Matmul:
+    """The product of two dense matrices, the narrower of which is widened to the other's type."""
+    m, n, k = _size("m", m), _size("n", n), _size("k", k)
+    if layout not in LAYOUTS:
+        raise InvalidProblem(f"unknown layout {layout!r}; the layouts are {', '.join(LAYOUTS)}")
+    types = _type(lhs), _type(rhs)
+    _, kind = max(types, key=lambda row: (row[0], row[1] != "int8"))
+    if {row[1] for row in types} == {"int8", "float8"}:
+        kind = "float16"
+
+    def operand(row: tuple[int, str], along_k: bool, other_size: int) -> Operand:
+        bits = row[0]
+        row_bits = (k if along_k else other_size) * bits
+        vector_bytes = max(1, math.gcd(row_bits, 8 * VECTOR_BYTES) // 8)
+        widening = WIDENING_INSTRUCTIONS + (bits < 8) if bits < _KIND_BITS[kind] else 0
+        return Operand(bits, along_k, vector_bytes, widening)
+
+    left, right = operand(types[0], layout[0] == "N", m), operand(types[1], layout[1] == "T", n)
+    return Matmul(m, n, k, left, right, kind, output_bytes=max(2, _KIND_BITS[kind] // 8))
+
+
+def _size(name: str, value: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 < value < 2**53:
+        raise InvalidProblem(f"{name} must be a positive integer, not {value!r}")
+    return operator.index(value)
+
+
+def _type(name: object) -> tuple[int, str]:
+    if row := _TYPES.get(str(name).removeprefix("torch.")):
+        return row
+    raise InvalidProblem(f"unknown operand type {name!r}; the types are {', '.join(_TYPES)}")
