@@ -12,7 +12,7 @@ from opt_fuse.dialects_ext.launch_options import value_options
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.passes.emit_kernels import GroupEmitter, drop_unused
 from opt_fuse.passes.failures import contained
-from opt_fuse.passes.framework import HostPass, Policy, target_name
+from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.planning.workload import describe
 from opt_fuse.passes.raise_kernels import LaunchRaiser
 from opt_fuse.passes.remarks import Reason, Refusal, Report
@@ -20,7 +20,7 @@ from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.compile import CompiledLaunch, compile_kernel
 from opt_fuse.targets.cost.problems import Problem
 from opt_fuse.targets.cost.ranking import predict, ranked_space
-from opt_fuse.targets.gpus import Gpu, gpu_named
+from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import Tile
 
 MOST_TRIES = 8
@@ -61,7 +61,7 @@ class FitTiles(HostPass):
     name = "fit-tiles"
 
     def run(self, host: HostFunction, report: Report) -> None:
-        gpu = gpu_named(target_name(host.op))
+        gpu = report.context.gpu
         raiser, emitter = LaunchRaiser(host), GroupEmitter(host)
         tried: set[str] = set()
         for launch, compiled in misfits(host, gpu):

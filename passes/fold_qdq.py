@@ -16,11 +16,10 @@ from opt_fuse.passes.analysis.dependences import HAZARD, Dependences, Step, meet
 from opt_fuse.passes.analysis.low_precision_dot import Folded, fold, is_foldable_kind
 from opt_fuse.passes.analysis.overlap import byte_range
 from opt_fuse.passes.emit_kernels import drop_unused
-from opt_fuse.passes.framework import HostPass, target_name
+from opt_fuse.passes.framework import HostPass
 from opt_fuse.passes.fusion.merging import forward
 from opt_fuse.passes.planning.schedule import schedule
 from opt_fuse.passes.remarks import Refusal, Report
-from opt_fuse.targets.gpus import gpu_named
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def _fold_group(
     host: HostFunction, dependences: Dependences, step: Step, replaced: set[str], report: Report
 ) -> set[Step]:
     """Fold each dot of a group that allows it, and return the producers that those bypass."""
-    group, gpu = step.group, gpu_named(target_name(host.op))
+    group, gpu = step.group, report.context.gpu
     assert group is not None
     operands = _Operands(dependences, step, group)
     folds: dict[Expr, Folded] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import ClassVar
 
@@ -10,6 +10,7 @@ from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.host import HostFunction, kernels_of
 from opt_fuse.passes.remarks import Report
+from opt_fuse.targets.gpus import DEFAULT_TARGET, gpu_named
 
 
 class Policy(StrEnum):
@@ -41,7 +42,7 @@ class HostPass(Pass):
 
     def apply(self, module: ir.Module, report: Report) -> None:
         if host := HostFunction.find(module):
-            self.run(host, report)
+            self.run(host, _for_target(report, module))
 
     def run(self, host: HostFunction, report: Report) -> None:
         raise NotImplementedError
@@ -53,7 +54,7 @@ class KernelPass(Pass):
 
     def apply(self, module: ir.Module, report: Report) -> None:
         for kernel in kernels_of(module).values():
-            self.run(kernel, report)
+            self.run(kernel, _for_target(report, module))
 
     def run(self, kernel: ir.Operation, report: Report) -> None:
         raise NotImplementedError
@@ -63,4 +64,10 @@ def target_name(op: ir.Operation) -> str:
     """The target of the module around `op`. A pipeline settles it before the first pass."""
     while op.parent is not None:
         op = op.parent.operation
-    return str(get_attribute(op, "fuse.target", "h100"))
+    return str(get_attribute(op, "fuse.target", DEFAULT_TARGET))
+
+
+def _for_target(report: Report, module: ir.Module) -> Report:
+    """A pass can be applied with no pipeline, or after one that changed the target."""
+    report.context = replace(report.context, gpu=gpu_named(target_name(module.operation)))
+    return report

@@ -8,10 +8,9 @@ from opt_fuse.dialects_ext.bindings import erase, ir, ops_in, source_line
 from opt_fuse.dialects_ext.builder import attribute, get_attribute
 from opt_fuse.dialects_ext.host import FORMAT_VERSION, HostFunction
 from opt_fuse.dialects_ext.stablehlo import is_stablehlo
-from opt_fuse.passes.framework import Pass, target_name
+from opt_fuse.passes.framework import Pass
 from opt_fuse.passes.remarks import Report
 from opt_fuse.support.errors import InvalidProgram
-from opt_fuse.targets.gpus import gpu_named
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class ImportStablehlo(Pass):
             message = "the function spans several devices; export the part inside its shard_map"
             raise InvalidProgram(message, source_line(main.op.location))
         exported = ops_in(module.body)
-        HostBuilder(main, gpu_named(target_name(module.operation)), report).build()
+        HostBuilder(main, report.context.gpu, report).build()
         for op in exported:
             erase(op)
         attributes = module.operation.attributes

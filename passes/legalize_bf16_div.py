@@ -78,7 +78,7 @@ class LegalizeBf16Div(KernelPass):
                 report.missed(division, refusal, f"the divisions of @{name} stay as written")
 
     def run(self, kernel: ir.Operation, report: Report) -> None:
-        arithmetic = settle_assembly(kernel, self.inline_asm)
+        arithmetic = settle_assembly(kernel, report.context.gpu, self.inline_asm)
         reciprocals = _Reciprocals(arithmetic)
         divisions = [op for op in walk(kernel) if op.name in ("arith.divf", "tt.precise_divf")]
         for op in filter(has_plain_types, divisions):

@@ -28,7 +28,7 @@ class LegalizeRoundEven(KernelPass):
     """Use inline assembly where it saves instructions."""
 
     def run(self, kernel: ir.Operation, report: Report) -> None:
-        arithmetic = settle_assembly(kernel, self.inline_asm)
+        arithmetic = settle_assembly(kernel, report.context.gpu, self.inline_asm)
         for op in [op for op in walk(kernel) if rounds_to_even(op)]:
             try:
                 quantization = quantization_around(op)

@@ -10,12 +10,14 @@ from opt_fuse.dialects_ext.builder import attribute, get_attribute
 from opt_fuse.dialects_ext.host import FORMAT_VERSION, HostFunction, kernels_of
 from opt_fuse.dialects_ext.verifier import verify
 from opt_fuse.passes.analysis.back_end import move_bounds_to_amd
+from opt_fuse.passes.context import Context
 from opt_fuse.passes.failures import GroupFailed
 from opt_fuse.passes.framework import HostPass, Pass, Policy
 from opt_fuse.passes.registry import build_pass
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.timeline import timed
-from opt_fuse.targets.gpus import DEFAULT_TARGET, UnknownTarget, gpu_named, present_gpu
+from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, UnknownTarget, gpu_named, present_gpu
+from opt_fuse.targets.store import Store, Verdicts
 
 DEFAULT_PIPELINE = (
     "import-stablehlo",
@@ -55,13 +57,18 @@ def run_pipeline(
     passes: Sequence[Pass],
     target: str | None = None,
     instrumentation: Instrumentation | None = None,
+    verdicts: Verdicts | None = None,
 ) -> Report:
-    """Settle the module's target, run the passes on it in place, and verify the result."""
+    """Settle the module's target, run the passes on it in place, and verify the result.
+
+    The passes follow `verdicts`, which by default are those of the tuning store.
+    """
     with module.context, ir.Location.unknown():
-        _settle_target(module, target)
+        gpu = _settle_target(module, target)
+        context = Context(gpu, verdicts or Store(gpu).get)
         barred: dict[str, Refusal] = {}
         while True:
-            report = Report(barred=barred)
+            report = Report(barred=barred, context=context)
             with _copy_of(module) as before:
                 if (failure := _try_passes(module, passes, instrumentation, report)) is None:
                     verify(module)
@@ -108,7 +115,7 @@ def _restore(module: ir.Module, copy: ir.Operation) -> None:
         module.body.append(op)
 
 
-def _settle_target(module: ir.Module, target: str | None) -> None:
+def _settle_target(module: ir.Module, target: str | None) -> Gpu:
     attributes = module.operation.attributes
     if target is not None:
         gpu_named(target)
@@ -124,6 +131,7 @@ def _settle_target(module: ir.Module, target: str | None) -> None:
         attributes["fuse.format"] = attribute(FORMAT_VERSION)
         if gpu_named(target).arch.backend == "hip":
             move_bounds_to_amd(host)
+    return gpu_named(target)
 
 
 def _ask_for_launches(module: ir.Module, report: Report) -> None:

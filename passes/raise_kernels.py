@@ -83,7 +83,7 @@ class RaiseKernels(HostPass):
     fusion: Policy = Policy.AUTO
 
     def run(self, host: HostFunction, report: Report) -> None:
-        raiser, gpu = LaunchRaiser(host), gpu_named(target_name(host.op))
+        raiser, gpu = LaunchRaiser(host), report.context.gpu
         kernels = kernels_of(host.module)
         native_mx = {
             name: op

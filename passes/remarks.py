@@ -8,6 +8,7 @@ from typing import Literal
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.refusals import Reason, Refusal, line_of
+from opt_fuse.passes.context import Context
 from opt_fuse.support.errors import SourceLine
 
 __all__ = ["Reason", "Refusal", "Remark", "Report", "line_of"]
@@ -32,13 +33,14 @@ class Remark:
 
 @dataclass
 class Report:
-    """Collects the remarks and counters of a pipeline, under the name of the running pass."""
+    """Gives the running pass its context, and collects remarks and counters under its name."""
 
     remarks: list[Remark] = field(default_factory=list)
     counters: Counter[tuple[str, str]] = field(default_factory=Counter)
     pass_name: str = ""
     barred: dict[str, Refusal] = field(default_factory=dict)
     """The kernels to leave alone, since an earlier try of the pipeline failed on their group."""
+    context: Context = field(default_factory=Context)
     _apart: dict[ir.Operation, dict[ir.Operation, Remark]] = field(default_factory=dict)
 
     def count(self, name: str, amount: int = 1) -> None:

@@ -8,7 +8,7 @@ from opt_fuse.dialects_ext.expr.group import Group, groups_of
 from opt_fuse.dialects_ext.host import HostFunction, kernels_of
 from opt_fuse.dialects_ext.numerics.formats import Format
 from opt_fuse.passes.failures import GroupFailed, contained
-from opt_fuse.passes.framework import HostPass, Policy, target_name
+from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.fusion.merging import check_dots
 from opt_fuse.passes.planning.launch_cost import authors_tile
 from opt_fuse.passes.planning.split_k import split_k
@@ -18,8 +18,7 @@ from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.cost.problems import Matmul, Problem
 from opt_fuse.targets.cost.ranking import best_tile, microseconds
 from opt_fuse.targets.cost.search_space import check_tile
-from opt_fuse.targets.gpus import Gpu, gpu_named
-from opt_fuse.targets.store import verdict_for
+from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import ImpossibleTile, Tile
 
 GAIN_TO_REPLACE = 1.3
@@ -53,7 +52,7 @@ class SelectTiles(HostPass):
     """Use this tile for every dot, as in `64x64x128:num_warps=8:num_stages=4:split_k=2`."""
 
     def run(self, host: HostFunction, report: Report) -> None:
-        gpu = gpu_named(target_name(host.op))
+        gpu = report.context.gpu
         forced = Tile.parse(self.tile) if self.tile else None
         for group in groups_of(host):
             names, where = group.names, source_line(group.op.location)
@@ -90,7 +89,7 @@ class SelectTiles(HostPass):
         if may_keep and not (is_auto and isinstance(problem, Matmul)):
             return None
         tile, predicted = best_tile(problem, gpu, may_split=is_auto)
-        verdict = verdict_for(tuning_key(group.computation, gpu), gpu)
+        verdict = report.context.verdict(tuning_key(group.computation, gpu))
         is_tuned = False
         if verdict and verdict.tile and _suits(verdict.tile, problem, gpu):
             is_tuned = is_auto or verdict.tile.split_k == 1

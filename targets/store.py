@@ -10,9 +10,7 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -103,22 +101,6 @@ class Store:
 
 
 Verdicts = Callable[[Key], Verdict | None]
-_supposed: ContextVar[Verdicts | None] = ContextVar("verdicts", default=None)
-
-
-def verdict_for(key: Key, gpu: Gpu) -> Verdict | None:
-    """What the passes follow: the store, unless the tuner is trying something else."""
-    return (_supposed.get() or Store(gpu).get)(key)
-
-
-@contextmanager
-def supposing(verdicts: Verdicts) -> Iterator[None]:
-    """Make this thread's passes follow `verdicts` in place of the store."""
-    token = _supposed.set(verdicts)
-    try:
-        yield
-    finally:
-        _supposed.reset(token)
 
 
 @functools.cache

@@ -15,14 +15,13 @@ from opt_fuse.dialects_ext.launch_options import Options, common_options
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.passes.analysis.dependences import Dependences, Step
 from opt_fuse.passes.failures import contained
-from opt_fuse.passes.framework import HostPass, Policy, target_name
+from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.fusion import policy
 from opt_fuse.passes.fusion.fills import with_known_zeros
 from opt_fuse.passes.fusion.merging import merge
 from opt_fuse.passes.planning.schedule import TOO_LARGE, schedule
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.support.errors import OptFuseError
-from opt_fuse.targets.gpus import gpu_named
 
 _FIRST_MOST_RESULTS = 8
 """The most results of a merge in the first round. Each round doubles it.
@@ -127,7 +126,7 @@ class FusionPass(HostPass):
         why = ""
         if self.fusion is Policy.AUTO:
             merged = Computation(tuple(map(Buffer.of, storages)), writes)
-            why = ": " + policy.judge(merged, parts, gpu_named(target_name(host.op)))
+            why = ": " + policy.judge(merged, parts, report.context)
         group = _replace(parts, storages, writes, options, place.op)
         report.passed(group.op, "fused", f"{first.label} and {second.label} are one kernel{why}")
         for step in (first, second):

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from opt_fuse.dialects_ext.expr.group import Computation, Group
 from opt_fuse.passes.analysis.shuffles import shuffles_in
+from opt_fuse.passes.context import Context
 from opt_fuse.passes.planning.workload import describe, tuning_key
 from opt_fuse.passes.remarks import Reason
 from opt_fuse.targets.cost.problems import Matmul, Rowwise
 from opt_fuse.targets.cost.ranking import best_tile
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.store import verdict_for
 
 NOT_PROFITABLE = Reason(
     "not-profitable",
@@ -34,12 +34,13 @@ def _microseconds_alone(group: Group, gpu: Gpu) -> float:
     return best_tile(problem, gpu)[1]
 
 
-def judge(merged: Computation, parts: Sequence[Group], gpu: Gpu) -> str:
+def judge(merged: Computation, parts: Sequence[Group], context: Context) -> str:
     """Why a merge pays, for its remark. Raises a `Refusal` if it does not."""
+    gpu = context.gpu
     together = predicted_microseconds(merged, gpu)
     apart = sum(_microseconds_alone(part, gpu) for part in parts)
     estimates = f"predicted {together:.1f} us merged and {apart:.1f} us apart on {gpu.name}"
-    if verdict := verdict_for(tuning_key(merged, gpu), gpu):
+    if verdict := context.verdict(tuning_key(merged, gpu)):
         if verdict.emit:
             return f"tuning chose this ({estimates})"
         raise NOT_PROFITABLE(f"tuning found that faster ({estimates})")

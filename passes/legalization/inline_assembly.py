@@ -8,7 +8,6 @@ from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.numerics.formats import BF16, F32, I8, format_of, shape_of
 from opt_fuse.passes.analysis.lanes import has_plain_types
-from opt_fuse.passes.framework import target_name
 from opt_fuse.passes.legalization.lanewise import apply, before, replace, replace_nan, resize
 from opt_fuse.targets.arithmetic import (
     ROUND_TO_BF16,
@@ -18,7 +17,7 @@ from opt_fuse.targets.arithmetic import (
     Assembly,
     arithmetic_of,
 )
-from opt_fuse.targets.gpus import gpu_named
+from opt_fuse.targets.gpus import Gpu
 
 
 def fills_packs(value: ir.Value, assembly: Assembly) -> bool:
@@ -38,12 +37,12 @@ def assemble(assembly: Assembly, value: ir.Value) -> ir.Value:
     )
 
 
-def settle_assembly(kernel: ir.Operation, wanted: bool) -> Arithmetic:
+def settle_assembly(kernel: ir.Operation, gpu: Gpu, wanted: bool) -> Arithmetic:
     """What a pass may use in a kernel.
 
     If that is no assembly, an earlier run's is spelled out, so a program can change its vendor.
     """
-    arithmetic = arithmetic_of(gpu_named(target_name(kernel)))
+    arithmetic = arithmetic_of(gpu)
     if wanted and arithmetic != arithmetic.without_assembly():
         return arithmetic
     for op in [op for op in walk(kernel) if op.name == "tt.elementwise_inline_asm"]:

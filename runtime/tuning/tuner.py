@@ -29,7 +29,7 @@ from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.cost.problems import Matmul, Problem
 from opt_fuse.targets.cost.ranking import ranked_space
 from opt_fuse.targets.cost.search_space import variations
-from opt_fuse.targets.store import Key, Store, Verdict, supposing
+from opt_fuse.targets.store import Key, Store, Verdict
 from opt_fuse.targets.tiles import Tile
 
 NOISE = 0.02
@@ -229,8 +229,7 @@ class _Search:
 
         with self.original.lock:
             module = clone_module(self.original.module)
-        with supposing(answer):
-            report = run_pipeline(module, passes, self.bench.gpu.name)
+        report = run_pipeline(module, passes, self.bench.gpu.name, verdicts=answer)
         return Program(module, report.remarks, self.original.captured), asked
 
     def stored(self, key: Key) -> Verdict | None:

@@ -10,7 +10,8 @@ import planted_errors
 from corpus import CHAINS
 from corpus.inputs import Inputs
 from corpus.measure import capture, measure
-from opt_fuse.targets.store import Key, supposing
+from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.targets.store import Key
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -59,6 +60,6 @@ def test_the_check_passes_the_true_result_and_catches_planted_errors(name):
 )
 def test_verdicts_that_the_first_release_stored_are_still_found(name, fingerprint):
     asked = []
-    with supposing(asked.append):
-        capture(installed(name), Inputs(16, 256, 512))[0].optimize()
+    program, _ = capture(installed(name), Inputs(16, 256, 512))
+    run_pipeline(program.module, default_pipeline(), verdicts=asked.append)
     assert set(asked) == {Key(fingerprint, 16)}
