@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opt_fuse.dialects_ext.attributes import FloatPredicate, Int64, IntPredicate, Verbatim, typed
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.numerics.formats import element_type
 
@@ -14,13 +15,17 @@ def attribute(value: Any) -> ir.Attribute:
     match value:
         case bool():
             return ir.BoolAttr.get(value)
+        case Int64() | IntPredicate() | FloatPredicate():
+            return i64_attribute(value)
         case int():
             return ir.IntegerAttr.get(ir.IntegerType.get_signless(32), value)
         case float():
             return ir.FloatAttr.get_f64(value)
         case str():
             return ir.StringAttr.get(value)
-        case dict():
+        case Verbatim():
+            return ir.Attribute.parse(value.text)
+        case Mapping():
             return ir.DictAttr.get({key: attribute(item) for key, item in value.items()})
         case list() | tuple():
             return ir.ArrayAttr.get([attribute(item) for item in value])
@@ -45,9 +50,13 @@ def python_value(attr: ir.Attribute) -> Any:
 
 
 def get_attribute(op: ir.Operation, name: str, default: Any = None) -> Any:
-    """An op's attribute as a Python value, or `default` where it has none."""
+    """An op's attribute as a Python value or an enum, or `default` where it has none."""
     attributes = op.attributes
-    return python_value(attributes[name]) if name in attributes else default  # noqa: SIM401
+    return typed(op.name, name, python_value(attributes[name])) if name in attributes else default
+
+
+def get_attributes(op: ir.Operation) -> dict[str, Any]:
+    return {name: get_attribute(op, name) for name in op.attributes}
 
 
 def create(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from opt_fuse.dialects_ext.attributes import typed
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.numerics.formats import format_of, shape_of
@@ -209,7 +210,8 @@ class DotOp(GroupMember):
                 f"needs '{name}' to name result axes of the operand's sizes",
             )
         if "options" in self.op.attributes:
-            self.attribute("options", dict)
+            for name, value in self.attribute("options", dict).items():
+                typed("tt.dot", name, value)
 
 
 MEMBERS: dict[str, type[GroupMember]] = {

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opt_fuse.dialects_ext.attributes import PropagateNan
 from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.numerics.formats import BF16, F32, F64, I32, I64, Format, format_of
+from opt_fuse.dialects_ext.numerics.library_calls import call_attributes
 from opt_fuse.passes.framework import KernelPass
 from opt_fuse.passes.legalization.inline_assembly import assemble, fills_packs, settle_assembly
 from opt_fuse.passes.legalization.lanewise import apply, before, replace, replace_nan, resize
@@ -57,7 +59,7 @@ def _lower(op: ir.Operation, arithmetic: Arithmetic, report: Report) -> None:
         return
     report.count("lowered")
     with before(op):
-        call = {"libname": "", "libpath": "", "symbol": symbol, "pure": True}
+        call = call_attributes(symbol)
         whole = apply("tt.extern_elementwise", resize(op.operands[0], working), to=working, **call)
         whole = resize(whole, format_of(op.result.type))
     replace(op, whole)
@@ -85,7 +87,7 @@ def _quantize(quantization: Quantization, arithmetic: Arithmetic) -> ir.Value:
 def _clamp(value: ir.Value, limits: Quantization, saturation: tuple[int, int] | None) -> ir.Value:
     """Leave no NaN and nothing out of range, except what a saturating conversion deals with."""
     if limits.nan is None:
-        return apply("tt.clampf", value, limits.low, limits.high, propagateNan=0)
+        return apply("tt.clampf", value, limits.low, limits.high, propagateNan=PropagateNan.NONE)
     lowest, highest = saturation or (None, None)
     steps = [("max", limits.low, lowest), ("min", limits.high, highest)]
     if saturation and limits.nan == 0:

@@ -4,14 +4,9 @@ from __future__ import annotations
 
 import math
 
+from opt_fuse.dialects_ext.attributes import FloatPredicate, rounds_to_nearest_even
 from opt_fuse.dialects_ext.bindings import erase, ir, walk
-from opt_fuse.dialects_ext.builder import (
-    build,
-    constant,
-    get_attribute,
-    i64_attribute,
-    shaped,
-)
+from opt_fuse.dialects_ext.builder import build, constant, get_attribute, get_attributes, shaped
 from opt_fuse.dialects_ext.numerics.f16_overflow import (
     LARGEST,
     OVERFLOWS_FROM,
@@ -21,9 +16,6 @@ from opt_fuse.dialects_ext.numerics.f16_overflow import (
 from opt_fuse.dialects_ext.numerics.formats import F32, F64, I1, format_of, shape_of
 from opt_fuse.targets.gpus import Gpu
 
-_EQUAL, _AT_LEAST = 1, 3
-"""Ordered predicates of `arith.cmpf`."""
-
 
 def settle_f16_overflow(kernel: ir.Operation, gpu: Gpu) -> None:
     """Drop each `fuse.saturates`, and spell it out where the kernel's mode says otherwise."""
@@ -32,18 +24,14 @@ def settle_f16_overflow(kernel: ir.Operation, gpu: Gpu) -> None:
     for op in marked:
         saturates = get_attribute(op, SATURATES)
         del op.attributes[SATURATES]
-        if gpu.arch.backend != "hip" or saturates == mode or _rounds_otherwise(op):
+        is_nearest = rounds_to_nearest_even(get_attributes(op))  # Towards zero never overflows.
+        if gpu.arch.backend != "hip" or saturates == mode or not is_nearest:
             continue
         with ir.InsertionPoint(op), op.location:
             wide = _unrounded(op)
             limited = _clamped(wide) if saturates else _overflowed(wide)
             op.result.replace_all_uses_with(build("arith.truncf", [limited], op.result.type))
         erase(op)
-
-
-def _rounds_otherwise(op: ir.Operation) -> bool:
-    """Whether a conversion does not round to nearest. Towards zero it never overflows."""
-    return get_attribute(op, "rounding") == 0 or bool(get_attribute(op, "roundingmode"))
 
 
 def _unrounded(op: ir.Operation) -> ir.Value:
@@ -59,21 +47,21 @@ def _unrounded(op: ir.Operation) -> ir.Value:
     return operands[0] if op.name == "tt.fp_to_fp" else build(op.name, operands, type_)
 
 
-def _where_magnitude(value: ir.Value, predicate: int, limit: float) -> ir.Value:
+def _where_magnitude(value: ir.Value, predicate: FloatPredicate, limit: float) -> ir.Value:
     operands = [build("math.absf", [value], value.type), constant(limit, value.type)]
     mask = shaped(shape_of(value.type), I1.type)
-    return build("arith.cmpf", operands, mask, predicate=i64_attribute(predicate))
+    return build("arith.cmpf", operands, mask, predicate=predicate)
 
 
 def _overflowed(value: ir.Value) -> ir.Value:
     """The mode leaves an infinity alone."""
     infinite = build("arith.mulf", [value, constant(math.inf, value.type)], value.type)
-    too_large = _where_magnitude(value, _AT_LEAST, OVERFLOWS_FROM)
+    too_large = _where_magnitude(value, FloatPredicate.OGE, OVERFLOWS_FROM)
     return build("arith.select", [too_large, infinite, value], value.type)
 
 
 def _clamped(value: ir.Value) -> ir.Value:
     clamped = build("arith.maximumf", [value, constant(-LARGEST, value.type)], value.type)
     clamped = build("arith.minimumf", [clamped, constant(LARGEST, value.type)], value.type)
-    is_infinite = _where_magnitude(value, _EQUAL, math.inf)
+    is_infinite = _where_magnitude(value, FloatPredicate.OEQ, math.inf)
     return build("arith.select", [is_infinite, value, clamped], value.type)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, PRECISION, Precision
 from opt_fuse.dialects_ext.bindings import ir, source_line, walk
 from opt_fuse.dialects_ext.builder import attribute, get_attribute
 from opt_fuse.dialects_ext.numerics.formats import format_of
@@ -69,7 +70,6 @@ _ASSEMBLY = {
 }
 _FP8_WITHOUT_HARDWARE = {"cuda": ("float8_e5m2",), "hip": None}
 """The fp8 types that a back end converts in software. None stands for all of them."""
-_TF32, _TF32X3, _IEEE = 0, 1, 2
 
 
 def retarget(kernel: ir.Operation, gpu: Gpu) -> None:
@@ -132,8 +132,8 @@ def _check_fp8(op: ir.Operation, gpu: Gpu) -> None:
 
 
 def _retarget_dot(op: ir.Operation, gpu: Gpu) -> None:
-    if not gpu.arch.imprecise_fp8_terms and get_attribute(op, "maxNumImpreciseAcc"):
-        op.attributes["maxNumImpreciseAcc"] = attribute(0)
-    precision = get_attribute(op, "inputPrecision")
-    if (precision == _TF32 and not gpu.arch.tf32) or (precision == _TF32X3 and not gpu.arch.tf32x3):
-        op.attributes["inputPrecision"] = attribute(_IEEE)
+    if not gpu.arch.imprecise_fp8_terms and get_attribute(op, IMPRECISE_TERMS):
+        op.attributes[IMPRECISE_TERMS] = attribute(0)
+    available = {Precision.TF32: gpu.arch.tf32, Precision.TF32X3: gpu.arch.tf32x3}
+    if not available.get(get_attribute(op, PRECISION), True):
+        op.attributes[PRECISION] = attribute(Precision.IEEE)

@@ -16,12 +16,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from opt_fuse.dialects_ext.attributes import PRECISION, Precision
+from opt_fuse.dialects_ext.expr.attributes import NO_ATTRIBUTES, Attributes, AttributesLike
 from opt_fuse.dialects_ext.expr.index import Axis, Grains, Index, ceil_div, merge_grains
 from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
-from opt_fuse.dialects_ext.numerics.formats import I1, Format
-
-Attributes = tuple[tuple[str, str], ...]
-"""An op's attributes: names, and values as MLIR spells them."""
+from opt_fuse.dialects_ext.numerics.formats import F32, I1, Format
 
 _Node = TypeVar("_Node")
 
@@ -130,13 +129,18 @@ class Op(Expr):
 
     name: str
     operands: tuple[Expr, ...]
-    attributes: Attributes = ()
+    attributes: Attributes = NO_ATTRIBUTES
     contract: bool = False
     """The original kernel was free to merge a multiply into this add, or inside this function."""
 
     @property
     def children(self) -> tuple[Expr, ...]:
         return self.operands
+
+    @property
+    def symbol(self) -> str:
+        """The function that a library call names, and "" for any other op."""
+        return str(self.attributes.get("symbol", ""))
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +176,7 @@ class Dot(Reduction):
 
     lhs: Expr
     rhs: Expr
-    attributes: Attributes = ()
+    attributes: Attributes = NO_ATTRIBUTES
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -181,6 +185,12 @@ class Dot(Reduction):
     @property
     def combiner(self) -> str:
         return "arith.addf" if self.format.is_float else "arith.addi"
+
+    @property
+    def is_tf32(self) -> bool:
+        """Whether it multiplies f32 operands in any precision but IEEE, such as tf32."""
+        precision = self.attributes.get(PRECISION, Precision.IEEE)
+        return self.lhs.format is F32 and precision is not Precision.IEEE
 
 
 @dataclass(frozen=True)
@@ -232,7 +242,7 @@ def op(
     name: str,
     operands: Sequence[Expr],
     format: Format | None = None,
-    attributes: Attributes = (),
+    attributes: AttributesLike = NO_ATTRIBUTES,
     contract: bool = False,
 ) -> Expr:
     """A scalar op. The result has the first operand's format unless another is given."""
@@ -243,7 +253,7 @@ def op(
         for first, second in (operands, operands[::-1]):
             if simpler := _simplify_logic(name, first, second):
                 return simpler
-    return Op(format, name, tuple(operands), attributes, contract)
+    return Op(format, name, tuple(operands), Attributes.of(name, attributes), contract)
 
 
 def _simplify_logic(name: str, first: Expr, second: Expr) -> Expr | None:
@@ -265,8 +275,10 @@ def reduce(combiner: str, body: Expr, axis: Axis) -> Expr:
     return bind(Reduce(body.format, axis, combiner, body)) if axis.size > 1 else body
 
 
-def dot(lhs: Expr, rhs: Expr, axis: Axis, format: Format, attributes: Attributes = ()) -> Expr:
-    return bind(Dot(format, axis, lhs, rhs, attributes))
+def dot(
+    lhs: Expr, rhs: Expr, axis: Axis, format: Format, attributes: AttributesLike = NO_ATTRIBUTES
+) -> Expr:
+    return bind(Dot(format, axis, lhs, rhs, Attributes.of("tt.dot", attributes)))
 
 
 def bind(node: Reduction) -> Reduction:

@@ -195,7 +195,7 @@ class _Reader:
             for value, name in zip(op.operands, ("lhs_axes", "rhs_axes"), strict=True)
         )
         options = op.attributes["options"] if "options" in op.attributes else ()  # noqa: SIM401
-        return expr.dot(lhs, rhs, axis, format, tuple((o.name, str(o.attr)) for o in options))
+        return expr.dot(lhs, rhs, axis, format, {each.name: each.attr for each in options})
 
 
 def _read_body(map_op: ir.Operation, arguments: Sequence[Expr]) -> Expr:

@@ -23,7 +23,7 @@ from opt_fuse.dialects_ext.expr import (
 from opt_fuse.dialects_ext.expr.affine import to_affine_map
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation, Group, renumber, used_slots
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
-from opt_fuse.dialects_ext.expr.scalar_ir import build_op, const_attribute, parse_attributes
+from opt_fuse.dialects_ext.expr.scalar_ir import build_op, const_attribute
 from opt_fuse.dialects_ext.host import Launch, Storage
 from opt_fuse.dialects_ext.launch_options import Options
 from opt_fuse.dialects_ext.numerics.formats import Format
@@ -132,7 +132,7 @@ class _TensorBuilder:
             operands.append(self._tensor(side, (*(dimensions[n] for n in axes), (node.axis, 1))))
             attributes[name] = ir.DenseI32ArrayAttr.get(axes)
         if node.attributes:
-            attributes["options"] = parse_attributes(node.attributes)
+            attributes["options"] = node.attributes
         return build("fuse.dot", operands, type_, **attributes)
 
     def _map(self, root: Expr, dimensions: Dimensions, type_: ir.Type) -> ir.Value:

@@ -5,16 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import create, python_value
-from opt_fuse.dialects_ext.expr import Attributes, Const, Op
+from opt_fuse.dialects_ext.builder import create
+from opt_fuse.dialects_ext.expr import Const, Op
+from opt_fuse.dialects_ext.expr.attributes import Attributes
 from opt_fuse.dialects_ext.expr.tables import Array
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.f16_overflow import SATURATES
-
-IMPRECISE_TERMS = "maxNumImpreciseAcc"
-OVERFLOWING_TERMS = "fuse.overflowing_terms"
-"""On a raised integer dot whose accumulator might overflow: how many terms reach it."""
-"""The attribute of `tt.dot` for how many fp8 products may be added in reduced precision."""
 
 # Dropping these only takes freedom away from the back end.
 _PERMISSIONS = {"fastmath", "overflowFlags", "isExact", "nonNeg"}
@@ -23,11 +19,7 @@ _PERMISSIONS = {"fastmath", "overflowFlags", "isExact", "nonNeg"}
 def attributes_of(op: ir.Operation) -> Attributes:
     """The attributes that decide what a scalar op computes."""
     names = {name for name in op.attributes if "." not in name or name == SATURATES} - _PERMISSIONS
-    return tuple((name, str(op.attributes[name])) for name in sorted(names))
-
-
-def parse_attributes(attributes: Attributes) -> dict[str, ir.Attribute]:
-    return {name: ir.Attribute.parse(text) for name, text in attributes}
+    return Attributes.of(op.name, {name: op.attributes[name] for name in names})
 
 
 def const_attribute(node: Const) -> ir.Attribute:
@@ -37,12 +29,9 @@ def const_attribute(node: Const) -> ir.Attribute:
 
 
 def evaluate_op(node: Op, operands: Sequence[Array]) -> Array:
-    attributes = {
-        name: python_value(attr) for name, attr in parse_attributes(node.attributes).items()
-    }
     formats = [operand.format for operand in node.operands]
-    return scalar_ops.evaluate(node.name, attributes, operands, formats, node.format)
+    return scalar_ops.evaluate(node.name, node.attributes, operands, formats, node.format)
 
 
 def build_op(node: Op, operands: Sequence[ir.Value], result: ir.Type) -> ir.Value:
-    return create(node.name, operands, [result], parse_attributes(node.attributes)).result
+    return create(node.name, operands, [result], node.attributes).result

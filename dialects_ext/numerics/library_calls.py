@@ -34,6 +34,11 @@ copy outside pixel shaders.
 """
 
 
+def call_attributes(symbol: str) -> dict[str, object]:
+    """The attributes of a `tt.extern_elementwise` that calls this function."""
+    return {"libname": "", "libpath": "", "pure": True, "symbol": symbol}
+
+
 def _exponent(values: Array) -> Array:
     special = np.where(values == 0, -np.inf, np.abs(values))
     return np.where(np.isfinite(special) & (values != 0), np.frexp(values)[1] - 1, special)

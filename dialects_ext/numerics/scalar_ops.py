@@ -6,15 +6,24 @@ NaN giving 0. Operands are arrays of dtype `Format.numpy`, and broadcast against
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from opt_fuse.dialects_ext.attributes import (
+    ArithRounding,
+    FloatPredicate,
+    IntPredicate,
+    PropagateNan,
+    TritonRounding,
+)
 from opt_fuse.dialects_ext.numerics import elementary
 from opt_fuse.dialects_ext.numerics.conversions import (
     Array,
+    Rounding,
     as_f64,
     float_to_integer,
     integer_to_float,
@@ -94,36 +103,36 @@ def _divide_up(dividend: Array, divisor: Array) -> Array:
     return quotient
 
 
-_RELATIONS: list[Function] = [np.equal, np.not_equal]
-_RELATIONS += [np.less, np.less_equal, np.greater, np.greater_equal] * 2  # Signed, then unsigned.
-
-
 def _compare_integers(attributes: Attributes, _: Format) -> Function:
-    predicate = attributes["predicate"]
-    compare = _RELATIONS[predicate]
-    read = unsigned if predicate >= 6 else signed
+    predicate = IntPredicate(attributes["predicate"])
+    compare = getattr(operator, predicate.relation)
+    read = unsigned if predicate.is_unsigned else signed
     return lambda left, right: compare(read(left), read(right))
 
 
-_ORDERED: list[Function] = [
-    lambda x, y: (x < y) & False,
-    *(np.equal, np.greater, np.greater_equal, np.less, np.less_equal),
-    lambda x, y: (x < y) | (x > y),
-    lambda x, y: (x == x) & (y == y),
+_ORDERED: list[tuple[FloatPredicate, FloatPredicate, Function]] = [
+    # A predicate that is false for NaN, its negation, and what the first computes.
+    (FloatPredicate.FALSE, FloatPredicate.TRUE, lambda x, y: (x < y) & False),
+    (FloatPredicate.OEQ, FloatPredicate.UNE, np.equal),
+    (FloatPredicate.OGT, FloatPredicate.ULE, np.greater),
+    (FloatPredicate.OGE, FloatPredicate.ULT, np.greater_equal),
+    (FloatPredicate.OLT, FloatPredicate.UGE, np.less),
+    (FloatPredicate.OLE, FloatPredicate.UGT, np.less_equal),
+    (FloatPredicate.ONE, FloatPredicate.UEQ, lambda x, y: (x < y) | (x > y)),
+    (FloatPredicate.ORD, FloatPredicate.UNO, lambda x, y: (x == x) & (y == y)),
 ]
 
 
 def _compare_floats(attributes: Attributes, _: Format) -> Function:
-    predicate = attributes["predicate"]
-    if predicate < 8:
-        return lambda left, right: _ORDERED[predicate](widen(left), widen(right))
-    # ueq, ugt, uge, ult, ule, une, uno and true negate one, ole, olt, oge, ogt, oeq, ord and false.
-    opposite = _ORDERED[[6, 5, 4, 3, 2, 1, 7, 0][predicate - 8]]
-    return lambda left, right: ~opposite(widen(left), widen(right))
+    predicate = FloatPredicate(attributes["predicate"])
+    ordered, _negation, compare = next(row for row in _ORDERED if predicate in row)
+    if predicate is ordered:
+        return lambda left, right: compare(widen(left), widen(right))
+    return lambda left, right: ~compare(widen(left), widen(right))
 
 
 def _clamp(attributes: Attributes, to: Format) -> Function:
-    keeps_nan = bool(attributes.get("propagateNan"))
+    keeps_nan = attributes.get("propagateNan", PropagateNan.NONE) != PropagateNan.NONE
     larger, smaller = (np.maximum, np.minimum) if keeps_nan else (np.fmax, np.fmin)
     return lambda x, low, high: round_float(
         smaller(larger(_quiet(widen(x)), widen(low)), widen(high)), to
@@ -138,20 +147,21 @@ def _quiet(values: Array) -> Array:
 
 def _convert_float(attributes: Attributes, to: Format) -> Function:
     """Triton's own conversion, which saturates in 8 bits as the hardware's does."""
-    towards_zero = attributes.get("rounding") == 0
+    towards_zero = attributes.get("rounding") == TritonRounding.TOWARDS_ZERO
     return lambda x: round_float(x, to, "rz" if towards_zero else "rn", saturate=to.bits == 8)
 
 
+_DIRECTIONS: dict[ArithRounding, Rounding] = {
+    ArithRounding.NEAREST_EVEN: "rn",
+    ArithRounding.DOWN: "rd",
+    ArithRounding.UP: "ru",
+    ArithRounding.TOWARDS_ZERO: "rz",
+}
+
+
 def _truncate_float(attributes: Attributes, to: Format) -> Function:
-    match attributes.get("roundingmode", 0):
-        case 0:
-            return lambda x: round_float(x, to)
-        case 1:
-            return lambda x: round_float(x, to, "rd")
-        case 2:
-            return lambda x: round_float(x, to, "ru")
-        case 3:
-            return lambda x: round_float(x, to, "rz")
+    if direction := _DIRECTIONS.get(attributes.get("roundingmode", ArithRounding.NEAREST_EVEN)):
+        return lambda x: round_float(x, to, direction)
     raise UnknownOperation("'arith.truncf' with ties away from zero is not supported")
 
 

@@ -8,15 +8,16 @@ from functools import lru_cache
 from typing import Any
 
 from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.attributes import OVERFLOWING_TERMS, Int64
 from opt_fuse.dialects_ext.bindings import ir, ops_in, walk
 from opt_fuse.dialects_ext.builder import constant_value, defining_op
 from opt_fuse.dialects_ext.expr import Dot, Expr, Op, Reduce, Write
-from opt_fuse.dialects_ext.expr.scalar_ir import OVERFLOWING_TERMS
+from opt_fuse.dialects_ext.expr.attributes import Attributes
 from opt_fuse.dialects_ext.host import HostFunction
 from opt_fuse.dialects_ext.numerics.bounds import ATTRIBUTE
 from opt_fuse.dialects_ext.numerics.f16_overflow import SATURATES, converts_to_fp8, may_overflow
 from opt_fuse.dialects_ext.numerics.formats import I32, format_of
-from opt_fuse.passes.analysis.boundaries import may_round_once, symbol_of
+from opt_fuse.passes.analysis.boundaries import may_round_once
 from opt_fuse.passes.raising.fma import may_contract
 
 Writes = tuple[Write, ...]
@@ -35,8 +36,7 @@ def as_compiled(writes: Sequence[Write], kernel: ir.Operation, contracts_on_amd:
     def marked(node: Op) -> Op:
         if may_round_once(node):
             return replace(node, contract=True)
-        own = dict(node.attributes).get(SATURATES)
-        return _saturating(node, (own == "true" if own else saturates) or None)
+        return _saturating(node, node.attributes.get(SATURATES, saturates) or None)
 
     writes = _with_overflows(_with_ops(writes, marked), kernel)
     return with_amd_contractions(writes) if contracts_on_amd else writes
@@ -47,7 +47,7 @@ def with_amd_contractions(writes: Writes) -> Writes:
     """The writes, with a mark on each function that AMD's back end may contract inside."""
 
     def marked(node: Op) -> Op:
-        is_free = may_contract(node.name, symbol_of(node), node.operands, on_amd=True)
+        is_free = may_contract(node.name, node.symbol, node.operands, on_amd=True)
         return replace(node, contract=True) if is_free and not _is_sum(node) else node
 
     return _with_ops(writes, marked)
@@ -72,18 +72,16 @@ def keeping_f16_overflow(writes: Sequence[Write]) -> Writes:
         for node in expr.nodes(write.value for write in writes)
     ):
         return tuple(writes)
-    return _with_ops(
-        writes, lambda node: _saturating(node, dict(node.attributes).get(SATURATES) == "true")
-    )
+    return _with_ops(writes, lambda node: _saturating(node, node.attributes.get(SATURATES) is True))
 
 
 def _saturating(node: Op, saturates: bool | None) -> Op:
     if not may_overflow(node.name, [operand.format for operand in node.operands], node.format):
         return node
-    attributes = {name: text for name, text in node.attributes if name != SATURATES}
+    attributes = {name: value for name, value in node.attributes.items() if name != SATURATES}
     if saturates is not None:
-        attributes[SATURATES] = str(saturates).lower()
-    return replace(node, attributes=tuple(sorted(attributes.items())))
+        attributes[SATURATES] = saturates
+    return replace(node, attributes=Attributes(attributes))
 
 
 def _with_ops(
@@ -116,8 +114,8 @@ def _with_overflows(writes: Writes, kernel: ir.Operation) -> Writes:
         return writes
 
     def marked(dot: Dot) -> Dot:
-        attributes = dict(dot.attributes) | {OVERFLOWING_TERMS: f"{longest} : i64"}
-        return replace(dot, attributes=tuple(attributes.items())) if dot.format is I32 else dot
+        attributes = Attributes({**dot.attributes, OVERFLOWING_TERMS: Int64(longest)})
+        return replace(dot, attributes=attributes) if dot.format is I32 else dot
 
     return _with_ops(writes, marked, Dot)
 

@@ -24,12 +24,7 @@ def stored(value: Expr) -> Expr:
 
 def is_boundary(node: Expr) -> bool:
     """Whether this is a `stored` value, or the fence that was emitted for one."""
-    return isinstance(node, Op) and (node.name == STORED or is_fence(symbol_of(node)))
-
-
-def symbol_of(node: Op) -> str:
-    """The function that a library call names, and "" for any other op."""
-    return dict(node.attributes).get("symbol", "").strip('"')
+    return isinstance(node, Op) and (node.name == STORED or is_fence(node.symbol))
 
 
 def _is_settled(value: Expr) -> bool:
@@ -63,7 +58,7 @@ def _ends_rounding(node: Op) -> bool:
         return _fits(node.operands[0].format, node.format)
     if node.name == "tt.fp_to_fp":
         return node.operands[0].format.bits < node.format.bits
-    return (function_name(symbol_of(node)) or node.name.removeprefix("math.")) in _TO_WHOLE
+    return (function_name(node.symbol) or node.name.removeprefix("math.")) in _TO_WHOLE
 
 
 def _fits(integer: Format, real: Format) -> bool:

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from opt_fuse.dialects_ext.attributes import OVERFLOWING_TERMS
 from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Op, Reduce, Write, nodes
-from opt_fuse.dialects_ext.expr.scalar_ir import OVERFLOWING_TERMS
 from opt_fuse.dialects_ext.numerics.bounds import Bound, union
-from opt_fuse.dialects_ext.numerics.formats import F32
 from opt_fuse.passes.analysis.boundaries import is_boundary
-
-_IEEE_PRECISION = "2"
-"""`ieee` among the input precisions of `tt.dot`. It is the default."""
 
 
 def bounds_of(writes: Iterable[Write]) -> dict[int, Bound]:
@@ -31,7 +27,7 @@ def bounds_of(writes: Iterable[Write]) -> dict[int, Bound]:
 
 def _name(node: Expr) -> str:
     if isinstance(node, Op):
-        return dict(node.attributes).get("symbol", node.name)
+        return node.symbol or node.name
     return node.combiner if isinstance(node, Reduce) else "tt.dot"
 
 
@@ -47,8 +43,8 @@ def _introduced(node: Expr) -> Bound:
         return Bound.of("sum", node.axis.size, node.format)
     if isinstance(node, Dot) and node.format.is_float:
         return Bound.of(_kind_of_dot(node), node.axis.size, node.format)
-    if isinstance(node, Dot) and (terms := dict(node.attributes).get(OVERFLOWING_TERMS)):
-        return Bound.of("saturation", int(terms.split()[0]), node.format)
+    if isinstance(node, Dot) and (terms := node.attributes.get(OVERFLOWING_TERMS)):
+        return Bound.of("saturation", int(terms), node.format)
     return Bound()
 
 
@@ -60,5 +56,4 @@ def _is_zero(node: Expr) -> bool:
 def _kind_of_dot(dot: Dot) -> str:
     if dot.lhs.format.bits == 8:
         return "fp8-dot"
-    precision = dict(dot.attributes).get("inputPrecision", _IEEE_PRECISION)
-    return "tf32-dot" if dot.lhs.format is F32 and precision[0] != _IEEE_PRECISION else "sum"
+    return "tf32-dot" if dot.is_tf32 else "sum"

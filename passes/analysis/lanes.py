@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from opt_fuse.dialects_ext.attributes import rounds_to_nearest_even
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attribute
+from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attributes
 from opt_fuse.dialects_ext.numerics.formats import BF16, F32, FORMATS, format_of
 
 LANE_MOVES = ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans")
@@ -57,5 +58,5 @@ def rounds_to_bf16(op: ir.Operation) -> bool:
     """Whether an op rounds f32 to the nearest bf16."""
     if op.name not in ("arith.truncf", "tt.fp_to_fp") or not has_plain_types(op):
         return False
-    nearest = get_attribute(op, "roundingmode", 0) == 0 and get_attribute(op, "rounding", 1) == 1
+    nearest = rounds_to_nearest_even(get_attributes(op))
     return nearest and (format_of(op.operands[0].type), format_of(op.result.type)) == (F32, BF16)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, PRECISION, Precision
 from opt_fuse.dialects_ext.expr import Dot, Expr, const, op, select, within
 from opt_fuse.dialects_ext.expr.index import Axis, ceil_div
-from opt_fuse.dialects_ext.expr.scalar_ir import IMPRECISE_TERMS
 from opt_fuse.dialects_ext.numerics.bounds import Bound, step_of
 from opt_fuse.dialects_ext.numerics.formats import F16, F32, I8, I32, Format
 from opt_fuse.passes.analysis.dequantization import Dequantization, dequantization_of
@@ -35,8 +35,8 @@ ACCUMULATOR_OVERFLOW = Reason(
 )
 
 _SHORTEST_GROUP = 16
-_IEEE = ("inputPrecision", "2 : i32")
-_FP8_ATTRIBUTES = (_IEEE, (IMPRECISE_TERMS, "128 : i32"))
+_IEEE = {PRECISION: Precision.IEEE}
+_FP8_ATTRIBUTES = {**_IEEE, IMPRECISE_TERMS: 128}
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,7 @@ def fold(dot: Dot, gpu: Gpu) -> Folded:
 
 def _formats_of(dot: Dot) -> list[Format]:
     """What the dot itself rounded to. tf32 has the fraction bits of f16."""
-    is_tf32 = dot.lhs.format is F32 and dict([_IEEE, *dot.attributes])[_IEEE[0]] != _IEEE[1]
-    return [dot.format, F16] if is_tf32 else [dot.format]
+    return [dot.format, F16] if dot.is_tf32 else [dot.format]
 
 
 def _in_groups(side: Dequantization, axis: Axis, outer: Axis, inner: Axis) -> Dequantization:
@@ -124,7 +123,7 @@ def _group_sum(lhs: Dequantization, rhs: Dequantization, axis: Axis, count: Expr
         return total if zero is None else op("arith.subi", [total, op("arith.muli", [zero, times])])
 
     lhs_sum, rhs_sum = (less(code_sum(side), side.zero, count) for side in (lhs, rhs))
-    products = expr.dot(lhs.codes, rhs.codes, axis, I32, (_IEEE,))
+    products = expr.dot(lhs.codes, rhs.codes, axis, I32, _IEEE)
     products = less(less(products, lhs.zero, code_sum(rhs)), rhs.zero, lhs_sum)
     terms = [_scaled(products, lhs.scale, rhs.scale)]
     if rhs.offset is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from opt_fuse.dialects_ext.attributes import AtomicKind
 from opt_fuse.dialects_ext.bindings import ir, ops_in, walk
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.numerics.bounds import Bound, union
@@ -17,8 +18,6 @@ _LAYOUT = (
     *("tt.splat", "tt.unsplat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans"),
     *("tt.join", "tt.split", "tt.cat", "tt.gather"),
 )
-_FLOAT_ADD = 5
-"""`fadd` among the kinds of `tt.atomic_rmw`."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def bounds_written(
 
 
 def adds_floats_atomically(op: ir.Operation) -> bool:
-    return bool(op.name == "tt.atomic_rmw" and get_attribute(op, "atomic_rmw_op") == _FLOAT_ADD)
+    return get_attribute(op, "atomic_rmw_op") is AtomicKind.ADDF
 
 
 def _is_address(value: ir.Value) -> bool:

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
+from opt_fuse.dialects_ext.attributes import IntPredicate
 from opt_fuse.dialects_ext.bindings import ir, tt
-from opt_fuse.dialects_ext.builder import build, constant, i64_attribute
+from opt_fuse.dialects_ext.builder import build, constant
 from opt_fuse.dialects_ext.expr.index import Atom, Axis, Index, Quotient, Remainder, ceil_div
 from opt_fuse.dialects_ext.numerics.formats import I1, I32, I64, Format, element_type, format_of
 from opt_fuse.passes.emission.scopes import Dimensions, Scopes, Tensor, spread, tensor_type, union
-
-_LESS, _AT_LEAST = 2, 5
-"""`slt` and `sge`, as predicates of `arith.cmpi`."""
 
 
 def apply(name: str, operands: Sequence[Tensor], element: ir.Type, **attributes: object) -> Tensor:
@@ -128,14 +126,14 @@ class IndexEmitter:
 
     def _condition(self, condition: Index) -> Tensor:
         def make() -> Tensor:
-            side, limit, predicate = Index(condition.terms), -condition.constant, _AT_LEAST
+            side, limit, predicate = Index(condition.terms), -condition.constant, IntPredicate.SGE
             if max(condition.terms.values(), key=abs) < 0:
-                side, limit, predicate = -side, condition.constant + 1, _LESS
+                side, limit, predicate = -side, condition.constant + 1, IntPredicate.SLT
             format = _format_for(condition)
             given = self._limit_of(side, limit) if format is I32 else None
             bound = Tensor(constant(limit, format.type) if given is None else given)
             operands = [self._sum(side, format), bound]
-            return apply("arith.cmpi", operands, I1.type, predicate=i64_attribute(predicate))
+            return apply("arith.cmpi", operands, I1.type, predicate=predicate)
 
         tensor: Tensor = self._scopes.once(("holds", condition), condition.grains, make)
         return tensor

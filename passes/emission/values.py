@@ -7,18 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, OVERFLOWING_TERMS
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import attribute, build, create
 from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Iota, Load, Op, Param, Reduce, Within
 from opt_fuse.dialects_ext.expr.combiners import identity
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
-from opt_fuse.dialects_ext.expr.scalar_ir import (
-    IMPRECISE_TERMS,
-    OVERFLOWING_TERMS,
-    build_op,
-    const_attribute,
-    parse_attributes,
-)
+from opt_fuse.dialects_ext.expr.scalar_ir import build_op, const_attribute
 from opt_fuse.dialects_ext.numerics.formats import F32, F64
 from opt_fuse.dialects_ext.numerics.library_calls import fence_symbol
 from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
@@ -249,9 +244,9 @@ class _Sum:
         (rows, columns), depth = self._total, (self._lane, self._lane.size)
         lhs = self._values.operand(self.terms[0], (rows, depth))
         rhs = self._values.operand(self.terms[1], (depth, columns))
-        attributes = parse_attributes(node.attributes)
+        attributes = dict(node.attributes)
         attributes.pop(OVERFLOWING_TERMS, None)
-        if IMPRECISE_TERMS in attributes and (terms := attributes[IMPRECISE_TERMS].value):
+        if terms := attributes.get(IMPRECISE_TERMS):
             whole = terms >= node.axis.size
             attributes[IMPRECISE_TERMS] = _NO_LIMIT if whole else min(terms, self._lane.size)
         if node.format.is_float or node.axis.size <= SAFE_INT8_TERMS:

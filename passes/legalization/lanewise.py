@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from opt_fuse.dialects_ext.attributes import FloatPredicate
 from opt_fuse.dialects_ext.bindings import erase, ir
-from opt_fuse.dialects_ext.builder import build, constant, defining_op, i64_attribute, shaped
+from opt_fuse.dialects_ext.builder import build, constant, defining_op, shaped
 from opt_fuse.dialects_ext.numerics.formats import I1, Format, format_of, shape_of
 from opt_fuse.dialects_ext.numerics.scalar_ops import is_scalar_op
 from opt_fuse.passes.analysis.lanes import LANE_MOVES
-
-_FLOAT_PREDICATES = {"ogt": 2, "olt": 4, "uno": 14}
 
 
 def apply(
@@ -28,8 +27,7 @@ def like_with(type_: ir.Type, format_: Format) -> ir.Type:
 
 
 def compare(predicate: str, left: ir.Value, right: ir.Value | float) -> ir.Value:
-    code = i64_attribute(_FLOAT_PREDICATES[predicate])
-    return apply("arith.cmpf", left, right, to=I1, predicate=code)
+    return apply("arith.cmpf", left, right, to=I1, predicate=FloatPredicate[predicate.upper()])
 
 
 def select(condition: ir.Value, if_true: ir.Value, if_false: ir.Value) -> ir.Value:

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opt_fuse.dialects_ext.attributes import FloatPredicate, PropagateNan
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import defining_op, get_attribute
+from opt_fuse.dialects_ext.builder import defining_op, get_attribute, get_attributes
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.conversions import Array, unsigned
 from opt_fuse.dialects_ext.numerics.formats import BF16, F16, F32, F64, format_of
@@ -37,7 +38,7 @@ UNCLAMPED_CONVERSION = Reason(
 _FLOAT_LIMITS = ("arith.maxnumf", "arith.minnumf", "arith.maximumf", "arith.minimumf", "tt.clampf")
 _INTEGER_LIMITS = ("arith.maxsi", "arith.minsi")
 _CONVERSIONS = ("arith.fptosi", "arith.fptoui")
-_UNORDERED, _NOT_EQUAL = 14, 13
+_FINDS_NAN = (FloatPredicate.UNO, FloatPredicate.UNE)
 LARGEST_LIMIT = 2**22
 
 
@@ -158,12 +159,12 @@ def _nan_replaced(op: ir.Operation) -> ir.Value | None:
     test, value = defining_op(op.operands[0]), op.operands[2]
     if test is None or test.name != "arith.cmpf" or list(test.operands) != [value, value]:
         return None
-    return value if get_attribute(test, "predicate") in (_UNORDERED, _NOT_EQUAL) else None
+    return value if get_attribute(test, "predicate") in _FINDS_NAN else None
 
 
 def _is_symmetric(clamp: ir.Operation) -> bool:
     _, low, high = map(uniform_number, clamp.operands)
-    return not get_attribute(clamp, "propagateNan") and low == -(high or 0)
+    return get_attribute(clamp, "propagateNan") is PropagateNan.NONE and low == -(high or 0)
 
 
 def _check_range(op: ir.Operation, probes: Array) -> None:
@@ -192,7 +193,7 @@ def _run(op: ir.Operation, probes: Array) -> Array:
         operands[0] = np.isnan(probes)
     return scalar_ops.evaluate(
         op.name,
-        {name: get_attribute(op, name) for name in op.attributes},
+        get_attributes(op),
         operands,
         [format_of(operand.type) for operand in op.operands],
         format_of(op.result.type),

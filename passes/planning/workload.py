@@ -14,7 +14,7 @@ from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Op, Reduce, Reduction
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.numerics import scalar_ops
-from opt_fuse.dialects_ext.numerics.formats import F32, Format
+from opt_fuse.dialects_ext.numerics.formats import Format
 from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.analysis.shuffles import as_shuffle
 from opt_fuse.passes.planning.schedule import (
@@ -40,7 +40,6 @@ from opt_fuse.targets.store import Key
 _ASSEMBLY_INSTRUCTIONS = 3
 _SHUFFLE_INSTRUCTIONS = 4
 """For each lane, as counted in the PTX of a 128-point butterfly."""
-_IEEE_PRECISION = "2 : i32"
 _MASKING = ("arith.select", "arith.andi")
 """These come and go with whether a tile divides M, so they say nothing of which problem it is."""
 
@@ -90,8 +89,7 @@ def instructions_of(nodes: Iterable[Expr]) -> int:
         if as_shuffle(node):
             total += _SHUFFLE_INSTRUCTIONS * _values(node)
         elif isinstance(node, Op) and scalar_ops.is_scalar_op(node.name):
-            attributes = {name: text.strip('"') for name, text in node.attributes}
-            total += scalar_ops.cost(node.name, attributes, node.format) * _values(node)
+            total += scalar_ops.cost(node.name, node.attributes, node.format) * _values(node)
         elif isinstance(node, Op):
             total += _ASSEMBLY_INSTRUCTIONS * _values(node)
         elif isinstance(node, Reduce):
@@ -221,12 +219,7 @@ class _DotWork:
         epilogue = _loads(self.nodes["epilogue"], self.buffers) + _stores(self.plan, self.buffers)
         scaling = instructions_of(self.nodes["group"]) / (outputs * _size(self.groups))
         lhs, rhs = self._operand("lhs", dot.lhs, self.m), self._operand("rhs", dot.rhs, self.n)
-        kind = dot_kind(dot.lhs.format.torch_name)
-        if (
-            dot.lhs.format is F32
-            and dict(dot.attributes).get("inputPrecision", _IEEE_PRECISION) != _IEEE_PRECISION
-        ):
-            kind = "tf32"
+        kind = "tf32" if dot.is_tf32 else dot_kind(dot.lhs.format.torch_name)
         adds = all(
             node.combiner in ("arith.addf", "arith.addi")
             for node in self.sums

@@ -5,12 +5,13 @@ from __future__ import annotations
 from functools import partial
 
 from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS
 from opt_fuse.dialects_ext.bindings import ir, ops_in
 from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attribute
 from opt_fuse.dialects_ext.expr import Expr, Load, Op, const, op
 from opt_fuse.dialects_ext.expr.combiners import COMBINERS, combine, is_identity, selecting_combiner
 from opt_fuse.dialects_ext.expr.index import Index
-from opt_fuse.dialects_ext.expr.scalar_ir import IMPRECISE_TERMS, attributes_of
+from opt_fuse.dialects_ext.expr.scalar_ir import attributes_of
 from opt_fuse.dialects_ext.numerics.formats import (
     BF16,
     F16,
@@ -86,8 +87,8 @@ def _dot(walker: Walker, dot: ir.Operation, query: Query) -> Expr:
     combiner = "arith.addf" if start.format.is_float else "arith.addi"
     if is_identity(combiner, start) and get_attribute(dot, IMPRECISE_TERMS, 0) > axis.size:
         # The author adds each block's product in full precision. A longer dot must do so too.
-        attributes[IMPRECISE_TERMS] = f"{axis.size} : i32"
-    product = expr.dot(lhs, rhs, axis, start.format, tuple(attributes.items()))
+        attributes[IMPRECISE_TERMS] = axis.size
+    product = expr.dot(lhs, rhs, axis, start.format, attributes)
     return combine(combiner, start, product)
 
 

@@ -9,7 +9,7 @@ from opt_fuse.dialects_ext.expr import Expr, Op
 from opt_fuse.dialects_ext.numerics.elementary import REAL_FUNCTIONS
 from opt_fuse.dialects_ext.numerics.formats import F64
 from opt_fuse.dialects_ext.numerics.library_calls import function_name, is_fence
-from opt_fuse.passes.analysis.boundaries import sources, symbol_of
+from opt_fuse.passes.analysis.boundaries import sources
 
 _NOTHING_TO_CONTRACT = (
     *("floor", "ceil", "trunc", "rint", "nearbyint", "llrint", "fabs", "copysign", "fmod", "fma"),
@@ -48,7 +48,7 @@ def _is_product(value: Expr) -> bool:
             continue
         if node.name in ("arith.truncf", "arith.select") and any(map(_is_product, node.operands)):
             return True
-        function = function_name(symbol_of(node))
+        function = function_name(node.symbol)
         if node.name in ("arith.mulf", "arith.divf") or function in ("fdivide", "powi", "pown"):
             return True
     return False

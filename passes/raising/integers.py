@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 
 from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.attributes import IntPredicate
 from opt_fuse.dialects_ext.expr import TRUE, Const, Expr, Iota, Op, Within
 from opt_fuse.dialects_ext.expr.combiners import fold_constants, is_exact
 from opt_fuse.dialects_ext.expr.index import ZERO, Index, choice
@@ -27,7 +28,6 @@ from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.formats import Format
 from opt_fuse.passes.raising.reasons import DATA_DEPENDENT
 
-PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 _READS_UNSIGNED = ("divui", "remui", "shrui", "minui", "maxui", "extui")
 _MIXING = ("xori", "tt.mulhiui")
 """What random number generators repeat. Evaluating their rounds would find no formula."""
@@ -101,12 +101,13 @@ def _formula(kind: str, first: Index, last: Index, bits: int, facts: Conditions)
     return None
 
 
-def comparison(predicate: int, left: Index, right: Index, bits: int, facts: Conditions) -> Expr:
+def comparison(
+    predicate: IntPredicate, left: Index, right: Index, bits: int, facts: Conditions
+) -> Expr:
     """An `arith.cmpi` of two indices. The facts serve only to rule out wrap-around."""
-    kind = PREDICATES[predicate]
-    left, right = (observed(side, bits, facts, kind[0] != "u") for side in (left, right))
+    left, right = (observed(side, bits, facts, not predicate.is_unsigned) for side in (left, right))
     excess = left - right
-    match kind.lstrip("su"):
+    match predicate.relation:
         case "lt":
             return expr.within([-1 - excess])
         case "le":
@@ -116,7 +117,7 @@ def comparison(predicate: int, left: Index, right: Index, bits: int, facts: Cond
         case "ge":
             return expr.within([excess])
     equal = expr.within([excess, -excess])
-    return equal if kind == "eq" else negation(equal)
+    return equal if predicate is IntPredicate.EQ else negation(equal)
 
 
 def negation(mask: Expr) -> Expr:

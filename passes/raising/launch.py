@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.attributes import DescriptorReduction
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.expr import Expr, Load, Param, Write
@@ -73,8 +74,6 @@ _WITHOUT_EFFECT = (
     *("tt.reduce.return", "tt.scan.return", "llvm.intr.assume", "gpu.barrier", BARRIER),
 )
 _FEWEST_STAGES = 3
-_ATOMIC_KINDS = ("andi", "ori", "xori", "addi", "addf", "maxsi", "minsi", "maxui", "minui")
-"""By Triton's `RMWOp`, which counts from 1."""
 _FLOAT_EXTREMES = ({"arith.maxsi", "arith.minui"}, {"arith.minsi", "arith.maxui"})
 """Triton's atomic maximum and minimum of floats are two integer atomics, one for each sign."""
 
@@ -320,8 +319,8 @@ def _tests_with_effect(loop: ir.Operation) -> bool:
 
 def _atomic_combiner(store: Store) -> str:
     if store.op.name == "tt.atomic_rmw":
-        if (kind := get_attribute(store.op, "atomic_rmw_op")) <= len(_ATOMIC_KINDS):
-            return f"arith.{_ATOMIC_KINDS[kind - 1]}"
-    elif get_attribute(store.op, "kind") == 1:
+        if combiner := get_attribute(store.op, "atomic_rmw_op").combiner:
+            return str(combiner)
+    elif get_attribute(store.op, "kind") is DescriptorReduction.ADD:
         return "arith.addf" if store.format.is_float else "arith.addi"
     raise UNSUPPORTED_OP("it holds an atomic that is no sum, maximum or minimum")

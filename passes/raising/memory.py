@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.attributes import Padding
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.expr import TRUE, Expr
@@ -156,7 +157,7 @@ class Memory:
         if any(stride.value is None for stride in strides):
             raise IRREGULAR_ACCESS("the strides of a tensor descriptor differ between programs")
         address, steps = walker.index(op.operands[0], (), site), tuple(s.constant for s in strides)
-        return Descriptor(address, tuple(shape), steps, get_attribute(op, "padding", 1) == 2)
+        return Descriptor(address, tuple(shape), steps, get_attribute(op, "padding") is Padding.NAN)
 
     def _load(self, walker: Walker, op: ir.Operation, query: Query) -> Found:
         if query.as_index:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from opt_fuse.dialects_ext.attributes import IntPredicate
 from opt_fuse.dialects_ext.bindings import ir, ops_in
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.expr.index import ZERO, Axis, Index, ceil_div, choice
 from opt_fuse.dialects_ext.expr.ranges import extent, lies_in
 from opt_fuse.dialects_ext.numerics.formats import format_of, is_pointer
-from opt_fuse.passes.raising.integers import PREDICATES
 from opt_fuse.passes.raising.reasons import UNSUPPORTED_OP
 from opt_fuse.passes.raising.site import Frame, Site
 from opt_fuse.passes.raising.walk import Walker
+
+_SIGNED_ORDERS = (IntPredicate.SLT, IntPredicate.SLE, IntPredicate.SGT, IntPredicate.SGE)
 
 
 def unknown_number(walker: Walker) -> tuple[Axis, Index]:
@@ -55,10 +57,7 @@ class Loop:
         test = defining_op(ops_in(self.op.regions[0].blocks[0])[-1].operands[0])
         if test is None or test.name != "arith.cmpi" or is_pointer(test.operands[0].type):
             raise refusal
-        kind, bits = (
-            PREDICATES[get_attribute(test, "predicate")],
-            format_of(test.operands[0].type).bits,
-        )
+        kind, bits = get_attribute(test, "predicate"), format_of(test.operands[0].type).bits
         unknowns = [unknown_number(walker) for _ in self.initial]
         assumed = tuple((number, (), index) for number, (_, index) in enumerate(unknowns))
         counter = walker.new_axis(1 << bits)
@@ -70,10 +69,10 @@ class Loop:
                     raise refusal
                 now = walker.index(first, (), self.site) + counter.index * step
                 sides = [side.substitute({axis: now - index.constant}) for side in sides]
-        left, right = sides if kind in ("slt", "sle") else sides[::-1]
+        left, right = sides if kind.relation in ("lt", "le") else sides[::-1]
         step = (left - right).terms.get(counter, 0)
-        span = right - left + counter.index * step + int(kind.endswith("e"))
-        if kind[0] != "s" or step <= 0 or counter in span.grains:
+        span = right - left + counter.index * step + int(kind.relation in ("le", "ge"))
+        if kind not in _SIGNED_ORDERS or step <= 0 or counter in span.grains:
             raise refusal
         trips = walker.new_axis(max(0, ceil_div(span.bounds[1], step)) + 1).index
         limit = 1 << bits - 1

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from opt_fuse.dialects_ext.attributes import PRECISION, Precision
 from opt_fuse.dialects_ext.bindings import ir, walk
-from opt_fuse.dialects_ext.builder import build, constant, defining_op, get_attribute, i64_attribute
+from opt_fuse.dialects_ext.builder import build, constant, defining_op, get_attribute
 from opt_fuse.dialects_ext.host import kernels_of
 from opt_fuse.dialects_ext.numerics.bounds import step_of
 from opt_fuse.dialects_ext.numerics.formats import (
     F32,
     F64,
     FORMATS,
-    I1,
     I32,
     Format,
     format_of,
@@ -27,8 +27,6 @@ from opt_fuse.runtime.program import Program
 
 _ADDS = ("arith.addf", "arith.subf")
 _PRODUCTS = ("arith.mulf", "arith.divf")
-_TF32 = 0
-"""Among the input precisions of `tt.dot`."""
 
 _MIXERS = (0x2C1B3C6D, 0x297A2D39)
 """Odd multipliers, which spread a change in any bit over the high ones."""
@@ -53,7 +51,7 @@ def with_other_conversions(program: Program, code: int) -> Program | None:
         low, high = (0, 2**bits) if op.name == "arith.fptoui" else (-(2**bits) / 2, 2**bits / 2)
         with before(op):
             value = _widened(op.operands[0])
-            above = apply("arith.ori", compare("ogt", value, low - 1), _equals(value, low))
+            above = apply("arith.ori", compare("ogt", value, low - 1), compare("oeq", value, low))
             fits = apply("arith.andi", above, compare("olt", value, high))
             other = constant(code % 2 if bits == 1 else code, op.result.type)
         _replace_result(op, lambda result: select(fits, result, other))
@@ -95,7 +93,7 @@ class _Noise:
         size = _size_of_error(format_, 4)
         if op.name == "tt.dot" and format_of(left.type).bits == 8:
             size = max(size, 2.0**-11)
-        if format_of(left.type) is F32 and get_attribute(op, "inputPrecision") == _TF32:
+        if format_of(left.type) is F32 and get_attribute(op, PRECISION) is Precision.TF32:
             size = 2.0**-9
 
         def disturbed(result: ir.Value) -> ir.Value:
@@ -160,10 +158,6 @@ def _absolute(value: ir.Value) -> ir.Value:
     bits = format_of(value.type).bits
     integers = apply("tt.bitcast", value, to=FORMATS[f"i{bits}"])
     return build("tt.bitcast", [apply("arith.andi", integers, 2 ** (bits - 1) - 1)], value.type)
-
-
-def _equals(value: ir.Value, number: float) -> ir.Value:
-    return apply("arith.cmpf", value, number, to=I1, predicate=i64_attribute(1))
 
 
 def _replace_result(op: ir.Operation, replacement: Callable[[ir.Value], ir.Value]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opt_fuse.dialects_ext.attributes import MemoryOrder
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.conversions import Array, unsigned
 from opt_fuse.dialects_ext.numerics.formats import I1, Format
@@ -224,17 +225,15 @@ def _store(step: Step) -> Handler:
     return lambda batch, pointer, value, mask=None: store(batch, format_, pointer, value, mask)
 
 
-_UPDATES = ["andi", "ori", "xori", "addi", "addf", "maxsi", "minsi", "maxui", "minui"]
-"""In the order of Triton's `RMWOp`, which starts at 1 and ends with the exchange."""
-_ACQUIRING = (2, 4)
+_ACQUIRING = (MemoryOrder.ACQUIRE, MemoryOrder.ACQUIRE_RELEASE)
 
 
 @handles("tt.atomic_rmw", "tt.atomic_cas")
 def _atomic(step: Step) -> Handler:
     format_, kind = step.type.held, step.attributes.get("atomic_rmw_op")
     combine: Callable[..., Array] = _compare_and_swap if kind is None else _exchange
-    if kind is not None and kind <= len(_UPDATES):
-        combine = scalar_ops.bind(f"arith.{_UPDATES[kind - 1]}", {}, format_)
+    if kind is not None and kind.combiner:
+        combine = scalar_ops.bind(kind.combiner, {}, format_)
     is_looked_at = any(True for _ in step.op.result.uses)
     synchronises = is_looked_at and step.attributes["sem"] in _ACQUIRING
     count = 2 if kind is None else 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, tt
-from opt_fuse.dialects_ext.builder import python_value
+from opt_fuse.dialects_ext.builder import get_attributes
 from opt_fuse.dialects_ext.host import symbol_name
 from opt_fuse.dialects_ext.numerics.f16_overflow import converts_to_fp8
 from opt_fuse.dialects_ext.numerics.formats import I64, Format, format_named
@@ -128,7 +128,7 @@ class Code:
 
     def _step(self, op: ir.Operation, is_terminator: bool) -> Step:
         try:
-            name, attributes = op.name, op.attributes
+            name = op.name
             operands = [self._slot(value) for value in op.operands]
             results = [self._slot(value) for value in op.results]
             step = Step(
@@ -138,7 +138,7 @@ class Code:
                 results,
                 [self._slot_types[slot] for slot in operands],
                 [self._slot_types[slot] for slot in results],
-                {key: python_value(attributes[key]) for key in attributes},
+                get_attributes(op),
                 [self._callee(op)] if name == "tt.call" else [*map(self._region, op.regions)],
                 self._deviations,
                 self._converts_to_fp8,

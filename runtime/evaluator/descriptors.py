@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opt_fuse.dialects_ext.attributes import DescriptorReduction, Padding
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.runtime.evaluator.accesses import load, store, update
 from opt_fuse.runtime.evaluator.arithmetic import number_as
@@ -15,12 +16,11 @@ from opt_fuse.runtime.evaluator.errors import Unsupported
 from opt_fuse.runtime.evaluator.values import Value, lanewise, select
 
 Fields = tuple[Value, ...]
-_PAD_NAN = 2
 
 
 @handles("tt.make_tensor_descriptor")
 def _make(step: Step) -> Handler:
-    pads_nan = Value.of(step.attributes.get("padding") == _PAD_NAN, np.int64)
+    pads_nan = Value.of(step.attributes.get("padding") is Padding.NAN, np.int64)
     return lambda batch, base, *layout: (
         base,
         *(value.holding(value.data.astype(np.int64)) for value in layout),
@@ -79,14 +79,14 @@ def _store(step: Step) -> Handler:
 
 
 _REDUCTIONS = {
-    1: ("addi", "addi", "addf"),
-    2: ("minsi", "minui", "minnumf"),
-    3: ("maxsi", "maxui", "maxnumf"),
-    6: ("andi",) * 3,
-    7: ("ori",) * 3,
-    8: ("xori",) * 3,
+    DescriptorReduction.ADD: ("addi", "addi", "addf"),
+    DescriptorReduction.MIN: ("minsi", "minui", "minnumf"),
+    DescriptorReduction.MAX: ("maxsi", "maxui", "maxnumf"),
+    DescriptorReduction.AND: ("andi",) * 3,
+    DescriptorReduction.OR: ("ori",) * 3,
+    DescriptorReduction.XOR: ("xori",) * 3,
 }
-"""By Triton's `DescriptorReduceKind`: the op for signed, unsigned and float elements."""
+"""The op for signed, unsigned and float elements."""
 
 
 @handles("tt.descriptor_reduce")

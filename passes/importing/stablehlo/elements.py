@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from opt_fuse.dialects_ext.attributes import FloatPredicate, IntPredicate, TritonRounding
 from opt_fuse.dialects_ext.expr import Const, Expr, Op, const, op, select
 from opt_fuse.dialects_ext.numerics.formats import BF16, F32, F64, FORMATS, I1, I8, I32, Format
 from opt_fuse.passes.remarks import Reason
@@ -18,12 +19,10 @@ NOT_IMPORTED = Reason(
     "XLA runs it, and nothing fuses across it",
 )
 
-_FLOAT_PREDICATES = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno"
-_INTEGER_PREDICATES = "eq ne slt sle sgt sge ult ule ugt uge"
 F32_INTEGERS = 2**24
 """f32 holds every integer up to this."""
 
-_TO_NEAREST_EVEN = (("rounding", "1 : i32"),)
+_TO_NEAREST_EVEN = {"rounding": TritonRounding.NEAREST_EVEN}
 
 
 @dataclass(frozen=True)
@@ -77,13 +76,10 @@ FLOAT32, INT32 = ELEMENTS["f32"], ELEMENTS["i32"]
 
 def compare(predicate: str, first: Expr, second: Expr | float) -> Expr:
     """`arith.cmpf` or `arith.cmpi`, by the name of its predicate."""
-    name, predicates = (
-        ("arith.cmpf", _FLOAT_PREDICATES)
-        if first.format.is_float
-        else ("arith.cmpi", _INTEGER_PREDICATES)
-    )
-    attributes = (("predicate", f"{predicates.split().index(predicate)} : i64"),)
-    return op(name, [first, _beside(first, second)], I1, attributes)
+    operands, member = [first, _beside(first, second)], predicate.upper()
+    if first.format.is_float:
+        return op("arith.cmpf", operands, I1, {"predicate": FloatPredicate[member]})
+    return op("arith.cmpi", operands, I1, {"predicate": IntPredicate[member]})
 
 
 def arith(name: str, first: Expr, second: Expr | float) -> Expr:

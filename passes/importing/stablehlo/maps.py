@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from opt_fuse.dialects_ext.expr import Const, Expr, const, op, select
 from opt_fuse.dialects_ext.expr.combiners import fold_constants
 from opt_fuse.dialects_ext.numerics.formats import F32, F64
+from opt_fuse.dialects_ext.numerics.library_calls import call_attributes
 from opt_fuse.passes.importing.stablehlo.elements import (
     FLOAT32,
     NOT_IMPORTED,
@@ -116,8 +117,7 @@ def _compare(tensor: Tensor, element: Element, first: Expr, second: Expr) -> Exp
 
 def _library(stem: str, *operands: Expr) -> Expr:
     symbol = f"__nv_{stem}" + ("f" if operands[0].format is F32 else "")
-    attributes = (("libname", '""'), ("libpath", '""'), ("pure", "true"), ("symbol", f'"{symbol}"'))
-    return op("tt.extern_elementwise", operands, None, attributes)
+    return op("tt.extern_elementwise", operands, None, call_attributes(symbol))
 
 
 def _divide(first: Expr, second: Expr) -> Expr:

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, PRECISION, Precision
 from opt_fuse.dialects_ext.bindings import ir, ops_in, stablehlo
 from opt_fuse.dialects_ext.expr import Const, Expr, Op, const, select, within
 from opt_fuse.dialects_ext.expr.combiners import COMBINERS, combine
 from opt_fuse.dialects_ext.expr.index import ZERO, Axis, Index, join_digits, split_digits
-from opt_fuse.dialects_ext.expr.scalar_ir import IMPRECISE_TERMS
 from opt_fuse.dialects_ext.numerics.formats import BF16, F32, F64, I1, I8, I32
 from opt_fuse.passes.importing.stablehlo.elements import (
     ELEMENTS,
@@ -28,7 +28,6 @@ from opt_fuse.passes.importing.stablehlo.elements import (
 from opt_fuse.passes.importing.stablehlo.graph import Tensor
 from opt_fuse.passes.importing.stablehlo.maps import binary_name, map_expression
 
-_TF32, _IEEE = ("inputPrecision", "0 : i32"), ("inputPrecision", "2 : i32")
 _FP8_TERMS = 128
 """Hopper adds fp8 products in about 14 bits. After this many, the sum moves to an f32."""
 _MOST_PARTS = 8
@@ -213,7 +212,7 @@ def _dot(tensor: Tensor, *values: Expr) -> Expr:
         sides.append(at(value, operand.shape, own))
 
     result, elements = tensor.element, [operand.element for operand in tensor.operands]
-    attributes: expr.Attributes = (_IEEE,)
+    attributes: dict[str, int] = {PRECISION: Precision.IEEE}
     if not any(element.is_float for element in elements):
         # A sum in i32 wraps as a narrower one does, but not as a wider one.
         if axis.size > _LONGEST_EXACT_INT8_SUM and (result.is_float or result.bits > 32):
@@ -226,9 +225,9 @@ def _dot(tensor: Tensor, *values: Expr) -> Expr:
         wide = FLOAT32
         sides = _as_one_float(sides, elements)
         if sides[0].format.bits == 8:
-            attributes += ((IMPRECISE_TERMS, f"{_FP8_TERMS} : i32"),)
+            attributes[IMPRECISE_TERMS] = _FP8_TERMS
         if sides[0].format is F32 and str(tensor.attribute("precision_config")).count("HIGH>") == 2:
-            attributes = (_TF32,)
+            attributes[PRECISION] = Precision.TF32
     lhs, rhs = sides
     if axis.size > 1:
         return convert(expr.dot(lhs, rhs, axis, wide.format, attributes), wide, result)
