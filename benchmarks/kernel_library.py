@@ -22,7 +22,8 @@ import opt_fuse
 from opt_fuse.frontends.capture import pretend_gpu
 from opt_fuse.passes.planning.launch_cost import launch_costs
 from opt_fuse.support.errors import OptFuseError
-from opt_fuse.targets.gpus import gpu_named, present_gpu
+from opt_fuse.targets.detection import present_gpu
+from opt_fuse.targets.gpus import gpu_named
 from opt_fuse.tools.fuse_report.columns import scaled
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "test" / "support"))

@@ -65,10 +65,10 @@ class Variable:
 
 
 @dataclass(eq=False)
-class Step:
-    """One execution of an equation."""
+class Equation:
+    """A jaxpr's equation at one place where it is inlined."""
 
-    equation: Any
+    original: Any
     inputs: list[Variable]
     outputs: list[Variable]
     frames: Any
@@ -78,7 +78,7 @@ class Step:
 
     @property
     def name(self) -> str:
-        return str(self.equation.primitive.name)
+        return str(self.original.primitive.name)
 
 
 class Partition:
@@ -86,7 +86,7 @@ class Partition:
 
     def __init__(self, closed: Any, import_all: bool) -> None:
         self.inputs = [Variable(variable.aval) for variable in closed.jaxpr.invars]
-        self.steps: list[Step] = []
+        self.equations: list[Equation] = []
         self.known: set[Variable] = set()
         """Scalar constants and what follows from them alone. Both sides compute these."""
         self._arrays: list[Variable] = []
@@ -97,7 +97,7 @@ class Partition:
         self.results = [each for each in self.outputs if each.is_storable]
 
     def crossing(self, variables: Sequence[Variable]) -> list[Variable]:
-        """Those of a step's inputs or outputs that are operands or results of its placeholder."""
+        """An equation's inputs or outputs that are operands or results of its placeholder."""
         return [each for each in variables if each.is_storable and each not in self.known]
 
     def stablehlo(self) -> str:
@@ -124,23 +124,23 @@ class Partition:
             is_literal = isinstance(atom, core.Literal)
             return self._constant(atom.aval, atom.val) if is_literal else variables[atom]
 
-        for equation in jaxpr.eqns:
-            inputs = [read(atom) for atom in equation.invars]
-            if equation.primitive.name in _CALLS:
-                body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-                first = len(self.steps)
+        for original in jaxpr.eqns:
+            inputs = [read(atom) for atom in original.invars]
+            if original.primitive.name in _CALLS:
+                body = original.params.get("jaxpr") or original.params["call_jaxpr"]
+                first = len(self.equations)
                 outputs = self._inline(body, inputs)
                 # JAX traces a library function once, so only its call knows the present caller.
-                for step in self.steps[first:] if _is_library(body) else ():
-                    step.frames = equation.source_info.traceback
+                for eqn in self.equations[first:] if _is_library(body) else ():
+                    eqn.frames = original.source_info.traceback
             else:
-                outputs = [Variable(variable.aval) for variable in equation.outvars]
-                step = Step(equation, inputs, outputs, equation.source_info.traceback)
-                step.refusal = _refusal(step)
-                if not step.refusal and step.name not in _REDUCTIONS and self.known >= {*inputs}:
+                outputs = [Variable(variable.aval) for variable in original.outvars]
+                eqn = Equation(original, inputs, outputs, original.source_info.traceback)
+                eqn.refusal = _refusal(eqn)
+                if not eqn.refusal and eqn.name not in _REDUCTIONS and self.known >= {*inputs}:
                     self.known.update(outputs)
-                self.steps.append(step)
-            variables.update(zip(equation.outvars, outputs, strict=True))
+                self.equations.append(eqn)
+            variables.update(zip(original.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
     def _constant(self, aval: Any, value: Any) -> Variable:
@@ -153,37 +153,37 @@ class Partition:
 
     def _drop_unused(self) -> None:
         used, kept = set(self.outputs), []
-        for step in reversed(self.steps):
-            if step.equation.effects or not used.isdisjoint(step.outputs):
-                used.update(step.inputs)
-                kept.append(step)
-        self.steps = kept[::-1]
+        for eqn in reversed(self.equations):
+            if eqn.original.effects or not used.isdisjoint(eqn.outputs):
+                used.update(eqn.inputs)
+                kept.append(eqn)
+        self.equations = kept[::-1]
         self._arrays = [variable for variable in self._arrays if variable in used]
 
     def _leave_fringes(self, import_all: bool) -> None:
         """Give XLA the ops beside its own that would only become small kernels here."""
-        steps = [step for step in self.steps if self.known.isdisjoint(step.outputs)]
-        producer = {variable: step for step in steps for variable in step.outputs}
-        neighbours: dict[Step, list[Step]] = {step: [] for step in steps}
-        for step in steps:
-            for source in (producer[each] for each in step.inputs if each in producer):
-                neighbours[step].append(source)
-                neighbours[source].append(step)
+        equations = [eqn for eqn in self.equations if self.known.isdisjoint(eqn.outputs)]
+        producer = {variable: eqn for eqn in equations for variable in eqn.outputs}
+        neighbours: dict[Equation, list[Equation]] = {eqn: [] for eqn in equations}
+        for eqn in equations:
+            for source in (producer[each] for each in eqn.inputs if each in producer):
+                neighbours[eqn].append(source)
+                neighbours[source].append(eqn)
         worthwhile = _REDUCTIONS | (_MAPS - {"convert_element_type"} if import_all else set())
-        seen: set[Step] = set()
-        for start in steps:
+        seen: set[Equation] = set()
+        for start in equations:
             if start.refusal or start in seen:
                 continue
             region = [start]
             seen.add(start)
-            for step in region:
-                joined = {other for other in neighbours[step] if not other.refusal} - seen
+            for eqn in region:
+                joined = {other for other in neighbours[eqn] if not other.refusal} - seen
                 region += joined
                 seen |= joined
-            beside_xla = any(other.refusal for step in region for other in neighbours[step])
-            if beside_xla and not any(step.name in worthwhile for step in region):
-                for step in region:
-                    step.refusal = "XLA can fuse it with the ops that it already keeps"
+            beside_xla = any(other.refusal for eqn in region for other in neighbours[eqn])
+            if beside_xla and not any(eqn.name in worthwhile for eqn in region):
+                for eqn in region:
+                    eqn.refusal = "XLA can fuse it with the ops that it already keeps"
 
     def _replay(self, *arrays: Any) -> list[Any]:
         values = dict(zip(self.arguments, arrays, strict=True))
@@ -193,20 +193,20 @@ class Partition:
                 return np.asarray(variable.value, variable.aval.dtype)
             return values[variable]
 
-        for number, step in enumerate(self.steps):
-            with source_info_util.user_context(step.frames):
-                if step.refusal:
-                    inputs, outputs = self.crossing(step.inputs), self.crossing(step.outputs)
+        for number, eqn in enumerate(self.equations):
+            with source_info_util.user_context(eqn.frames):
+                if eqn.refusal:
+                    inputs, outputs = self.crossing(eqn.inputs), self.crossing(eqn.outputs)
                     specs = [variable.spec for variable in outputs]
                     call = jax.ffi.ffi_call(PLACEHOLDER, specs, has_side_effect=True)
                     results = call(
                         *map(read, inputs),
                         step=np.int32(number),
-                        name=step.name,
-                        reason=step.refusal,
+                        name=eqn.name,
+                        reason=eqn.refusal,
                     )
                 else:
-                    outputs, results = step.outputs, _bind(step, [*map(read, step.inputs)])
+                    outputs, results = eqn.outputs, _bind(eqn, [*map(read, eqn.inputs)])
             values.update(zip(outputs, results, strict=True))
         return [jax.numpy.asarray(read(variable)) for variable in self.results]
 
@@ -216,20 +216,20 @@ def _is_library(body: Any) -> bool:
     return "-packages/" in source
 
 
-def _refusal(step: Step) -> str:
-    if step.name not in _MAPS | _REDUCTIONS | _REINDEXING:
+def _refusal(eqn: Equation) -> str:
+    if eqn.name not in _MAPS | _REDUCTIONS | _REINDEXING:
         return "it has no counterpart"
-    for variable in (*step.inputs, *step.outputs):
+    for variable in (*eqn.inputs, *eqn.outputs):
         if not variable.is_storable:
             return f"no kernel can hold a {variable.aval.str_short()}"
     return ""
 
 
-def _bind(step: Step, inputs: list[Any]) -> list[Any]:
+def _bind(eqn: Equation, inputs: list[Any]) -> list[Any]:
     """Apply an imported equation to arrays that belong to no mesh."""
-    if step.name in _IDENTITIES:
+    if eqn.name in _IDENTITIES:
         return inputs
-    primitive, parameters = step.equation.primitive, step.equation.params
+    primitive, parameters = eqn.original.primitive, eqn.original.params
     unsharded = {key: None if "sharding" in key else value for key, value in parameters.items()}
     results = primitive.bind(*inputs, **unsharded)
     return list(results) if primitive.multiple_results else [results]

@@ -16,7 +16,8 @@ from opt_fuse.passes.framework import HostPass, Pass, Policy
 from opt_fuse.passes.registry import build_pass
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.timeline import timed
-from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, UnknownTarget, gpu_named, present_gpu
+from opt_fuse.targets.detection import present_gpu
+from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, UnknownTarget, gpu_named
 from opt_fuse.targets.store import Store, Verdicts
 
 DEFAULT_PIPELINE = (

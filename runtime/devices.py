@@ -13,7 +13,8 @@ from triton.runtime import driver
 
 from opt_fuse.frontends.capture import on_device
 from opt_fuse.support.errors import OptFuseError
-from opt_fuse.targets.gpus import Gpu, gpu_named, present_gpu
+from opt_fuse.targets.detection import present_gpu
+from opt_fuse.targets.gpus import Gpu, gpu_named
 
 
 class NoGpu(OptFuseError):

@@ -12,12 +12,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import opt_fuse
 from opt_fuse.dialects_ext.text.reader import parse_module, print_module
 from opt_fuse.passes.remarks import Remark
 from opt_fuse.runtime.program import Program
 from opt_fuse.support.errors import OptFuseError, SourceLine
-from opt_fuse.support.files import cache_folder, replace_file
+from opt_fuse.support.files import PACKAGE_FOLDER, cache_folder, replace_file
 from opt_fuse.targets.gpus import gpu_named
 from opt_fuse.targets.store import Store
 
@@ -62,7 +61,7 @@ def compiler_digest() -> str:
     """The version number would miss the edits in a checkout, so this reads the compiler itself."""
     digest = hashlib.sha256()
     for folder in _COMPILER_FOLDERS:
-        for path in sorted(Path(opt_fuse.__path__[0], folder).rglob("*")):
+        for path in sorted(Path(PACKAGE_FOLDER, folder).rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:
                 digest.update(path.name.encode() + path.read_bytes())
     versions = [importlib.import_module(name).__version__ for name in ("jaxlib", "triton")]

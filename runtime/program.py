@@ -21,7 +21,8 @@ from opt_fuse.passes.remarks import Remark
 from opt_fuse.runtime.arguments import ArgumentError, Parameters, is_tensor
 from opt_fuse.support import nesting
 from opt_fuse.support.errors import InvalidProgram
-from opt_fuse.targets.gpus import DEFAULT_TARGET, gpu_named, present_gpu
+from opt_fuse.targets.detection import present_gpu
+from opt_fuse.targets.gpus import DEFAULT_TARGET, gpu_named
 
 if TYPE_CHECKING:
     from opt_fuse.runtime.checking.compare import Guarantee, Mismatch

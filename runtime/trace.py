@@ -13,7 +13,7 @@ from typing import Any
 
 from opt_fuse.support.files import replace_file
 from opt_fuse.support.timeline import Span, recording
-from opt_fuse.targets.gpus import present_gpu
+from opt_fuse.targets.detection import present_gpu
 
 VERSION = 1
 VERSION_KEY = "opt_fuse_trace"

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from opt_fuse.support.errors import OptFuseError
 
+PACKAGE_FOLDER = str(Path(__file__).parents[1])
+
 
 def replace_file(destination: str | os.PathLike[str], text: str) -> None:
     """Replace a file in one step, or raise an `OptFuseError` that names it."""

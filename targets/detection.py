@@ -35,7 +35,7 @@ class UnknownGpuWarning(UserWarning):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class DeviceInfo:
     """What one source says about the GPU. Each part may be missing."""
 
     arch: str | None = None
@@ -44,22 +44,22 @@ class Sighting:
     cores: int | None = None
     partition: str | None = None
 
-    def merged(self, other: Sighting) -> Sighting:
+    def merged(self, other: DeviceInfo) -> DeviceInfo:
         if self.arch and other.arch and self.arch != other.arch:
             return self  # They saw different cards.
         parts = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Sighting(*(mine or theirs for mine, theirs in parts))
+        return DeviceInfo(*(mine or theirs for mine, theirs in parts))
 
 
-Source = Callable[[], Sighting | None]
+Source = Callable[[], DeviceInfo | None]
 
 
-def detect(sources: Sequence[Source] | None = None) -> Gpu | None:
-    """The present GPU. An unknown card gets its architecture's defaults, and a warning."""
-    seen = Sighting()
+def present_gpu(sources: Sequence[Source] | None = None) -> Gpu | None:
+    """The GPU that this process would launch on. An unknown card gets defaults, and a warning."""
+    seen = DeviceInfo()
     for source in sources or (from_triton, from_nvml, from_amd_smi, from_pci):
         try:
-            seen = seen.merged(source() or Sighting())
+            seen = seen.merged(source() or DeviceInfo())
         except Exception:  # Each fails in its own way where its driver is absent or broken.
             continue
         if card := _card(seen):
@@ -83,7 +83,7 @@ def detect(sources: Sequence[Source] | None = None) -> Gpu | None:
     return default.with_cores(seen.cores or default.cores)
 
 
-def _card(seen: Sighting) -> Gpu | None:
+def _card(seen: DeviceInfo) -> Gpu | None:
     # Users' cards come last in the table, and so are tried first.
     for card in reversed(known_gpus().values()):
         named = re.search(
@@ -94,18 +94,18 @@ def _card(seen: Sighting) -> Gpu | None:
     return None
 
 
-def _parts(seen: Sighting) -> int:
+def _parts(seen: DeviceInfo) -> int:
     return _PARTITIONS.get((seen.partition or "").upper(), 1)
 
 
-def from_triton() -> Sighting | None:
+def from_triton() -> DeviceInfo | None:
     # Triton's driver imports torch, which a process that only rewrites text must not pay for.
     if "triton" not in sys.modules or "torch" not in sys.modules:
         return None
     driver = sys.modules["triton"].runtime.driver.active
     target, device = driver.get_current_target(), driver.get_current_device()
     cuda = sys.modules["torch"].cuda
-    return Sighting(
+    return DeviceInfo(
         arch=f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch),
         product=cuda.get_device_name(device) if cuda.is_available() else None,
         cores=driver.utils.get_device_properties(device)["multiprocessor_count"],
@@ -119,7 +119,7 @@ def _first_visible(*variables: str) -> str:
 
 
 @functools.cache
-def from_nvml(library: str = "libnvidia-ml.so.1") -> Sighting | None:
+def from_nvml(library: str = "libnvidia-ml.so.1") -> DeviceInfo | None:
     try:
         nvml = ctypes.CDLL(library)
     except OSError:
@@ -140,13 +140,13 @@ def from_nvml(library: str = "libnvidia-ml.so.1") -> Sighting | None:
             return None
         nvml.nvmlDeviceGetName(device, name, len(name))
         nvml.nvmlDeviceGetPciInfo_v3(device, pci)
-        return Sighting(f"sm_{major.value}{minor.value}", name.value.decode(), pci[7] >> 16)
+        return DeviceInfo(f"sm_{major.value}{minor.value}", name.value.decode(), pci[7] >> 16)
     finally:
         nvml.nvmlShutdown()
 
 
 @functools.cache
-def from_amd_smi(program: str = "amd-smi") -> Sighting | None:
+def from_amd_smi(program: str = "amd-smi") -> DeviceInfo | None:
     visible = _first_visible("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
     if not visible.isdigit() or not (path := shutil.which(program)):
         return None
@@ -155,7 +155,7 @@ def from_amd_smi(program: str = "amd-smi") -> Sighting | None:
     # Releases nest these keys differently, and write "N/A" for what they cannot read.
     found = {key: str(value) for key, value in _leaves(json.loads(output)) if value != "N/A"}
     cores = found.get("num_compute_units", "")
-    return Sighting(
+    return DeviceInfo(
         arch=found.get("target_graphics_version"),
         product=found.get("market_name"),
         pci_id=int(found["device_id"], 16) if "device_id" in found else None,
@@ -176,7 +176,7 @@ def _leaves(document: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 @functools.cache
-def from_pci(devices: Path = PCI_DEVICES) -> Sighting | None:
+def from_pci(devices: Path = PCI_DEVICES) -> DeviceInfo | None:
     if _first_visible("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") in ("", "-1"):
         return None
     known = {pci_id for card in known_gpus().values() for pci_id in card.pci_ids}
@@ -184,7 +184,7 @@ def from_pci(devices: Path = PCI_DEVICES) -> Sighting | None:
         vendor, chip = (int((device / name).read_text(), 16) for name in ("vendor", "device"))
         if vendor in _VENDORS and chip in known:
             mode = device / "current_compute_partition"
-            return Sighting(
+            return DeviceInfo(
                 pci_id=chip, partition=mode.read_text().strip() if mode.exists() else None
             )
     return None

@@ -121,13 +121,6 @@ def gpu_named(name: str) -> Gpu:
     return gpu.with_cores(int(cores))
 
 
-def present_gpu() -> Gpu | None:
-    """The GPU that this process would launch on, or None where there is none."""
-    from opt_fuse.targets.detection import detect
-
-    return detect()
-
-
 def add_gpus(path: str | os.PathLike[str]) -> list[Gpu]:
     """Add the GPUs of a TOML file to the table, for this process."""
     gpus = _read_gpus(Path(path))

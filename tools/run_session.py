@@ -23,7 +23,8 @@ from opt_fuse.runtime.emulator import CORNERS
 from opt_fuse.runtime.program import Program, load
 from opt_fuse.runtime.trace import tracing
 from opt_fuse.support.errors import OptFuseError
-from opt_fuse.targets.gpus import gpu_named, present_gpu
+from opt_fuse.targets.detection import present_gpu
+from opt_fuse.targets.gpus import gpu_named
 
 if TYPE_CHECKING:
     from opt_fuse.runtime.devices import LaunchSite

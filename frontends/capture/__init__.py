@@ -15,12 +15,14 @@ except ImportError as error:
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.frontends.capture.launches import INTERCEPTION
 from opt_fuse.frontends.capture.lowering import lower
+from opt_fuse.frontends.capture.modes import record
 from opt_fuse.frontends.capture.pretend import pretend_gpu
 from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.trace import CaptureError, is_plain_tensor
 from opt_fuse.support.nesting import leaves
 from opt_fuse.support.versions import require_supported
-from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named, present_gpu
+from opt_fuse.targets.detection import present_gpu
+from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named
 
 __all__ = ["CaptureError", "capture_module", "capture_target", "pretend_gpu"]
 
@@ -37,7 +39,7 @@ def capture_module(
     gpu = choose_gpu(target, device)
     with torch.no_grad(), device_for(gpu, device):
         recorder = Recorder(gpu, device)
-        recorder.record(function, args, kwargs)
+        record(recorder, function, args, kwargs)
     trace = recorder.trace
     if not trace.saw_launch:
         raise CaptureError(f"{name_of(function)} launched no Triton kernel")

@@ -15,14 +15,14 @@ from opt_fuse.frontends.aliasing import overlapping
 from opt_fuse.frontends.capture.trace import (
     Buffer,
     CaptureError,
-    DataStep,
     DescriptorArgument,
-    FillStep,
-    LaunchStep,
     Ref,
-    Step,
-    TorchStep,
     Trace,
+    TracedCall,
+    TracedData,
+    TracedFill,
+    TracedLaunch,
+    TracedOp,
 )
 from opt_fuse.support import nesting
 from opt_fuse.support.errors import SourceLine
@@ -69,10 +69,10 @@ class _HostBuilder:
         for buffer, value in zip(inputs, block.arguments, strict=True):
             self.roots[buffer] = value, buffer.whole
         with ir.InsertionPoint(block):
-            for step in self.trace.steps:
-                with _location(step.where):
-                    self.where = step.where
-                    self.add(step)
+            for op in self.trace.ops:
+                with _location(op.where):
+                    self.where = op.where
+                    self.add(op)
             self.where = None
             returned = self.trace.returned
             results = [self.value(ref) for ref in returned]
@@ -85,24 +85,24 @@ class _HostBuilder:
         if structure := _result_structure(self.trace.result, returned):
             attributes["fuse.results"] = attribute(structure)
 
-    def add(self, step: Step) -> None:
-        match step:
-            case LaunchStep():
-                kernel = self.kernel(step.text)
+    def add(self, op: TracedOp) -> None:
+        match op:
+            case TracedLaunch():
+                kernel = self.kernel(op.text)
                 parameters = kernel.regions[0].blocks[0].arguments
-                pairs = zip(step.arguments, parameters, strict=True)
+                pairs = zip(op.arguments, parameters, strict=True)
                 operands = [self.operand(given, parameter.type) for given, parameter in pairs]
-                Launch.create(symbol_name(kernel), step.grid, operands, **step.options)
-            case FillStep():
-                host_ops.create_fill(self.value(step.destination), step.value)
-            case DataStep():
-                host_ops.create_data(self.value(step.destination), step.data)
-            case TorchStep():
-                self.add_torch_call(step)
+                Launch.create(symbol_name(kernel), op.grid, operands, **op.options)
+            case TracedFill():
+                host_ops.create_fill(self.value(op.destination), op.value)
+            case TracedData():
+                host_ops.create_data(self.value(op.destination), op.data)
+            case TracedCall():
+                self.add_torch_call(op)
 
-    def add_torch_call(self, step: TorchStep) -> None:
-        read = list(dict.fromkeys(nesting.leaves((step.args, step.kwargs), Ref)))
-        fresh = [ref for ref in step.results if ref is not None]
+    def add_torch_call(self, op: TracedCall) -> None:
+        read = list(dict.fromkeys(nesting.leaves((op.args, op.kwargs), Ref)))
+        fresh = [ref for ref in op.results if ref is not None]
         refs = read + fresh
 
         def encoded(value: Any) -> Any:
@@ -110,14 +110,14 @@ class _HostBuilder:
 
         try:
             call = {
-                "args": encoded(list(step.args)),
-                "kwargs": {name: encoded(value) for name, value in step.kwargs.items()},
-                "results": [None if ref is None else refs.index(ref) for ref in step.results],
+                "args": encoded(list(op.args)),
+                "kwargs": {name: encoded(value) for name, value in op.kwargs.items()},
+                "results": [None if ref is None else refs.index(ref) for ref in op.results],
             }
         except TypeError as error:
-            raise CaptureError(f"it passes {error} to {step.operator}", step.where) from None
-        writes = sorted({refs.index(ref) for ref in step.mutated + fresh})
-        attributes = {"op": str(step.operator), "call": json.dumps(call)}
+            raise CaptureError(f"it passes {error} to {op.operator}", op.where) from None
+        writes = sorted({refs.index(ref) for ref in op.mutated + fresh})
+        attributes = {"op": str(op.operator), "call": json.dumps(call)}
         effects = host_ops.effects(range(len(read)), writes)
         create("fuse.torch", [self.value(ref) for ref in refs], (), attributes | effects)
 

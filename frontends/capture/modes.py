@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -15,26 +15,32 @@ from opt_fuse.frontends.capture import operators
 from opt_fuse.frontends.capture.addresses import Address, is_only_tested, is_pointer_wrapper
 from opt_fuse.frontends.capture.launches import intercept_launches
 from opt_fuse.frontends.capture.pretend import pretend_again
+from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.trace import Buffer, Ref, is_machinery, is_plain_tensor
 from opt_fuse.support.nesting import leaves
-
-if TYPE_CHECKING:
-    from opt_fuse.frontends.capture.recorder import Recorder
 
 _READS_VALUES = frozenset(("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"))
 _LITERALS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
 _KNOWN_EXTENSIONS = ("torch", "triton", "jaxlib", "optree")
 
 
-@contextlib.contextmanager
-def watching(recorder: Recorder) -> Iterator[None]:
-    with (
-        intercept_launches(recorder),
-        _Operators(recorder),
-        _Methods(recorder),
-        _watching_extensions(recorder),
-    ):
-        yield
+def record(
+    recorder: Recorder, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> None:
+    """Call `function`, and tell the recorder all that it does."""
+    recorder.begin(args, kwargs)
+    try:
+        with (
+            intercept_launches(recorder),
+            _Operators(recorder),
+            _Methods(recorder),
+            _watching_extensions(recorder),
+        ):
+            result = function(*args, **kwargs)
+    except BaseException:
+        recorder.raised()
+        raise
+    recorder.returned(result)
 
 
 @contextlib.contextmanager

@@ -105,7 +105,7 @@ def _replacements() -> Iterator[tuple[Any, str, Replacement]]:
         yield torch.cuda.device, name, nothing
 
 
-PRETENCE: ThreadPatches[_PretendDriver] = ThreadPatches(_replacements)
+DRIVER_PATCHES: ThreadPatches[_PretendDriver] = ThreadPatches(_replacements)
 
 
 class _PretendTensors(TorchFunctionMode):  # type: ignore[misc]
@@ -119,7 +119,7 @@ class _PretendTensors(TorchFunctionMode):  # type: ignore[misc]
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if PRETENCE.state is None:
+        if DRIVER_PATCHES.state is None:
             return func(*args, **kwargs)
         if getattr(func, "__self__", None) is torch._C.TensorBase.is_cuda:
             return True
@@ -143,15 +143,15 @@ def pretend_gpu(gpu: Gpu | str, device: torch.device | str = "cpu") -> Iterator[
     Libraries that ask at import can be imported inside it.
     """
     gpu, device = gpu_named(gpu) if isinstance(gpu, str) else gpu, torch.device(device)
-    with PRETENCE.applied(_PretendDriver(gpu, device)), _PretendTensors(device):
+    with DRIVER_PATCHES.applied(_PretendDriver(gpu, device)), _PretendTensors(device):
         yield
 
 
 @contextlib.contextmanager
 def pretend_again() -> Iterator[None]:
-    """Resume the pretence in user code that torch calls with its function modes switched off."""
-    if PRETENCE.state is None:
+    """Go on pretending in user code that torch calls with its function modes switched off."""
+    if DRIVER_PATCHES.state is None:
         yield
     else:
-        with _PretendTensors(PRETENCE.state.device):
+        with _PretendTensors(DRIVER_PATCHES.state.device):
             yield

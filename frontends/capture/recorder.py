@@ -20,18 +20,17 @@ from opt_fuse.dialects_ext.numerics.formats import FORMATS
 from opt_fuse.frontends.capture import operators
 from opt_fuse.frontends.capture.addresses import pointed_tensor
 from opt_fuse.frontends.capture.launches import describe_launch, untraced
-from opt_fuse.frontends.capture.modes import watching
-from opt_fuse.frontends.capture.pretend import PRETENCE
+from opt_fuse.frontends.capture.pretend import DRIVER_PATCHES
 from opt_fuse.frontends.capture.trace import (
     Buffer,
     CaptureError,
-    DataStep,
-    FillStep,
-    LaunchStep,
     Ref,
-    Step,
-    TorchStep,
     Trace,
+    TracedCall,
+    TracedData,
+    TracedFill,
+    TracedLaunch,
+    TracedOp,
     identity,
     is_plain_tensor,
     tensor_arguments,
@@ -67,7 +66,7 @@ class Recorder:
         self.obstacle: CaptureError | None = None
         """Why the call cannot be replayed. Recording stops there."""
         self.is_live = False
-        """Whether the steps so far have run, and further ones run as they are recorded."""
+        """Whether the ops so far have run, and further ones run as they are recorded."""
         self.live_result: Any = None
         """What the function returned, if there was an obstacle."""
         self._tracks_gradients = torch.is_grad_enabled()
@@ -80,22 +79,21 @@ class Recorder:
         self._input_views: dict[tuple[Any, ...], Buffer] = {}
         self._arguments: dict[int, Buffer] = {}
 
-    def record(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> None:
-        """Call `function`, and leave what it returned in `trace.result`."""
+    def begin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """The function is about to be called with these."""
         arguments = tensor_arguments(args, kwargs)
         for tensor in arguments:
             self._arguments.setdefault(id(tensor), self._add_input(tensor))
         self.trace.argument_count = len(self.trace.inputs)
         self.refs(arguments)
-        try:
-            with watching(self):
-                result = function(*args, **kwargs)
-        except BaseException:
-            if self._launcher is not None and self.obstacle is None:
-                self.go_live()  # The caller may rely on what was done before the error.
-            raise
+
+    def raised(self) -> None:
+        """The function raised, and its caller may rely on what it did before that."""
+        if self._launcher is not None and self.obstacle is None:
+            self.go_live()
+
+    def returned(self, result: Any) -> None:
+        """The function returned this, which goes to `trace.result`."""
         if self.obstacle is not None:
             self.unsupported("")  # Raises again if the function swallowed the error.
         else:
@@ -161,8 +159,8 @@ class Recorder:
         call = describe_launch(kernel, args, kwargs, grid, self.gpu)
         arguments = self.refs(call.arguments)
         if 0 not in call.grid:
-            step = LaunchStep(user_line(), call.text, call.grid, arguments, call.options)
-            self.trace.steps.append(step)
+            op = TracedLaunch(user_line(), call.text, call.grid, arguments, call.options)
+            self.trace.ops.append(op)
         return call.grid
 
     def operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -190,10 +188,10 @@ class Recorder:
             None if meta.aliased(twin) is not None else self.refs(tensor)
             for twin, tensor in zip(outputs, leaves(result, torch.Tensor), strict=True)
         ]
-        step = TorchStep(
+        op = TracedCall(
             user_line(), operator, self.refs(args), self.refs(kwargs), self.refs(mutated), fresh
         )
-        self._add(_simplified(step), lambda: _run_step(step))
+        self._add(_simplified(op), lambda: _run_call(op))
         return result
 
     def _meta_run(
@@ -212,15 +210,15 @@ class Recorder:
             self.unsupported(f"{name} uses {strays[0]}, and the program runs on {self.device}")
         else:
             try:
-                with PRETENCE.using(None):
+                with DRIVER_PATCHES.using(None):
                     return operators.MetaRun(operator, args, kwargs)
             except Exception as error:
                 reason = str(error).partition("\n")[0]
                 self.unsupported(f"the result of {name} is not known without running it: {reason}")
         return None
 
-    def _add(self, step: Step, action: Callable[[], object]) -> None:
-        self.trace.steps.append(step)
+    def _add(self, op: TracedOp, action: Callable[[], object]) -> None:
+        self.trace.ops.append(op)
         self._postponed.append(action)
         if self.is_live:
             self.go_live()
@@ -246,7 +244,7 @@ class Recorder:
         self._literals.add(self._allocated(tensor).untyped_storage()._cdata)
         if tensor.numel():
             data = tensor.reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
-            self.trace.steps.append(DataStep(user_line(), self.refs(tensor), data))
+            self.trace.ops.append(TracedData(user_line(), self.refs(tensor), data))
         return tensor
 
     def _view(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -325,18 +323,18 @@ def tensors(value: Any) -> Any:
     return map_leaves(tensor, value, (Ref, _Reinterpreted))
 
 
-def _simplified(step: TorchStep) -> Step:
+def _simplified(op: TracedCall) -> TracedOp:
     """A fill in place of the many operators that are one."""
-    destination = next(filter(None, (*step.mutated, *step.results)), None)
+    destination = next(filter(None, (*op.mutated, *op.results)), None)
     if destination is not None:
-        value = operators.fill_value(step.operator, step.args, destination.dtype)
+        value = operators.fill_value(op.operator, op.args, destination.dtype)
         if value is not None:
-            return FillStep(step.where, destination, value)
-    return step
+            return TracedFill(op.where, destination, value)
+    return op
 
 
-def _run_step(step: TorchStep) -> None:
-    outputs = leaves(step.operator(*tensors(step.args), **tensors(step.kwargs)), torch.Tensor)
-    for destination, output in zip(step.results, outputs, strict=True):
+def _run_call(op: TracedCall) -> None:
+    outputs = leaves(op.operator(*tensors(op.args), **tensors(op.kwargs)), torch.Tensor)
+    for destination, output in zip(op.results, outputs, strict=True):
         if destination is not None:
             destination.tensor().copy_(output)

@@ -1,4 +1,4 @@
-"""What a capture saw: buffers, and the steps that read and write them."""
+"""What a capture saw: buffers, and the ops that read and write them."""
 
 from __future__ import annotations
 
@@ -14,20 +14,15 @@ import triton
 
 from opt_fuse.dialects_ext.host import span
 from opt_fuse.support.errors import OptFuseError, SourceLine
+from opt_fuse.support.files import PACKAGE_FOLDER
 from opt_fuse.support.nesting import leaves
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_MACHINERY = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        os.path.dirname(torch.__file__),
-        os.path.dirname(triton.__file__),
-        os.path.join(_PACKAGE, "frontends"),
-        os.path.join(_PACKAGE, "runtime"),
-        os.path.join(_PACKAGE, "support"),
-    )
+_OWN_FOLDERS = ("frontends", "runtime", "targets", "support")
+MACHINERY = (
+    *(os.path.join(each.__path__[0], "") for each in (torch, triton)),
+    *(os.path.join(PACKAGE_FOLDER, each, "") for each in _OWN_FOLDERS),
 )
-_KERNEL_LIBRARY = os.path.join(_PACKAGE, "kernels", "")
+_KERNEL_LIBRARY = os.path.join(PACKAGE_FOLDER, "kernels", "")
 
 
 class CaptureError(OptFuseError):
@@ -111,7 +106,7 @@ class DescriptorArgument:
 
 
 @dataclass(frozen=True)
-class LaunchStep:
+class TracedLaunch:
     where: SourceLine | None
     text: str
     grid: tuple[int, int, int]
@@ -120,21 +115,21 @@ class LaunchStep:
 
 
 @dataclass(frozen=True)
-class FillStep:
+class TracedFill:
     where: SourceLine | None
     destination: Ref
     value: int | float
 
 
 @dataclass(frozen=True)
-class DataStep:
+class TracedData:
     where: SourceLine | None
     destination: Ref
     data: bytes
 
 
 @dataclass(frozen=True)
-class TorchStep:
+class TracedCall:
     where: SourceLine | None
     operator: Any
     args: Any
@@ -144,7 +139,7 @@ class TorchStep:
     """Where each tensor that the operator returns goes. None for one that is an argument."""
 
 
-Step = LaunchStep | FillStep | DataStep | TorchStep
+TracedOp = TracedLaunch | TracedFill | TracedData | TracedCall
 
 
 @dataclass
@@ -154,7 +149,7 @@ class Trace:
     inputs: list[Buffer] = field(default_factory=list)
     """The tensor arguments, and then the tensors that the function found by itself."""
     argument_count: int = 0
-    steps: list[Step] = field(default_factory=list)
+    ops: list[TracedOp] = field(default_factory=list)
     result: Any = None
     """What the function returned, with a `Ref` for each tensor."""
     saw_launch: bool = False
@@ -169,14 +164,14 @@ class Trace:
         return list(dict.fromkeys(leaves(self.result, Ref)))
 
     def fills_later(self, buffer: Buffer) -> bool:
-        """Whether some step, which has not run, may be what gives a buffer its contents."""
-        steps = [step for step in self.steps if not isinstance(step, DataStep)]
-        return any(ref.buffer is buffer for ref in leaves(steps, Ref))
+        """Whether some op, which has not run, may be what gives a buffer its contents."""
+        ops = [op for op in self.ops if not isinstance(op, TracedData)]
+        return any(ref.buffer is buffer for ref in leaves(ops, Ref))
 
 
 def is_machinery(filename: str) -> bool:
     """Whether a file is torch's, Triton's or the capture's own, rather than the user's."""
-    return filename.startswith(_MACHINERY) or filename.endswith("contextlib.py")
+    return filename.startswith(MACHINERY) or filename.endswith("contextlib.py")
 
 
 def user_line() -> SourceLine | None:

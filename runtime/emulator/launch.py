@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -56,18 +55,6 @@ class Kernel(Protocol):
     """In bytes, for each parameter that the driver passes."""
 
     def run(self, batch: Batch) -> None: ...
-
-
-@functools.lru_cache(maxsize=64)
-def read_kernel(assembly: str) -> Kernel:
-    """Triton's `asm["ptx"]` or `asm["amdgcn"]`, ready to launch."""
-    if ".amdgcn_target" in assembly:
-        from opt_fuse.runtime.emulator.amdgcn import AmdgcnKernel
-
-        return AmdgcnKernel(assembly)
-    from opt_fuse.runtime.emulator.ptx import PtxKernel
-
-    return PtxKernel(assembly)
 
 
 def emulate(

@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.text.reader import parse_module
-from opt_fuse.frontends.jaxpr import Partition, Step, Variable
+from opt_fuse.frontends.jaxpr import Equation, Partition, Variable
 from opt_fuse.passes.framework import Policy
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.runtime.jax.host_tracer import HostTracer
@@ -45,27 +45,27 @@ class Plan:
         """The function's outputs. `fuse_body` gives the jaxpr to run in place of a loop's body."""
         partition = self._partition
         values: dict[Variable, Any] = dict(zip(partition.inputs, arrays, strict=True))
-        constant_steps = {each: step for step in partition.steps for each in step.outputs}
+        producers = {each: eqn for eqn in partition.equations for each in eqn.outputs}
 
         def read(variable: Variable) -> Any:
             if variable in values:
                 return values[variable]
             if variable.value is not None:
                 return variable.value
-            run(constant_steps[variable])
+            run(producers[variable])
             return values[variable]
 
-        def run(step: Step) -> None:
-            inputs = [with_type(read(each), each.aval) for each in step.inputs]
-            values.update(zip(step.outputs, _apply(step.equation, inputs, fuse_body), strict=True))
+        def run(eqn: Equation) -> None:
+            inputs = [with_type(read(each), each.aval) for each in eqn.inputs]
+            values.update(zip(eqn.outputs, _apply(eqn.original, inputs, fuse_body), strict=True))
 
         def run_xla_op(op: ir.Operation, inputs: Sequence[Any]) -> Sequence[Any]:
             if (number := get_attribute(op, "step")) is None:
                 return trace_xla_op(op, inputs)
-            step = partition.steps[number]
-            values.update(zip(partition.crossing(step.inputs), inputs, strict=True))
-            run(step)
-            return [plain(values[each]) for each in partition.crossing(step.outputs)]
+            eqn = partition.equations[number]
+            values.update(zip(partition.crossing(eqn.inputs), inputs, strict=True))
+            run(eqn)
+            return [plain(values[each]) for each in partition.crossing(eqn.outputs)]
 
         arguments = [plain(read(variable)) for variable in partition.arguments]
         results = HostTracer(self.program).trace(gpu, arguments, run_xla_op)

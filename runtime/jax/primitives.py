@@ -22,7 +22,8 @@ from opt_fuse.runtime.jax.host_tracer import HostTracer, UnsupportedInJax
 from opt_fuse.runtime.jax.plan import Options, Plan, plain
 from opt_fuse.runtime.jax.registration import is_present, register
 from opt_fuse.support.errors import OptFuseError
-from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named, present_gpu
+from opt_fuse.targets.detection import present_gpu
+from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named
 
 _DEFAULT_TARGETS = {"cuda": DEFAULT_TARGET, "rocm": "mi300x"}
 

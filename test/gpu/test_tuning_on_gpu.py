@@ -5,7 +5,7 @@ import torch
 import opt_fuse
 from layer_kernels import matmul, optimized
 from opt_fuse.kernels import w8a8
-from opt_fuse.targets.gpus import present_gpu
+from opt_fuse.targets.detection import present_gpu
 from opt_fuse.targets.store import FOLDER_VARIABLE
 
 

@@ -15,7 +15,7 @@ from opt_fuse.tools.fuse_report.columns import (
     shortened,
 )
 from opt_fuse.tools.fuse_report.markup import tag
-from opt_fuse.tools.fuse_report.model import Kernel, Stage, Step, Target
+from opt_fuse.tools.fuse_report.model import GraphNode, Kernel, Stage, Target
 from opt_fuse.tools.fuse_report.roofline import Point, Position, Roofline
 
 Link = Callable[[Kernel], str]
@@ -141,7 +141,7 @@ def graph_figure(stage: Stage, when: str, longest: float, link: Link) -> Element
     )
 
 
-def _edges(position: int, step: Step) -> Iterator[Element]:
+def _edges(position: int, step: GraphNode) -> Iterator[Element]:
     top = position * _PITCH
     for source in dict.fromkeys(edge.step for edge in step.reads):
         buffers = ", ".join(edge.buffer for edge in step.reads if edge.step == source)

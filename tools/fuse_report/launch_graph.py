@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.effects import Effects, effects_of
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, View, kernels_of
-from opt_fuse.tools.fuse_report.model import Edge, Step
+from opt_fuse.tools.fuse_report.model import Edge, GraphNode
 
 
-def launch_graph(host: HostFunction, rows: Sequence[int]) -> list[Step]:
+def launch_graph(host: HostFunction, rows: Sequence[int]) -> list[GraphNode]:
     """`rows` has the position of each launch's row among the kernels."""
     kernels, remaining = kernels_of(host.module), iter(rows)
     known: dict[str, Effects] = {}
     writers: dict[Storage, list[tuple[int, View]]] = {}
-    steps: list[Step] = []
+    steps: list[GraphNode] = []
     for op in host.ops:
         if op.name == "fuse.launch":
             name, row = Launch(op).kernel_name, next(remaining)
@@ -39,7 +39,7 @@ def launch_graph(host: HostFunction, rows: Sequence[int]) -> list[Step]:
             earlier = writers.get(view.storage, [])
             kept = [(step, old) for step, old in earlier if not _covers(view, old)]
             writers[view.storage] = [*kept, (len(steps), view)]
-        steps.append(Step(str(name), row, list(dict.fromkeys(edges))))
+        steps.append(GraphNode(str(name), row, list(dict.fromkeys(edges))))
     return steps
 
 

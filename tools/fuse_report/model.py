@@ -78,7 +78,7 @@ class Edge:
 
 
 @dataclass(frozen=True)
-class Step:
+class GraphNode:
     """A node of the launch graph: a launch, or another operation of the host."""
 
     name: str
@@ -99,7 +99,7 @@ class Stage:
     measured_time: Time | None
     """Only if every launch was measured, on one clock."""
     kernels: list[Kernel]
-    steps: list[Step]
+    steps: list[GraphNode]
 
 
 @dataclass(frozen=True)

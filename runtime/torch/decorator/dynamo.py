@@ -17,7 +17,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest import mock
 
 import torch
@@ -34,9 +34,8 @@ from opt_fuse.runtime.torch.decorator.surroundings import Path
 from opt_fuse.runtime.torch.decorator.tracing import Call, FirstCall
 from opt_fuse.support.nesting import leaves
 
-if TYPE_CHECKING:
-    from opt_fuse.runtime.torch.decorator import Fused
-
+Fused = Any
+"""The decorator's class. Its module imports this one."""
 _CONSTANT, _TENSOR, _NUMBER, _STATE, _FRESH = range(5)
 _PLAIN = (bool, str, enum.Enum, torch.dtype, torch.device)
 _Route = tuple[tuple[str, Any], ...]

@@ -19,7 +19,7 @@ from opt_fuse.runtime.torch.decorator.surroundings import (
     ARGS,
     KWARGS,
     Path,
-    Sighting,
+    Snapshot,
     Survey,
     fingerprint,
 )
@@ -35,9 +35,9 @@ _MOST_PAIRS = 15
 def input_paths(survey: Survey, trace: Trace) -> list[Path] | None:
     """Where a later call finds each of the program's inputs, or None if one was not reached."""
     paths: dict[tuple[Any, ...], Path] = {}
-    for path, sighting in survey.sightings.items():
-        if sighting.kind == "tensor" and id(sighting.value) in trace.inspected:
-            paths.setdefault(identity(sighting.value), path)
+    for path, snapshot in survey.snapshots.items():
+        if snapshot.kind == "tensor" and id(snapshot.value) in trace.inspected:
+            paths.setdefault(identity(snapshot.value), path)
     if any(buffer.whole.identity not in paths for buffer in trace.inputs):
         return None
     return [paths[buffer.whole.identity] for buffer in trace.inputs]
@@ -46,12 +46,12 @@ def input_paths(survey: Survey, trace: Trace) -> list[Path] | None:
 def check_lookups(survey: Survey) -> None:
     """Refuse a table that is keyed by the call's own objects: another object has another row."""
     objects = {
-        id(sighting.value)
-        for sighting in survey.sightings.values()
-        if sighting.kind in ("tensor", "object")
+        id(snapshot.value)
+        for snapshot in survey.snapshots.values()
+        if snapshot.kind in ("tensor", "object")
     }
-    for sighting in survey.sightings.values():
-        for key in leaves(sighting.summary) if sighting.kind == "mapping" else ():
+    for snapshot in survey.snapshots.values():
+        for key in leaves(snapshot.summary) if snapshot.kind == "mapping" else ():
             if id(key) in objects or (type(key) is int and key in objects):
                 raise CaptureError("it looks things up by the identity of a tensor or an object")
 
@@ -67,13 +67,13 @@ def write_guard(
     writer = _Writer(survey, trace)
     with writer.source.block("try"):
         writer.settings(site)
-        for path, sighting in survey.sightings.items():
+        for path, snapshot in survey.snapshots.items():
             is_ignored = any(path[: len(each)] == each for each in ignored)
-            is_used = sighting.kind == "tensor" and id(sighting.value) in trace.inspected
+            is_used = snapshot.kind == "tensor" and id(snapshot.value) in trace.inspected
             if path in inputs or (is_used and not is_ignored):
-                writer.tensor(path, sighting.value)
-            elif sighting.is_guarded and not is_ignored:
-                writer.value(path, sighting)
+                writer.tensor(path, snapshot.value)
+            elif snapshot.is_guarded and not is_ignored:
+                writer.value(path, snapshot)
         writer.aliasing()
         writer.source.line(f"return ({''.join(writer.variable(path) + ', ' for path in inputs)})")
     with writer.source.block("except Exception"):  # Something on a path is no longer there.
@@ -153,13 +153,13 @@ class _Writer:
         for one, other in pairs:
             self.unless(f"not {-sizes[other]} < {names[other]} - {names[one]} < {sizes[one]}")
 
-    def value(self, path: Path, sighting: Sighting) -> None:
+    def value(self, path: Path, snapshot: Snapshot) -> None:
         if path[-1][0] == "object":
             return
         name, refer = self.variable(path), self.refer
-        value, summary = sighting.value, sighting.summary
+        value, summary = snapshot.value, snapshot.summary
         same_type = f"type({name}) is {refer(type(value))}"
-        match sighting.kind:
+        match snapshot.kind:
             case "same":
                 self.unless(f"{name} is {self.variable(summary)}")
             case "fixed" if type(value).__weakrefoffset__ and path[0] in (*ARGS, *KWARGS):

@@ -12,18 +12,13 @@ from types import CodeType, ModuleType
 from typing import Literal
 
 import numpy as np
-import torch
-import triton
 
-import opt_fuse
+from opt_fuse.frontends.capture.trace import MACHINERY
+from opt_fuse.support.files import PACKAGE_FOLDER
 
 Owner = Literal["framework", "library", "user"]
 
-_PACKAGE = opt_fuse.__path__[0]
-_FRAMEWORKS = (
-    *(os.path.join(each.__path__[0], "") for each in (torch, triton, np)),
-    *(os.path.join(_PACKAGE, each, "") for each in ("runtime", "frontends", "targets", "support")),
-)
+_FRAMEWORKS = (*MACHINERY, os.path.join(np.__path__[0], ""))
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _COMPUTE_NAMES = ("getattr", "vars", "__dict__", "children", "modules", "parameters", "buffers")
 
@@ -31,7 +26,7 @@ _COMPUTE_NAMES = ("getattr", "vars", "__dict__", "children", "modules", "paramet
 def owner_of(filename: str) -> Owner:
     if filename.startswith(_FRAMEWORKS):
         return "framework"
-    if filename.startswith(_PACKAGE + os.sep) or f"-packages{os.sep}" in filename:
+    if filename.startswith(PACKAGE_FOLDER + os.sep) or f"-packages{os.sep}" in filename:
         return "library"
     return "framework" if filename.startswith(_STANDARD) else "user"
 

@@ -24,9 +24,9 @@ from opt_fuse.frontends.capture.trace import CaptureError, is_plain_tensor
 from opt_fuse.runtime.torch.decorator.mentions import Mentions, module_owner, names_in, owner_of
 from opt_fuse.support.nesting import is_record
 
-Step = tuple[Literal["root", "attribute", "item", "object"], Any]
-"""How to get from one value to the next. An `object` step starts afresh from a fixed object."""
-Path = tuple[Step, ...]
+Access = tuple[Literal["root", "attribute", "item", "object"], Any]
+"""How to get from one value to the next. An `object` access starts afresh from a fixed object."""
+Path = tuple[Access, ...]
 Kind = Literal[
     "tensor", "constant", "sequence", "mapping", "function", "wrapper", "object", "fixed", "same"
 ]
@@ -70,7 +70,7 @@ def _if_named(is_named: bool) -> Follow:
 
 
 @dataclass
-class Sighting:
+class Snapshot:
     """One value, as it was when the survey reached it."""
 
     kind: Kind
@@ -99,7 +99,7 @@ class Survey:
         self.wide = wide
         known = None
         while known != (known := (len(mentions.names), len(mentions.codes))):
-            self.sightings: dict[Path, Sighting] = {}
+            self.snapshots: dict[Path, Snapshot] = {}
             self.first_paths: dict[int, Path] = {}
             roots = [(ARGS, args), (KWARGS, kwargs), ((("root", "function"),), function)]
             self._pending = deque((path, value, True) for path, value in roots)
@@ -107,26 +107,26 @@ class Survey:
                 self._visit(*self._pending.popleft())
 
     def _visit(self, path: Path, value: Any, is_guarded: bool) -> None:
-        if len(self.sightings) > MOST_VALUES:
+        if len(self.snapshots) > MOST_VALUES:
             raise CaptureError(f"its code can reach more than {MOST_VALUES} values")
         kind, summary = _describe(value)
         if kind not in ("constant", "tensor") and summary != 0:
             first = self.first_paths.setdefault(id(value), path)
-            if first in self.sightings and (self.sightings[first].is_guarded or not is_guarded):
+            if first in self.snapshots and (self.snapshots[first].is_guarded or not is_guarded):
                 if first != path and path[-1][0] != "object":
-                    self.sightings[path] = Sighting("same", value, first, is_guarded)
+                    self.snapshots[path] = Snapshot("same", value, first, is_guarded)
                 return
             self.first_paths[id(value)] = path
-        if path in self.sightings and self.sightings[path].is_guarded:
+        if path in self.snapshots and self.snapshots[path].is_guarded:
             return
-        self.sightings[path] = Sighting(kind, value, summary, is_guarded)
+        self.snapshots[path] = Snapshot(kind, value, summary, is_guarded)
         if is_guarded and isinstance(value, str) and value.isidentifier():
             self.mentions.names.add(value)  # It may be on its way to a `getattr`.
-        for steps, child, follow in self._children(kind, value):
-            start = () if steps[0][0] == "object" else path
+        for accesses, child, follow in self._children(kind, value):
+            start = () if accesses[0][0] == "object" else path
             if self.wide or follow is not Follow.IF_WIDE:
                 self._pending.append(
-                    ((*start, *steps), child, is_guarded and follow is Follow.GUARDED)
+                    ((*start, *accesses), child, is_guarded and follow is Follow.GUARDED)
                 )
 
     def _children(self, kind: Kind, value: Any) -> Iterator[Child]:
@@ -165,18 +165,18 @@ class Survey:
                 contents = cell.cell_contents
             except ValueError:
                 continue
-            steps: Path = (("attribute", "__closure__"), ("item", _Cell(index, name)))
+            accesses: Path = (("attribute", "__closure__"), ("item", _Cell(index, name)))
             # A decorator from a framework holds the user's function in its closure.
             if owner != "framework" or isinstance(contents, FunctionType | MethodType):
-                yield (*steps, ("attribute", "cell_contents")), contents, Follow.GUARDED
+                yield (*accesses, ("attribute", "cell_contents")), contents, Follow.GUARDED
         if owner == "framework":
             return
         for name in ("__defaults__", "__kwdefaults__"):
             if defaults := getattr(function, name):
                 yield (("attribute", name),), defaults, guarded
         for name in names_in(code).keys() & function.__globals__.keys():
-            steps = (("object", _Held(function.__globals__)), ("item", name))
-            yield steps, function.__globals__[name], guarded
+            accesses = (("object", _Held(function.__globals__)), ("item", name))
+            yield accesses, function.__globals__[name], guarded
 
     def _attributes(self, kind: Kind, value: Any) -> Iterator[Child]:
         names = self.mentions.names
@@ -223,8 +223,8 @@ class Survey:
 
     def holder(self, path: Path) -> int:
         """The identity of the innermost object on a path that can hold others."""
-        sightings = (self.sightings.get(path[:end]) for end in range(len(path), 0, -1))
-        holders = (each for each in sightings if each and each.kind not in ("constant", "tensor"))
+        snapshots = (self.snapshots.get(path[:end]) for end in range(len(path), 0, -1))
+        holders = (each for each in snapshots if each and each.kind not in ("constant", "tensor"))
         return next((id(each.value) for each in holders), 0)
 
     def is_log(self, path: Path, earlier: Survey) -> bool:
@@ -232,7 +232,7 @@ class Survey:
 
         As in `jax.jit`, such a log sees only the calls that are traced.
         """
-        now, before = self.sightings[path], earlier.sightings.get(path)
+        now, before = self.snapshots[path], earlier.snapshots.get(path)
         if path[0] in (*ARGS, *KWARGS) or now.kind == "tensor":
             return False
         if before and now.kind == before.kind == "sequence" and now.summary < before.summary:
@@ -242,8 +242,8 @@ class Survey:
     def changed_since(self, earlier: Survey) -> list[Path]:
         """The guarded paths whose values differ, outermost only."""
         changed: list[Path] = []
-        for path, now in self.sightings.items():
-            before = earlier.sightings.get(path)
+        for path, now in self.snapshots.items():
+            before = earlier.snapshots.get(path)
             differs = now.is_guarded and (before is None or not _is_unchanged(before, now))
             if differs and not any(path[: len(each)] == each for each in changed):
                 changed.append(path)
@@ -318,7 +318,7 @@ def fingerprint(value: Any) -> Any:
     return value.copy() if isinstance(value, set | bytearray) else value
 
 
-def _is_unchanged(before: Sighting, now: Sighting) -> bool:
+def _is_unchanged(before: Snapshot, now: Snapshot) -> bool:
     if type(before.value) is not type(now.value):
         return False
     if now.kind == "tensor" or "same" in (before.kind, now.kind):

@@ -12,6 +12,7 @@ import torch
 from opt_fuse.frontends.capture import capture_target, choose_gpu, device_for, device_of, on_device
 from opt_fuse.frontends.capture.launches import untraced
 from opt_fuse.frontends.capture.lowering import lower
+from opt_fuse.frontends.capture.modes import record
 from opt_fuse.frontends.capture.recorder import Launcher, Recorder
 from opt_fuse.frontends.capture.trace import CaptureError, Ref, Trace
 from opt_fuse.runtime.devices import LaunchSite, launch_site
@@ -184,7 +185,7 @@ class FirstCall:
         with self._stage(gpu):
             self.recorder = Recorder(gpu, call.device, launcher)
             self.is_beyond_help = True
-            self.recorder.record(call.function, call.args, call.kwargs)
+            record(self.recorder, call.function, call.args, call.kwargs)
             self.is_beyond_help = False
         return self.recorder
 

@@ -9,7 +9,7 @@ import pytest
 from opt_fuse.targets import detection, gpus
 from opt_fuse.targets.architectures import ARCHITECTURES
 from opt_fuse.targets.cost.ranking import rank_tiles
-from opt_fuse.targets.detection import Sighting, UnknownGpuWarning, detect
+from opt_fuse.targets.detection import DeviceInfo, UnknownGpuWarning, present_gpu
 from opt_fuse.targets.gpus import GPUS, UnknownTarget, gpu_named
 
 
@@ -56,8 +56,8 @@ def test_a_file_adds_a_gpu(tmp_path, monkeypatch):
     gpu = gpu_named("h20")
     assert (gpu.cores, gpu.terabytes_per_second, gpu.teraops["float16"]) == (78, 4.0, 148)
     assert gpu.teraops["int8"] == pytest.approx(1979 * 78 / 132)
-    assert detect([lambda: Sighting("sm_90", "NVIDIA H20")]) is gpu
-    assert detect([lambda: Sighting("sm_90", "NVIDIA H200")]).name == "h200"
+    assert present_gpu([lambda: DeviceInfo("sm_90", "NVIDIA H20")]) is gpu
+    assert present_gpu([lambda: DeviceInfo("sm_90", "NVIDIA H200")]).name == "h200"
 
     monkeypatch.delenv(gpus.FILE_VARIABLE)
     monkeypatch.setattr(gpus, "_added", {})
@@ -87,28 +87,31 @@ def broken():
 
 
 @pytest.mark.parametrize(
-    ("sightings", "name"),
+    ("answers", "name"),
     [
-        ([Sighting("sm_90", "NVIDIA H100 80GB HBM3", cores=132)], "h100"),
-        ([Sighting("sm_90", "NVIDIA H100 PCIe", cores=114)], "h100:114"),
-        ([Sighting("sm_80", "NVIDIA A100-SXM4-80GB")], "a100"),
+        ([DeviceInfo("sm_90", "NVIDIA H100 80GB HBM3", cores=132)], "h100"),
+        ([DeviceInfo("sm_90", "NVIDIA H100 PCIe", cores=114)], "h100:114"),
+        ([DeviceInfo("sm_80", "NVIDIA A100-SXM4-80GB")], "a100"),
         # A virtual function has no marketing name, so the chip's id settles it.
-        ([Sighting("gfx942", "AMD Radeon Graphics"), Sighting(pci_id=0x74A5)], "mi325x"),
-        ([None, Sighting(pci_id=0x74A1, partition="CPX")], "mi300x:38"),
-        ([Sighting("gfx950", cores=128), Sighting(pci_id=0x75A3, partition="DPX")], "mi355x:128"),
+        ([DeviceInfo("gfx942", "AMD Radeon Graphics"), DeviceInfo(pci_id=0x74A5)], "mi325x"),
+        ([None, DeviceInfo(pci_id=0x74A1, partition="CPX")], "mi300x:38"),
+        (
+            [DeviceInfo("gfx950", cores=128), DeviceInfo(pci_id=0x75A3, partition="DPX")],
+            "mi355x:128",
+        ),
     ],
 )
-def test_sources_add_up_to_a_card(sightings, name):
-    assert detect([broken, *(lambda seen=seen: seen for seen in sightings)]).name == name
+def test_sources_add_up_to_a_card(answers, name):
+    assert present_gpu([broken, *(lambda seen=seen: seen for seen in answers)]).name == name
 
 
 def test_an_unknown_card_gets_its_architectures_defaults():
     with pytest.warns(UnknownGpuWarning, match="RTX 3090.*defaults of sm_86"):
-        gpu = detect([lambda: Sighting("sm_86", "NVIDIA GeForce RTX 3090", cores=82)])
+        gpu = present_gpu([lambda: DeviceInfo("sm_86", "NVIDIA GeForce RTX 3090", cores=82)])
     assert (gpu.name, gpu.arch.shared_bytes) == ("sm_86:82", 99 * 1024)
     with pytest.warns(UnknownGpuWarning, match="sm_75.*not supported"):
-        assert detect([lambda: Sighting("sm_75", "Tesla T4")]) is None
-    assert detect([broken, lambda: None]) is None
+        assert present_gpu([lambda: DeviceInfo("sm_75", "Tesla T4")]) is None
+    assert present_gpu([broken, lambda: None]) is None
 
 
 def test_tritons_driver_is_read(monkeypatch):
@@ -121,7 +124,7 @@ def test_tritons_driver_is_read(monkeypatch):
     runtime = SimpleNamespace(driver=SimpleNamespace(active=driver))
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(runtime=runtime))
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
-    assert detect([detection.from_triton]) is GPUS["l40s"]
+    assert present_gpu([detection.from_triton]) is GPUS["l40s"]
 
 
 NVML = """
@@ -141,7 +144,7 @@ def test_nvml_is_read(tmp_path):
     library = str(tmp_path / "libnvml.so")
     command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
     subprocess.run(command, input=NVML, text=True, check=True)
-    assert detect([lambda: detection.from_nvml(library)]) is GPUS["h200"]
+    assert present_gpu([lambda: detection.from_nvml(library)]) is GPUS["h200"]
     assert detection.from_nvml(str(tmp_path / "absent.so")) is None
 
 
@@ -152,7 +155,7 @@ def test_amd_smi_is_read(tmp_path, wrap):
     program = tmp_path / "amd-smi"
     program.write_text(f"#!/bin/sh\necho '{json.dumps(wrap(cards))}'\n")
     program.chmod(0o755)
-    assert detect([lambda: detection.from_amd_smi(str(program))]).name == "mi300x:76"
+    assert present_gpu([lambda: detection.from_amd_smi(str(program))]).name == "mi300x:76"
 
 
 def test_pci_devices_are_read(tmp_path, monkeypatch):
@@ -161,7 +164,7 @@ def test_pci_devices_are_read(tmp_path, monkeypatch):
         (tmp_path / slot / "vendor").write_text(vendor + "\n")
         (tmp_path / slot / "device").write_text(chip + "\n")
     (tmp_path / "01" / "current_compute_partition").write_text("CPX\n")
-    assert detect([lambda: detection.from_pci(tmp_path)]).name == "mi350x:32"
+    assert present_gpu([lambda: detection.from_pci(tmp_path)]).name == "mi350x:32"
     detection.from_pci.cache_clear()
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "")
     assert detection.from_pci(tmp_path) is None
