@@ -38,7 +38,10 @@ SETS = {
         "triton==3.6.0 jax==0.11.2 jaxlib==0.11.2 numpy<2.4",
         "flax==0.12.12",
     ),
-    "newest": VersionSet(None, "torch", "triton jax jaxlib ml_dtypes numpy", "flax"),
+    # The last jaxlib that has Triton's dialect.
+    "newest": VersionSet(
+        None, "torch", "triton jax==0.12.1 jaxlib==0.12.1 ml_dtypes numpy", "flax"
+    ),
 }
 
 

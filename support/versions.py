@@ -8,7 +8,7 @@ import re
 
 from opt_fuse.support.errors import OptFuseError
 
-SUPPORTED = {"jaxlib": ("0.10.2", "0.13"), "triton": ("3.6", "3.10")}
+SUPPORTED = {"jaxlib": ("0.10.2", "0.12.2"), "triton": ("3.6", "3.10")}
 """For each package, its first supported release and the first that is not. As in pyproject.toml."""
 
 OVERRIDE_VARIABLE = "OPT_FUSE_ANY_VERSION"
