@@ -31,6 +31,9 @@ FORMAT_VERSION = 1
 ALIGNMENT = 16
 """The alignment in bytes of an allocation, and of an argument that states no other."""
 
+PACKED = "fuse.packed"
+"""On an argument or a result: the 4-bit tensor type whose elements its bytes hold, two each."""
+
 VIEW_OPS = ("memref.reinterpret_cast", "fuse.bitcast", "fuse.descriptor")
 """Host ops whose result is another name for the memory of their first operand."""
 

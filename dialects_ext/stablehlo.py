@@ -18,9 +18,6 @@ XLA_OP = "fuse.xla"
 PLACEHOLDER = "opt_fuse.stays_with_xla"
 """The custom call that stands for an equation of a traced function, numbered by its `step`."""
 
-PACKED = "fuse.packed"
-"""On an argument or a result: the 4-bit tensor type whose elements its bytes hold, two each."""
-
 _BYTECODE_MAGIC = b"ML\xefR"
 _EXPORTED_MODULE_FIELD = 30
 """Where the flatbuffer of a serialized `jax.export.Exported` lists its module."""

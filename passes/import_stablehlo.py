@@ -28,14 +28,16 @@ class ImportStablehlo(Pass):
         main = HostFunction.find(module)
         if main is None or not is_stablehlo(module):
             return
-        # Most files are not StableHLO, and need not pay for this import.
-        from opt_fuse.passes.importing.stablehlo.host_builder import HostBuilder
+        # Most files are not StableHLO, and need not pay for these imports.
+        from opt_fuse.passes.importing.common.host_builder import HostBuilder
+        from opt_fuse.passes.importing.stablehlo.reader import StablehloGraph
 
         if get_attribute(module.operation, "mhlo.num_partitions", 1) != 1:
             message = "the function spans several devices; export the part inside its shard_map"
             raise InvalidProgram(message, source_line(main.op.location))
         exported = ops_in(module.body)
-        HostBuilder(main, report.context.gpu, report).build()
+        with main.op.location:
+            HostBuilder(StablehloGraph(main), report.context.gpu, report).build(module)
         for op in exported:
             erase(op)
         attributes = module.operation.attributes

@@ -14,9 +14,9 @@ from jax import numpy as jnp
 from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import get_attribute, python_value
 from opt_fuse.dialects_ext.effects import effects_of
-from opt_fuse.dialects_ext.host import ALIGNMENT, Launch, Storage, View, kernels_of
+from opt_fuse.dialects_ext.host import ALIGNMENT, PACKED, Launch, Storage, View, kernels_of
 from opt_fuse.dialects_ext.host_ops import data_of
-from opt_fuse.dialects_ext.stablehlo import PACKED, XLA_OP
+from opt_fuse.dialects_ext.stablehlo import XLA_OP
 from opt_fuse.runtime.arguments import memory_view
 from opt_fuse.runtime.host_evaluator import PASSIVE_OPS, cannot_run
 from opt_fuse.runtime.jax.buffers import Buffers, spec_of

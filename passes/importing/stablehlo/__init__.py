@@ -1,1 +1,1 @@
-"""The parts of `import-stablehlo`: what each StableHLO op means, and which ops share a group."""
+"""The front of `import-stablehlo`: which primitive each op is, and what stays with XLA."""

@@ -1,4 +1,4 @@
-"""The bytes of a StableHLO constant, such as the weights that an exported function closed over."""
+"""A StableHLO constant, such as the weights that an exported function closed over."""
 
 from __future__ import annotations
 
@@ -10,13 +10,21 @@ import numpy as np
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.expr import const
 from opt_fuse.dialects_ext.stablehlo import pack_nibbles
-from opt_fuse.passes.importing.stablehlo.elements import Element
+from opt_fuse.passes.importing.common.elements import Element
+from opt_fuse.passes.importing.common.graph import Primitive, Tensor
+from opt_fuse.passes.importing.common.primitives import Literal, Splat, Unknown
 
 
-def bytes_of_literal(literal: ir.DenseElementsAttr, element: Element) -> bytes:
-    """As XLA lays it out in memory."""
+def constant_of(literal: ir.Attribute, tensor: Tensor) -> Primitive:
+    element = tensor.element
+    if not isinstance(literal, ir.DenseElementsAttr) or not tensor.size:
+        return Unknown("its elements differ")
+    if literal.is_splat:
+        number, low = literal.get_splat_value().value, element.limits[0]
+        number = (number - low) % 16 + low if element.is_nibble else number
+        return Splat(const(number, element.format))
     array = _bits_from_text(literal, element) if _has_no_buffer(element) else np.array(literal)
-    return bytes((pack_nibbles(array) if element.is_nibble else array).tobytes())
+    return Literal((pack_nibbles(array) if element.is_nibble else array).tobytes())
 
 
 def _has_no_buffer(element: Element) -> bool:

@@ -1,98 +1,95 @@
-"""StableHLO's elementwise ops as scalar expressions. Each rounds once, to its declared type."""
+"""Elementwise ops as scalar expressions. Each rounds once, to its declared type."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.expr import Const, Expr, const, op, select
 from opt_fuse.dialects_ext.expr.combiners import fold_constants
 from opt_fuse.dialects_ext.numerics.formats import F32, F64
 from opt_fuse.dialects_ext.numerics.library_calls import call_attributes
-from opt_fuse.passes.importing.stablehlo.elements import (
+from opt_fuse.passes.importing.common.elements import (
     FLOAT32,
-    NOT_IMPORTED,
     Element,
+    NotImported,
     arith,
-    bitcast,
     compare,
     convert,
     wrap,
 )
-from opt_fuse.passes.importing.stablehlo.graph import Tensor
+from opt_fuse.passes.importing.common.graph import Primitive, Tensor
 
-# For floats, signed integers, unsigned integers and booleans. None means that XLA keeps it.
+# For floats, signed integers, unsigned integers and booleans. None means that there is no such op.
 _BINARY = {
     "add": ("addf", "addi", "addi", "ori"),
-    "subtract": ("subf", "subi", "subi", None),
-    "multiply": ("mulf", "muli", "muli", "andi"),
-    "maximum": ("maximumf", "maxsi", "maxui", "ori"),
-    "minimum": ("minimumf", "minsi", "minui", "andi"),
+    "sub": ("subf", "subi", "subi", None),
+    "mul": ("mulf", "muli", "muli", "andi"),
+    "max": ("maximumf", "maxsi", "maxui", "ori"),
+    "min": ("minimumf", "minsi", "minui", "andi"),
     "and": (None, "andi", "andi", "andi"),
     "or": (None, "ori", "ori", "ori"),
     "xor": (None, "xori", "xori", "xori"),
 }
 
-# These call libdevice, as XLA does: Triton's own `exp` and `rsqrt` are coarser.
-_SAME_NAME = "acos acosh asin asinh atan atan2 atanh cbrt cosh erf erfc log rsqrt sinh tan tanh"
-_LIBRARY = {name: name for name in _SAME_NAME.split()} | {
-    "cosine": "cos",
-    "exponential": "exp",
-    "exponential_minus_one": "expm1",
-    "log_plus_one": "log1p",
-    "power": "pow",
-    "remainder": "fmod",
-    "round_nearest_afz": "round",
-    "sine": "sin",
-}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+# These call libdevice: Triton's own `exp` and `rsqrt` are coarser.
+_SAME_NAME = """
+    acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp expm1 log log1p pow round
+    rsqrt sin sinh tan tanh
+"""
+_LIBRARY = {name: name for name in _SAME_NAME.split()} | {"rem": "fmod"}
 
 
-def binary_name(name: str, element: Element) -> str | None:
+def binary_name(name: str | None, element: Element) -> str | None:
     """The `arith` op for an op of two operands, if one op is all that it takes."""
     column = 0 if element.is_float else 1 if element.signed else 2 if element.bits > 1 else 3
     return _BINARY[name][column] if name in _BINARY else None
 
 
-def map_expression(tensor: Tensor, operands: Sequence[Expr]) -> Expr:
-    """The value of an elementwise op, or a refusal."""
-    value = _typed(tensor, operands)
+@dataclass(frozen=True)
+class Map(Primitive):
+    """An elementwise op, on operands of one element type. Each is a scalar or has its shape."""
+
+    name: str
+    """`select`, `clamp` (low, value, high), `square`, `fma`, or one in the tables of this file."""
+
+    def expression(self, tensor: Tensor, values: Sequence[Expr]) -> Expr:
+        value = _typed(self.name, tensor.operands[-1].element, tensor.element, values)
+        return folded(value, values)
+
+
+def folded(value: Expr, operands: Sequence[Expr]) -> Expr:
     return fold_constants(value) if all(isinstance(part, Const) for part in operands) else value
 
 
-def _typed(tensor: Tensor, operands: Sequence[Expr]) -> Expr:
-    if not operands:
-        raise NOT_IMPORTED("it has no counterpart")
-    name, element, result = tensor.name, tensor.operands[-1].element, tensor.element
-    if name == "convert":
-        return convert(operands[0], element, result)
+def _typed(name: str, element: Element, result: Element, operands: Sequence[Expr]) -> Expr:
     if name == "select":
         return select(*operands)
-    if name == "bitcast_convert" and element.bits == result.bits:
-        return wrap(bitcast(operands[0], result.format), result)
     if name == "fma" and element.format in (F32, F64):
         return op("math.fma", operands)
     if element.is_fp8 or (element.is_float and element.bits < 32 and name in _IN_F32):
         # f32 has over twice their precision, so its own rounding changes no correct result.
         wide = [convert(operand, element, FLOAT32) for operand in operands]
-        value = _apply(tensor, FLOAT32, wide)
+        value = _apply(name, FLOAT32, wide)
         return convert(value, FLOAT32, result) if result.is_float else value
-    return wrap(_apply(tensor, element, operands), result)
+    return wrap(_apply(name, element, operands), result)
 
 
-def _apply(tensor: Tensor, element: Element, operands: Sequence[Expr]) -> Expr:
+def _apply(name: str, element: Element, operands: Sequence[Expr]) -> Expr:
     def binary(name: str, first: Expr, second: Expr) -> Expr:
         if spelled := binary_name(name, element):
             return arith(spelled, first, second)
-        raise NOT_IMPORTED(f"it has no counterpart for {element.host}")
+        raise NotImported(f"it has no counterpart for {element.host}")
 
-    name = tensor.name
-    if name == "compare":
-        return _compare(tensor, element, *operands)
+    if name in _COMPARISONS:
+        return _compare(name, element, *operands)
     if name == "clamp":
         low, value, high = operands
-        return binary("minimum", binary("maximum", value, low), high)
+        return binary("min", binary("max", value, low), high)
     if name == "square":
-        return binary("multiply", operands[0], operands[0])
+        return binary("mul", operands[0], operands[0])
     if element.is_float and name in _LIBRARY:
         return _library(_LIBRARY[name], *operands)
     if element.is_float and name in _FLOAT:
@@ -100,14 +97,11 @@ def _apply(tensor: Tensor, element: Element, operands: Sequence[Expr]) -> Expr:
     if not element.is_float and name in _INTEGER:
         return _INTEGER[name](element, *operands)
     if name not in _BINARY:
-        raise NOT_IMPORTED("it has no counterpart")
+        raise NotImported("it has no counterpart")
     return binary(name, *operands)
 
 
-def _compare(tensor: Tensor, element: Element, first: Expr, second: Expr) -> Expr:
-    if "TOTALORDER" in str(tensor.attribute("compare_type")):
-        raise NOT_IMPORTED("it orders NaNs and signed zeros")
-    direction = re.findall("[A-Z]{2}", str(tensor.attribute("comparison_direction")))[0].lower()
+def _compare(direction: str, element: Element, first: Expr, second: Expr) -> Expr:
     if element.is_float:
         prefix = "u" if direction == "ne" else "o"
     else:
@@ -143,7 +137,7 @@ def _float_sign(value: Expr) -> Expr:
     return select(compare("ogt", value, 0), one, select(compare("olt", value, 0), minus_one, value))
 
 
-def _logistic(value: Expr) -> Expr:
+def _sigmoid(value: Expr) -> Expr:
     decay = _library("exp", arith("mulf", value, -1))
     return _divide(const(1, value.format), arith("addf", decay, 1))
 
@@ -151,22 +145,22 @@ def _logistic(value: Expr) -> Expr:
 _FLOAT: dict[str, Callable[..., Expr]] = {
     "abs": lambda value: op("math.absf", [value]),
     "ceil": _step_past("math.ceil", "olt", 1),
-    "divide": _divide,
+    "div": _divide,
     "floor": _step_past("math.floor", "ogt", -1),
     "is_finite": lambda value: compare("olt", op("math.absf", [value]), float("inf")),
-    "logistic": _logistic,
+    "sigmoid": _sigmoid,
     # Triton lowers no `arith.negf`, and `0 - x` would give +0 for +0.
-    "negate": lambda value: arith("mulf", value, -1),
-    "round_nearest_even": lambda value: op("math.roundeven", [value]),
+    "neg": lambda value: arith("mulf", value, -1),
+    "roundeven": lambda value: op("math.roundeven", [value]),
     "sign": _float_sign,
     "sqrt": lambda value: op("math.sqrt" if value.format is F64 else "tt.precise_sqrt", [value]),
 }
-_IN_F32 = {*_LIBRARY, "ceil", "floor", "logistic", "sqrt"}
+_IN_F32 = {*_LIBRARY, "ceil", "floor", "sigmoid", "sqrt"}
 
 
 def _integer_division(stem: str) -> Callable[[Element, Expr, Expr], Expr]:
     def divided(element: Element, first: Expr, second: Expr) -> Expr:
-        """As XLA defines it: `x / 0` is -1, `x % 0` is `x`, and the least over -1 is itself."""
+        """Toward zero. `x / 0` is -1, `x % 0` is `x`, and the least over -1 is itself."""
         by_zero = undefined = compare("eq", second, 0)
         if element.signed:
             least = compare("eq", first, element.limits[0])
@@ -195,12 +189,12 @@ def _shift(name: str) -> Callable[[Element, Expr, Expr], Expr]:
 
 _INTEGER: dict[str, Callable[..., Expr]] = {
     "abs": lambda _, value: op("math.absi", [value]),
-    "divide": _integer_division("div"),
-    "negate": lambda _, value: arith("subi", const(0, value.format), value),
+    "div": _integer_division("div"),
+    "neg": lambda _, value: arith("subi", const(0, value.format), value),
     "not": lambda _, value: arith("xori", value, -1),
-    "remainder": _integer_division("rem"),
-    "shift_left": _shift("shli"),
-    "shift_right_arithmetic": _shift("shrsi"),
-    "shift_right_logical": _shift("shrui"),
+    "rem": _integer_division("rem"),
+    "shl": _shift("shli"),
+    "ashr": _shift("shrsi"),
+    "lshr": _shift("shrui"),
     "sign": lambda _, value: arith("minsi", arith("maxsi", value, -1), 1),
 }

@@ -1,4 +1,4 @@
-"""StableHLO's element types, and its conversions between them, as scalar expressions."""
+"""Element types, and the conversions between them, as scalar expressions."""
 
 from __future__ import annotations
 
@@ -11,18 +11,15 @@ import numpy as np
 from opt_fuse.dialects_ext.attributes import FloatPredicate, IntPredicate, TritonRounding
 from opt_fuse.dialects_ext.expr import Const, Expr, Op, const, op, select
 from opt_fuse.dialects_ext.numerics.formats import BF16, F32, F64, FORMATS, I1, I8, I32, Format
-from opt_fuse.passes.remarks import Reason
-
-NOT_IMPORTED = Reason(
-    "stays-with-xla",
-    "A JAX or StableHLO op has no counterpart among the fuse ops, at least for its types.",
-    "XLA runs it, and nothing fuses across it",
-)
 
 F32_INTEGERS = 2**24
 """f32 holds every integer up to this."""
 
 _TO_NEAREST_EVEN = {"rounding": TritonRounding.NEAREST_EVEN}
+
+
+class NotImported(Exception):
+    """Says why no group can compute a node."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +97,7 @@ def wrap(value: Expr, element: Element) -> Expr:
 
 
 def convert(value: Expr, source: Element, result: Element) -> Expr:
-    """`stablehlo.convert`, with XLA's answers where the specification leaves them open."""
+    """Floats saturate to integers, integers wrap, and anything rounds to a float once."""
     if source == result:
         return value
     if source.is_fp8:
@@ -139,7 +136,7 @@ def _round_to_odd(bits: Expr, dropped: int) -> Expr:
 def _exact_in_f32(value: Expr, source: Element) -> Expr:
     """Only Hopper and later convert an integer to bf16 without rounding it to f32 first."""
     if source.bits > 32:
-        raise NOT_IMPORTED("Triton would round twice from a 64-bit integer to bf16")
+        raise NotImported("Triton would round twice from a 64-bit integer to bf16")
     shifted = arith("addi", value, F32_INTEGERS) if source.signed else value
     is_small = compare("ule", shifted, F32_INTEGERS * (1 + source.signed))
     return select(is_small, value, _round_to_odd(value, 8))
@@ -151,7 +148,7 @@ def _resize(value: Expr, result: Format) -> Expr:
         return value
     if F32 not in (source, result):
         if source is F64:
-            raise NOT_IMPORTED(f"Triton would round twice from f64 to {result}")
+            raise NotImported(f"Triton would round twice from f64 to {result}")
         return _resize(_resize(value, F32), result)
     return op("arith.extf" if result.bits > source.bits else "arith.truncf", [value], result)
 
@@ -179,9 +176,9 @@ def _saturate(value: Expr, result: Element) -> Expr:
 
 
 def _to_fp8(value: Expr, result: Format) -> Expr:
-    """Triton's conversion saturates. JAX's overflows to infinity, or to NaN where there is none."""
+    """Overflow gives infinity, or NaN where there is none. Triton's own conversion saturates."""
     if value.format is F64:
-        raise NOT_IMPORTED(f"Triton would round twice from f64 to {result}")
+        raise NotImported(f"Triton would round twice from f64 to {result}")
     coarse = value
     if value.format is F32:  # sm_89 first truncates it to f16.
         coarse = bitcast(_round_to_odd(bitcast(value, I32), 16), F32)
@@ -216,7 +213,7 @@ def bitcast(value: Expr, result: Format) -> Expr:
 
 
 def nibble(byte: Expr, is_high: Expr, element: Element) -> Expr:
-    """One of the two 4-bit integers in a byte. XLA puts the first in the low half."""
+    """One of the two 4-bit integers in a byte. The first is in the low half."""
     on_top = select(is_high, byte, arith("shli", byte, 4))
     return arith("shrsi" if element.signed else "shrui", on_top, 4)
 

@@ -1,4 +1,4 @@
-"""Builds the host function for a StableHLO function: a buffer between groups, and XLA's ops."""
+"""Builds the host function for a graph: its groups, their buffers, and the ops that stay."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from opt_fuse.dialects_ext.bindings import ir, source_line, walk
-from opt_fuse.dialects_ext.builder import build, create, get_attribute
+from opt_fuse.dialects_ext.bindings import ir, source_line
+from opt_fuse.dialects_ext.builder import build, create
 from opt_fuse.dialects_ext.expr import (
     Const,
     Expr,
@@ -25,16 +25,14 @@ from opt_fuse.dialects_ext.expr import (
 )
 from opt_fuse.dialects_ext.expr.combiners import identity
 from opt_fuse.dialects_ext.expr.group_builder import create_group
-from opt_fuse.dialects_ext.expr.index import Axis, ceil_div, join_digits, split_digits
-from opt_fuse.dialects_ext.host import HostFunction, Storage
+from opt_fuse.dialects_ext.expr.index import Axis, ceil_div, split_digits
+from opt_fuse.dialects_ext.host import PACKED, HostFunction, Storage
 from opt_fuse.dialects_ext.host_ops import contiguous_strides, create_data, create_fill, create_view
 from opt_fuse.dialects_ext.numerics.formats import I1, I8
-from opt_fuse.dialects_ext.stablehlo import PACKED, create_xla_op
-from opt_fuse.passes.importing.stablehlo.elements import byte_of, compare, nibble
-from opt_fuse.passes.importing.stablehlo.graph import Graph, Node, Tensor
-from opt_fuse.passes.importing.stablehlo.grouping import Cluster, Grouping
-from opt_fuse.passes.importing.stablehlo.literals import bytes_of_literal
-from opt_fuse.passes.importing.stablehlo.tensors import at, axes_of, is_odd, position_in
+from opt_fuse.passes.importing.common.elements import byte_of, compare, nibble
+from opt_fuse.passes.importing.common.graph import Graph, Node, Tensor
+from opt_fuse.passes.importing.common.grouping import Cluster, Grouping
+from opt_fuse.passes.importing.common.primitives import Literal, at, axes_of, is_odd, offset_in
 from opt_fuse.passes.remarks import Report
 from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.gpus import Gpu
@@ -43,24 +41,24 @@ _LONG_REDUCTION, _FEW_RESULTS, _PART = 2**17, 128, 2**14
 
 
 class HostBuilder:
-    """Appends the host function to the module. The StableHLO is still there afterwards."""
+    """Decides which of a graph's nodes share a group, and builds them at the current location."""
 
-    def __init__(self, main: HostFunction, gpu: Gpu, report: Report) -> None:
-        self._main, self._report = main, report
-        self._graph = graph = Graph(main)
+    def __init__(self, graph: Graph, gpu: Gpu, report: Report) -> None:
+        self._graph, self._report = graph, report
         for tensor in (*graph.arguments, *graph.results):
             if not tensor.is_storable:
                 message = (
                     f"cannot import a function of {tensor.type}: shapes must be static, and "
                     "elements must be booleans, integers of 4 bits or more, or floats of 8 or more"
                 )
-                raise InvalidProgram(message, source_line(main.op.location))
+                raise InvalidProgram(message, source_line(ir.Location.current))
         self._grouping = Grouping(graph, gpu)
         self._buffers: dict[Tensor, ir.Value] = {}
         self._slots: dict[Storage, int] = {}
         """The storages of the group that is being built."""
 
-    def build(self) -> None:
+    def build(self, module: ir.Module) -> None:
+        """Append the host function, `@main`, to a module."""
         graph = self._graph
         inputs, results = (
             [self._memref(tensor) for tensor in tensors]
@@ -72,25 +70,23 @@ class HostBuilder:
             "arg_attrs": [_packing(tensor) for tensor in graph.arguments],
             "res_attrs": [_packing(tensor) for tensor in graph.results],
         }
-        with ir.InsertionPoint(self._main.module.body), self._main.op.location:
+        with ir.InsertionPoint(module.body):
             function = create("func.func", (), (), attributes, regions=1)
             block = function.regions[0].blocks.append(*inputs)
-            self._host = HostFunction(self._main.module, function)
+            self._host = HostFunction(module, function)
             self._buffers |= zip(graph.arguments, block.arguments, strict=True)
             with ir.InsertionPoint(block):
                 for step in self._grouping.steps:
                     if isinstance(step, Cluster):
                         self._group(step)
-                    elif _is_literal(step):
-                        (tensor,) = step.results
-                        data = bytes_of_literal(tensor.attribute("value"), tensor.element)
-                        create_data(self._allocate(tensor), data)
+                    elif isinstance(step.primitive, Literal):
+                        create_data(self._allocate(step.results[0]), step.primitive.data)
                     else:
-                        self._leave_with_xla(step)
+                        self._leave(step)
                 create("func.return", [self._view(tensor) for tensor in graph.results])
 
     def _is_packed(self, tensor: Tensor) -> bool:
-        """XLA packs 4-bit integers. Between groups each has a byte, so that they can fuse."""
+        """4-bit integers lie two to a byte. Between groups each has one, so that they can fuse."""
         grouping = self._grouping
         source = grouping.source(tensor)
         return tensor.element.is_nibble and (
@@ -121,7 +117,7 @@ class HostBuilder:
 
     def _read(self, tensor: Tensor) -> Expr:
         slot = self._slot(self._buffers[tensor])
-        offset = join_digits(position_in(tensor.shape), tensor.shape)
+        offset = offset_in(tensor.shape)
         if self._is_packed(tensor):
             return nibble(load(I8, slot, offset // 2), is_odd(offset), tensor.element)
         if tensor.element.format is I1:
@@ -132,7 +128,7 @@ class HostBuilder:
         shape = buffer.type.shape
         axes = tuple(axis for axis in axes_of(shape) if axis.size > 1)
         stored = op("arith.extui", [value], I8) if value.format is I1 else value
-        return Write(self._slot(buffer), axes, join_digits(position_in(shape), shape), stored)
+        return Write(self._slot(buffer), axes, offset_in(shape), stored)
 
     def _add_group(self, writes: Sequence[Write], name: str) -> None:
         create_group(list(self._slots), writes, [name])
@@ -179,31 +175,18 @@ class HostBuilder:
         self._add_group([partial], "partial")
         return reduce(node.combiner, load(node.format, partial.buffer, partial.offset), part)
 
-    def _leave_with_xla(self, node: Node) -> None:
-        written = [tensor for tensor in node.results if tensor.is_storable]
+    def _leave(self, node: Node) -> None:
+        grouping, written = self._grouping, [each for each in node.results if each.is_storable]
         if node.results and not written:
-            return  # XLA makes these again inside each op that uses them.
-        read = self._grouping.sent_to(node)
-        text = _standalone(node, read, written, self._graph.functions)
+            return  # No buffer can hold them, so each node that uses them makes them again.
         with node.location:
-            operands = [self._view(tensor) for tensor in read]
-            left = create_xla_op(text, operands, [self._allocate(tensor) for tensor in written])
-        name, refusal = node.name, self._grouping.refusals[node]
-        if node.is_placeholder:
-            step = get_attribute(node.op, "mhlo.backend_config")
-            left.attributes["step"] = node.op.attributes["mhlo.backend_config"]["step"]
-            name, refusal = step["name"], refusal.reason(step["reason"])
-        self._report.missed(left, refusal, f"'{name}' stays with XLA")
+            reads = [(tensor, self._view(tensor)) for tensor in node.reads(grouping.constants)]
+            writes = [(tensor, self._allocate(tensor)) for tensor in written]
+            node.leave(grouping.refusals[node], reads, writes, self._report)
 
 
 def _allocate(type_: ir.Type) -> ir.Value:
     return build("memref.alloc", [], type_, operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]))
-
-
-def _is_literal(node: Node) -> bool:
-    literal = get_attribute(node.op, "value") if node.name == "constant" else None
-    is_dense = isinstance(literal, ir.DenseElementsAttr) and not literal.is_splat
-    return is_dense and node.results[0].is_storable and node.results[0].size > 0
 
 
 def _packing(tensor: Tensor) -> dict[str, Any]:
@@ -212,50 +195,6 @@ def _packing(tensor: Tensor) -> dict[str, Any]:
 
 def _packed(value: Expr, tensor: Tensor, shape: Sequence[int]) -> Expr:
     """The bytes, in a buffer of this shape, that hold a tensor of 4-bit integers."""
-    first = join_digits(position_in(shape), shape) * 2
+    first = offset_in(shape) * 2
     low, high = (at(value, tensor.shape, split_digits(first + n, tensor.shape)) for n in (0, 1))
     return byte_of(low, select(within([tensor.size - 2 - first]), high, const(0, I8)))
-
-
-def _standalone(
-    node: Node,
-    read: Sequence[Tensor],
-    written: Sequence[Tensor],
-    functions: dict[str, ir.Operation],
-) -> str:
-    """A module whose `@main` runs one node."""
-    module = ir.Module.create()
-    inputs = [tensor.type for tensor in read]
-    signature = ir.FunctionType.get(inputs, [tensor.type for tensor in written])
-    with ir.InsertionPoint(module.body):
-        attributes = {"sym_name": "main", "function_type": ir.TypeAttr.get(signature)}
-        function = create("func.func", (), (), attributes, regions=1)
-    block = function.regions[0].blocks.append(*inputs)
-    values = dict(zip(read, block.arguments, strict=True))
-
-    def copy(original: Node) -> None:
-        for tensor in original.inputs.values():
-            if tensor not in values and tensor.node is not None:
-                copy(tensor.node)
-        clone = original.op.clone(ir.InsertionPoint(block)).operation
-        for user in (clone, *walk(clone)):
-            for position, operand in enumerate(user.operands):
-                if operand in original.inputs:
-                    user.operands[position] = values[original.inputs[operand]]
-        values.update(zip(original.results, clone.results, strict=True))
-
-    copy(node)
-    with ir.InsertionPoint(block):
-        create("func.return", [values[tensor] for tensor in written])
-    callers, called = [function], {"main"}
-    for caller in callers:
-        for name in sorted(_symbols_in(caller) & functions.keys() - called):
-            called.add(name)
-            callers.append(functions[name].clone(ir.InsertionPoint(module.body)).operation)
-    return " ".join(line.strip() for line in str(module).splitlines())
-
-
-def _symbols_in(function: ir.Operation) -> set[str]:
-    attributes = [each.attributes[name] for each in walk(function) for name in each.attributes]
-    nested = [item for attr in attributes if isinstance(attr, ir.ArrayAttr) for item in attr]
-    return {attr.value for attr in attributes + nested if isinstance(attr, ir.FlatSymbolRefAttr)}

@@ -8,16 +8,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from opt_fuse.dialects_ext.expr import Expr, load, nodes
-from opt_fuse.dialects_ext.expr.index import join_digits
-from opt_fuse.passes.importing.stablehlo.elements import NOT_IMPORTED
-from opt_fuse.passes.importing.stablehlo.graph import Graph, Node, Tensor
-from opt_fuse.passes.importing.stablehlo.tensors import (
-    INDEX_OPS,
-    REDUCTIONS,
-    expression,
-    position_in,
+from opt_fuse.passes.importing.common.elements import NotImported
+from opt_fuse.passes.importing.common.graph import Graph, Node, Tensor
+from opt_fuse.passes.importing.common.primitives import (
+    Broadcast,
+    Concatenate,
+    Convert,
+    Dot,
+    Indexing,
+    Pad,
+    Reduce,
+    Reshape,
+    offset_in,
 )
-from opt_fuse.passes.remarks import Refusal
 from opt_fuse.targets.gpus import Gpu
 
 _MOST_OPS = 100
@@ -36,15 +39,17 @@ class Cluster:
         values: dict[Tensor, Expr] = {}
         for member in self.members:
             operands = [values.get(operand) or read(operand) for operand in member.operands]
-            values[member] = expression(member, operands)
+            assert member.primitive is not None
+            values[member] = member.primitive.expression(member, operands)
         return values
 
 
 class Grouping:
-    """`steps` lists the clusters and the nodes that XLA keeps, in an order that can run."""
+    """`steps` lists the clusters and the nodes that are not imported, in an order that can run."""
 
     def __init__(self, graph: Graph, gpu: Gpu) -> None:
-        self.refusals: dict[Node, Refusal] = {}
+        self.refusals: dict[Node, str] = {}
+        """The nodes that are not imported, and why."""
         self.constants: set[Tensor] = set()
         """The tensors that depend on no memory."""
         self._repeated: dict[Tensor, Expr] = {}
@@ -53,11 +58,11 @@ class Grouping:
         for node in graph.nodes:
             try:
                 self._admit(node, gpu)
-            except Refusal as refusal:
-                self.refusals[node] = refusal
-        crossing = [*graph.results, *(t for node in self.refusals for t in self.sent_to(node))]
-        self.shared = {self.source(tensor) for tensor in crossing}
-        """The tensors that XLA reads from memory."""
+            except NotImported as refusal:
+                self.refusals[node] = str(refusal)
+        read = [tensor for node in self.refusals for tensor in node.reads(self.constants)]
+        self.shared = {self.source(tensor) for tensor in (*graph.results, *read)}
+        """The tensors that something other than a group reads from memory."""
         self.steps = self._order(graph, self._clusters(graph))
 
     def is_imported(self, tensor: Tensor) -> bool:
@@ -69,42 +74,27 @@ class Grouping:
             tensor = tensor.operands[0]
         return tensor
 
-    def sent_to(self, node: Node) -> list[Tensor]:
-        """What XLA reads from memory to run a node. It makes the node's other inputs itself."""
-        if node.is_placeholder:
-            return node.operands
-        sent: list[Tensor] = []
-        for tensor in node.inputs.values():
-            if tensor.node is None or (tensor.is_storable and tensor not in self.constants):
-                sent.append(tensor)
-            else:
-                sent += self.sent_to(tensor.node)
-        return list(dict.fromkeys(sent))
-
     def _admit(self, node: Node, gpu: Gpu) -> None:
         """Try a node on stand-ins for its operands, so that no later step can refuse it."""
-        if len(node.results) != 1 or (len(node.op.regions) and node.name != "reduce"):
-            raise NOT_IMPORTED("it has no counterpart")
+        if (primitive := node.primitive) is None:
+            raise NotImported("it has no counterpart")
         (tensor,) = node.results
         for part in (tensor, *node.operands):
             if part.element.is_fp8 and not _has_fp8(gpu, part.element.format.torch_name):
-                raise NOT_IMPORTED(f"{gpu.name} has no {part.element.format.torch_name}")
+                raise NotImported(f"{gpu.name} has no {part.element.format.torch_name}")
             if part.size == 0:
-                raise NOT_IMPORTED("it works on an empty tensor")
+                raise NotImported("it works on an empty tensor")
         operands = [
-            self._repeated.get(operand)
-            or load(
-                operand.element.format, 0, join_digits(position_in(operand.shape), operand.shape)
-            )
+            self._repeated.get(operand) or load(operand.element.format, 0, offset_in(operand.shape))
             for operand in node.operands
         ]
-        value = expression(tensor, operands)
+        value = primitive.expression(tensor, operands)
         added = set(nodes([value])).difference(nodes(operands))
         self._op_counts[tensor] = sum(bool(each.children) for each in added)
-        if node.name not in REDUCTIONS and self.constants.issuperset(node.operands):
+        if not isinstance(primitive, Reduce | Dot) and self.constants.issuperset(node.operands):
             self.constants.add(tensor)
-        widens = node.name == "convert" and tensor.element.holds(node.operands[0].element)
-        if widens or node.name in INDEX_OPS or tensor in self.constants:
+        widens = isinstance(primitive, Convert) and tensor.element.holds(node.operands[0].element)
+        if widens or isinstance(primitive, Indexing) or tensor in self.constants:
             self._repeated[tensor] = value
 
     def _fits(self, members: Iterable[Tensor]) -> bool:
@@ -122,9 +112,9 @@ class Grouping:
             uses = users[tensor]
             repeated = tensor in self._repeated
             private = (
-                node.name not in REDUCTIONS
+                not isinstance(node.primitive, Reduce | Dot)
                 and len(uses) == 1
-                and all(root.name != "dot_general" and not spread for root, spread in uses)
+                and not any(spread or isinstance(root.primitive, Dot) for root, spread in uses)
                 and all(self._fits([tensor, *clusters[root].members]) for root, _ in uses)
             )
             if tensor in self.shared or (uses and not repeated and not private):
@@ -132,10 +122,9 @@ class Grouping:
                 uses = {(tensor, False), *(uses if repeated else ())}
             for root in {root for root, _ in uses}:
                 clusters[root].members.insert(0, tensor)
+            may_spread = not isinstance(node.primitive, Reduce | Dot | Concatenate | Pad)
             for operand in node.operands:
-                spreads = node.name not in (*REDUCTIONS, "concatenate", "pad") and (
-                    tensor.size > operand.size
-                )
+                spreads = may_spread and tensor.size > operand.size
                 users[operand] |= {(root, spread or spreads) for root, spread in uses}
         return clusters
 
@@ -171,24 +160,20 @@ def _has_fp8(gpu: Gpu, name: str) -> bool:
 
 
 def _keeps_order(tensor: Tensor) -> bool:
-    if tensor.name == "broadcast_in_dim":
-        axes = tensor.attribute("broadcast_dimensions")
+    if isinstance(primitive := tensor.primitive, Broadcast):
+        axes = list(primitive.axes)
         return tensor.size == tensor.operands[0].size and axes == sorted(axes)
-    return tensor.name == "reshape"
+    return isinstance(primitive, Reshape)
 
 
 def _continues(before: Cluster, cluster: Cluster) -> bool:
     """Whether `cluster` is more maps of one shape with `before`, whose results it uses in place."""
     if before.roots[0].shape != cluster.roots[0].shape:
         return False
-    if _has_any([*before.members, *cluster.members], REDUCTIONS):
+    if any(isinstance(each.primitive, Reduce | Dot) for each in before.members + cluster.members):
         return False
     derived = set(before.roots)
     for member in cluster.members:
         if not derived.isdisjoint(member.operands):
             derived.add(member)
-    return not _has_any(derived - set(before.roots), INDEX_OPS)
-
-
-def _has_any(tensors: Iterable[Tensor], names: Iterable[str]) -> bool:
-    return not {tensor.name for tensor in tensors}.isdisjoint(names)
+    return not any(isinstance(each.primitive, Indexing) for each in derived - set(before.roots))

@@ -1,0 +1,69 @@
+"""A StableHLO function as a graph, with its calls inlined."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, source_lines, walk
+from opt_fuse.dialects_ext.host import HostFunction, symbol_name
+from opt_fuse.passes.importing.common.graph import Graph, Tensor
+from opt_fuse.passes.importing.stablehlo.table import primitive_of, short_name
+from opt_fuse.passes.importing.stablehlo.xla_node import XlaNode
+from opt_fuse.support.errors import InvalidProgram
+
+_IDENTITIES = ("sdy.sharding_constraint",)
+_EFFECTFUL = ("custom_call", "rng", "infeed", "outfeed", "send", "recv")
+_INSTALLED = ("/site-packages/", "/dist-packages/")
+
+
+class StablehloGraph(Graph):
+    """An op in a function that is called twice is two nodes."""
+
+    def __init__(self, main: HostFunction) -> None:
+        super().__init__([value.type for value in main.arguments])
+        self._functions = {
+            symbol_name(op): op for op in ops_in(main.module.body) if op.name == "func.func"
+        }
+        self.results = self._inline(main.op, self.arguments, [])
+
+    def _inline(
+        self, function: ir.Operation, arguments: Sequence[Tensor], calls: list[ir.Operation]
+    ) -> list[Tensor]:
+        blocks = function.regions[0].blocks
+        if len(blocks) != 1 or len(set(calls)) < len(calls):
+            message = f"@{symbol_name(function)} must be one block, and must not call itself"
+            raise InvalidProgram(message, source_line(function.location))
+        tensors = dict(zip(blocks[0].arguments, arguments, strict=True))
+        *body, last = ops_in(blocks[0])
+        for op in body:
+            operands = [tensors[value] for value in op.operands]
+            if op.name in ("func.call", "stablehlo.composite"):
+                callee = op.attributes["callee" if op.name == "func.call" else "decomposition"]
+                results = self._inline(self._functions[callee.value], operands, [op, *calls])
+            elif op.name in _IDENTITIES:
+                results = operands
+            else:
+                results = self._add_op(op, tensors, _users_location([op, *calls]))
+            tensors.update(zip(op.results, results, strict=True))
+        return [tensors[value] for value in last.operands]
+
+    def _add_op(
+        self, op: ir.Operation, tensors: dict[ir.Value, Tensor], location: ir.Location
+    ) -> list[Tensor]:
+        used = (value for user in (op, *walk(op)) for value in user.operands)
+        inputs = {value: tensors[value] for value in used if value in tensors}
+        name, operands = short_name(op), [tensors[value] for value in op.operands]
+        node = XlaNode(name, operands, location, op=op, inputs=inputs, functions=self._functions)
+        node.results = [Tensor(value.type, node) for value in op.results]
+        node.primitive = primitive_of(op, node.results)
+        attributes = tuple((each, op.attributes[each]) for each in op.attributes)
+        key = (op.name, *operands, attributes, *(value.type for value in op.results))
+        return self.add(node, None if len(op.regions) or name in _EFFECTFUL else key).results
+
+
+def _users_location(ops: Sequence[ir.Operation]) -> ir.Location:
+    """The innermost line of a call stack that is not in an installed library such as Qwix."""
+    lines = [line for op in ops for line in source_lines(op.location)]
+    own = [line for line in lines if not any(folder in line.file for folder in _INSTALLED)]
+    where = next(iter(own or lines), None)
+    return ir.Location.file(where.file, where.line, where.column) if where else ops[0].location
