@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.host import VIEW_OPS, Launch
-from opt_fuse.dialects_ext.numerics.formats import is_pointer
+from opt_fuse.dialects_ext.host import Launch
+from opt_fuse.dialects_ext.numerics.formats import is_address
+from opt_fuse.dialects_ext.traits import Effect, traits_of
 
 
 @dataclass(frozen=True)
@@ -19,21 +20,11 @@ class Effects:
     writes: frozenset[int] = frozenset()
 
 
-_READERS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather")
-_WRITERS = ("tt.store", "tt.descriptor_store", "tt.descriptor_scatter")
-_DERIVERS = (
-    *("tt.addptr", "tt.splat", "tt.unsplat", "tt.broadcast", "tt.expand_dims", "tt.reshape"),
-    *("tt.trans", "tt.bitcast", "tt.join", "tt.split", "tt.cat", "arith.select"),
-    *("tt.make_tensor_descriptor", "tt.make_tensor_ptr", "tt.advance"),
-    *("tt.ptr_to_int", "tt.int_to_ptr"),
-)
-
-
 def effects_of(op: ir.Operation, kernels: Mapping[str, ir.Operation]) -> Effects:
     """The effects of any op in a host function. One that declares none may touch everything."""
     if op.name == "fuse.launch":
         return kernel_effects(kernels[Launch(op).kernel_name])
-    if op.name in VIEW_OPS:
+    if traits_of(op).effect is Effect.NONE:
         return Effects()
     memory = [i for i, value in enumerate(op.operands) if isinstance(value.type, ir.MemRefType)]
     if op.name == "func.return":
@@ -48,7 +39,7 @@ def kernel_effects(kernel: ir.Operation) -> Effects:
     """Follow each pointer argument to the loads and stores that it can reach."""
     reads, writes = set(), set()
     for position, argument in enumerate(kernel.regions[0].blocks[0].arguments):
-        if is_pointer(argument.type) or "tensordesc" in str(argument.type):
+        if is_address(argument.type):
             read, written = _accesses(argument)
             if read:
                 reads.add(position)
@@ -67,9 +58,9 @@ def _accesses(pointer: ir.Value) -> tuple[bool, bool]:
             if derived is not None:
                 pending += [value for value in derived if value not in seen]
                 seen.update(derived)
-            elif op.name in _READERS and position == 0:
+            elif position == 0 and traits_of(op).effect is Effect.READ:
                 read = True
-            elif op.name in _WRITERS and position == 0:
+            elif position == 0 and traits_of(op).effect is Effect.WRITE:
                 written = True
             else:
                 return True, True
@@ -78,9 +69,9 @@ def _accesses(pointer: ir.Value) -> tuple[bool, bool]:
 
 def _derived(op: ir.Operation, position: int) -> list[ir.Value] | None:
     """The values that carry on a pointer given to `op`, or None if `op` consumes it."""
-    if op.name in _DERIVERS:
+    if traits_of(op).forwards_addresses:
         return list(op.results)
-    if op.name == "scf.for":
+    if op.name == "scf.for" and position >= 3:
         return [op.results[position - 3], op.regions[0].blocks[0].arguments[position - 2]]
     if op.name == "scf.while":
         return [op.regions[0].blocks[0].arguments[position]]
@@ -89,6 +80,6 @@ def _derived(op: ir.Operation, position: int) -> list[ir.Value] | None:
         return [parent.results[position - 1], parent.regions[1].blocks[0].arguments[position - 1]]
     if op.name == "scf.yield" and parent.name == "scf.if":
         return [parent.results[position]]
-    if op.name == "scf.yield" and parent.name in ("scf.for", "scf.while"):
+    if op.name == "scf.yield" and traits_of(parent).is_loop:
         return _derived(parent, position + 3 * (parent.name == "scf.for"))
     return None

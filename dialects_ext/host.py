@@ -25,6 +25,7 @@ from opt_fuse.dialects_ext.builder import (
     python_value,
 )
 from opt_fuse.dialects_ext.numerics.formats import Format, format_of
+from opt_fuse.dialects_ext.traits import TRAITS
 from opt_fuse.support.errors import InvalidProgram
 
 FORMAT_VERSION = 1
@@ -34,8 +35,7 @@ ALIGNMENT = 16
 PACKED = "fuse.packed"
 """On an argument or a result: the 4-bit tensor type whose elements its bytes hold, two each."""
 
-VIEW_OPS = ("memref.reinterpret_cast", "fuse.bitcast", "fuse.descriptor")
-"""Host ops whose result is another name for the memory of their first operand."""
+VIEW_OPS = tuple(name for name, traits in TRAITS.items() if traits.is_view)
 
 
 @dataclass(frozen=True)

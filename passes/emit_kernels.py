@@ -11,8 +11,9 @@ from opt_fuse.dialects_ext.expr import Write
 from opt_fuse.dialects_ext.expr.group import Computation, Group
 from opt_fuse.dialects_ext.expr.scalar_ir import const_attribute
 from opt_fuse.dialects_ext.group_ops import GroupOp
-from opt_fuse.dialects_ext.host import VIEW_OPS, HostFunction, Launch, kernels_of, symbol_name
+from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of, symbol_name
 from opt_fuse.dialects_ext.numerics import bounds
+from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.passes.analysis.back_end import (
     AMD_BOUNDS,
     keeping_f16_overflow,
@@ -119,7 +120,7 @@ def restore_launch(op: ir.Operation) -> None:
 def drop_unused(host: HostFunction, kernel_names: set[str]) -> None:
     """Erase the buffers, views and scalars that nothing reads, and those of the kernels unused."""
     for op in reversed(host.ops):
-        if op.name in (*VIEW_OPS, "memref.alloc", "arith.constant"):
+        if traits_of(op).effect is Effect.NONE:
             users = [use.owner.operation for use in op.result.uses]
             idle = ("fuse.fill", "memref.dealloc") if op.name == "memref.alloc" else ()
             if all(user.name in idle for user in users):

@@ -103,6 +103,11 @@ def is_pointer(type_: ir.Type) -> bool:
     return isinstance(element_type(type_), tt.PointerType)
 
 
+def is_address(type_: ir.Type) -> bool:
+    """Whether a kernel reaches memory through this: pointers, or a tensor descriptor."""
+    return is_pointer(type_) or "tensordesc" in str(type_)
+
+
 def format_of(type_: ir.Type) -> Format:
     """The format of a scalar, of a tensor's or memref's elements, or of what pointers point at."""
     element = element_type(type_)

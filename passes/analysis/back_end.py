@@ -17,6 +17,7 @@ from opt_fuse.dialects_ext.host import HostFunction
 from opt_fuse.dialects_ext.numerics.bounds import ATTRIBUTE
 from opt_fuse.dialects_ext.numerics.f16_overflow import SATURATES, converts_to_fp8, may_overflow
 from opt_fuse.dialects_ext.numerics.formats import I32, format_of
+from opt_fuse.dialects_ext.traits import traits_of
 from opt_fuse.passes.analysis.boundaries import may_round_once
 from opt_fuse.passes.raising.fma import may_contract
 
@@ -145,7 +146,7 @@ def _passed_on(value: ir.Value) -> list[ir.Value]:
             return [op.operands[2]]
         case "arith.select":
             return list(op.operands)[1:]
-        case "tt.splat" | "tt.broadcast" | "tt.expand_dims":
+        case _ if traits_of(op).broadcasts:
             return [op.operands[0]]
         case "scf.if":
             return [operands[number] for operands in yields]

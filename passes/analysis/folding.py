@@ -22,8 +22,8 @@ from opt_fuse.dialects_ext.numerics.elementary import REAL_FUNCTIONS
 from opt_fuse.dialects_ext.numerics.formats import I1, Format
 from opt_fuse.dialects_ext.numerics.library_calls import function_name
 from opt_fuse.dialects_ext.numerics.scalar_ops import is_scalar_op
+from opt_fuse.dialects_ext.traits import traits_of
 from opt_fuse.passes.analysis.boundaries import is_boundary
-from opt_fuse.passes.analysis.lanes import LANE_MOVES
 from opt_fuse.support.errors import OptFuseError
 
 T = TypeVar("T")
@@ -51,7 +51,9 @@ def is_constant_once_unrolled(value: ir.Value) -> bool:
             if number >= 0:
                 yielded = ops_in(op.regions[0].blocks[0])[-1].operands
                 earlier += [op.operands[3 + number], yielded[number]]
-        elif made and (op.name in (*LANE_MOVES, "arith.constant") or is_scalar_op(op.name)):
+        elif made and (
+            traits_of(op).rearranges or op.name == "arith.constant" or is_scalar_op(op.name)
+        ):
             earlier = list(op.operands)
         else:
             return False

@@ -6,8 +6,7 @@ from opt_fuse.dialects_ext.attributes import rounds_to_nearest_even
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attributes
 from opt_fuse.dialects_ext.numerics.formats import BF16, F32, FORMATS, format_of
-
-LANE_MOVES = ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans")
+from opt_fuse.dialects_ext.traits import traits_of
 
 
 def has_plain_types(op: ir.Operation) -> bool:
@@ -23,8 +22,8 @@ def _is_tile(type_: ir.Type) -> bool:
 def origin(value: ir.Value) -> tuple[ir.Value, list[ir.Operation]]:
     """The value that was moved and widened into this one, and the moves, first to last."""
     moves: list[ir.Operation] = []
-    while (op := defining_op(value)) is not None and (op.name in LANE_MOVES or extends(op)):
-        if op.name in LANE_MOVES:
+    while (op := defining_op(value)) is not None and (traits_of(op).rearranges or extends(op)):
+        if traits_of(op).rearranges:
             moves.insert(0, op)
         value = op.operands[0]
     return value, moves
@@ -50,7 +49,7 @@ def consumers(value: ir.Value) -> list[ir.Operation]:
     return [
         op
         for user in users(value)
-        for op in (consumers(user.result) if user.name in LANE_MOVES else [user])
+        for op in (consumers(user.result) if traits_of(user).rearranges else [user])
     ]
 
 

@@ -9,15 +9,8 @@ from opt_fuse.dialects_ext.attributes import AtomicKind
 from opt_fuse.dialects_ext.bindings import ir, ops_in, walk
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.numerics.bounds import Bound, union
-from opt_fuse.dialects_ext.numerics.formats import format_of, is_pointer
-
-_LOADS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather")
-_STORES = ("tt.store", "tt.descriptor_store", "tt.descriptor_scatter")
-_ATOMICS = ("tt.atomic_rmw", "tt.atomic_cas", "tt.descriptor_reduce")
-_LAYOUT = (
-    *("tt.splat", "tt.unsplat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans"),
-    *("tt.join", "tt.split", "tt.cat", "tt.gather"),
-)
+from opt_fuse.dialects_ext.numerics.formats import format_of, is_address
+from opt_fuse.dialects_ext.traits import Effect, traits_of
 
 
 @dataclass(frozen=True)
@@ -37,7 +30,9 @@ def bounds_written(
 
     Float atomics add a bound of their own, since even the original has no fixed order.
     """
-    if not any(read.values()) and not any(op.name in _ATOMICS for op in walk(kernel)):
+    if not any(read.values()) and not any(
+        traits_of(op).effect is Effect.ATOMIC for op in walk(kernel)
+    ):
         return {}
     flow = _Flow(kernel, read, programs)
     while flow.changed:
@@ -51,17 +46,13 @@ def adds_floats_atomically(op: ir.Operation) -> bool:
     return get_attribute(op, "atomic_rmw_op") is AtomicKind.ADDF
 
 
-def _is_address(value: ir.Value) -> bool:
-    return is_pointer(value.type) or "tensordesc" in str(value.type)
-
-
 class _Flow:
     def __init__(self, kernel: ir.Operation, read: Mapping[int, Bound], programs: int) -> None:
         arguments = kernel.regions[0].blocks[0].arguments
         self.facts = {
             value: _Fact(operands=frozenset({i}))
             for i, value in enumerate(arguments)
-            if _is_address(value)
+            if is_address(value.type)
         }
         self.read = read
         self.programs = programs
@@ -74,7 +65,7 @@ class _Flow:
             merged = _Fact()
             for fact in facts:
                 merged |= fact
-            if op.name in _LOADS + _STORES + _ATOMICS:
+            if (traits := traits_of(op)).accesses_memory:
                 self._access(op, facts[0].operands, merged.bound | control)
             elif op.name == "scf.for":
                 body = op.regions[0].blocks[0]
@@ -89,17 +80,19 @@ class _Flow:
             elif len(op.regions) or len(op.successors) or op.name == "tt.call":
                 self._opaque(op, merged, control)
             else:
+                if traits.effect is Effect.UNKNOWN:
+                    self._access(op, merged.operands, merged.bound | control)
                 self._join(list(op.results), [self._after(op, v, merged) for v in op.results])
 
     def _access(self, op: ir.Operation, operands: frozenset[int], bound: Bound) -> None:
         if adds_floats_atomically(op):
             bound |= Bound.of("sum", max(self.programs, 2), format_of(op.operands[1].type))
-        if op.name not in _STORES:
+        if (effect := traits_of(op).effect) is not Effect.WRITE:
             bound |= union(
                 self.read.get(i, Bound()) | self.written.get(i, Bound()) for i in operands
             )
             self._join(list(op.results), [_Fact(bound)] * len(op.results))
-        if op.name not in _LOADS:
+        if effect is not Effect.READ:
             self._write(operands, bound)
 
     def _opaque(self, op: ir.Operation, merged: _Fact, control: Bound) -> None:
@@ -118,7 +111,7 @@ class _Flow:
 
     @staticmethod
     def _after(op: ir.Operation, result: ir.Value, fact: _Fact) -> _Fact:
-        if not fact.bound or op.name in _LAYOUT or _is_address(result):
+        if not fact.bound or traits_of(op).moves_lanes or is_address(result.type):
             return fact
         name = get_attribute(op, "symbol", op.name)
         return _Fact(fact.bound.through(name, format_of(result.type)), fact.operands)

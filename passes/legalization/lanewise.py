@@ -10,7 +10,7 @@ from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import build, constant, defining_op, shaped
 from opt_fuse.dialects_ext.numerics.formats import I1, Format, format_of, shape_of
 from opt_fuse.dialects_ext.numerics.scalar_ops import is_scalar_op
-from opt_fuse.passes.analysis.lanes import LANE_MOVES
+from opt_fuse.dialects_ext.traits import traits_of
 
 
 def apply(
@@ -69,9 +69,9 @@ def replace(op: ir.Operation, value: ir.Value) -> None:
         unused += [
             producer
             for producer in producers
-            if _is_pure(producer.name) and not any(True for _ in producer.result.uses)
+            if _is_pure(producer) and not any(True for _ in producer.result.uses)
         ]
 
 
-def _is_pure(name: str) -> bool:
-    return is_scalar_op(name) or name in LANE_MOVES or name == "arith.constant"
+def _is_pure(op: ir.Operation) -> bool:
+    return is_scalar_op(op.name) or traits_of(op).rearranges or op.name == "arith.constant"

@@ -18,7 +18,7 @@ from opt_fuse.dialects_ext.expr.index import Axis, Index, first_choice
 from opt_fuse.dialects_ext.expr.ranges import Conditions, lies_in, undecided
 from opt_fuse.dialects_ext.expr.tables import ANALYSIS_LIMIT, fits_int64, has_table, tidy
 from opt_fuse.dialects_ext.numerics.formats import I1, format_of, shape_of
-from opt_fuse.dialects_ext.text.shim import BARRIER
+from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import as_load, locate, may_overlap
 from opt_fuse.passes.analysis.shuffles import LONGEST_WINDOW, as_shuffle, shortest_window
@@ -36,7 +36,7 @@ from opt_fuse.passes.raising.reasons import (
 from opt_fuse.passes.raising.reductions import simplify_reductions
 from opt_fuse.passes.raising.site import Found, Frame, Site
 from opt_fuse.passes.raising.trips import Loop
-from opt_fuse.passes.raising.walk import LOOPS, Walker, picks
+from opt_fuse.passes.raising.walk import Walker, picks
 from opt_fuse.passes.remarks import Refusal
 
 
@@ -68,11 +68,6 @@ class LaunchShape:
     """Whether the GPU has an instruction for `tt.dot_scaled`."""
 
 
-_STORES = ("tt.store", "tt.descriptor_store", "tt.atomic_rmw", "tt.descriptor_reduce")
-_WITHOUT_EFFECT = (
-    *("scf.yield", "scf.condition", "tt.return", "cf.br", "cf.cond_br"),
-    *("tt.reduce.return", "tt.scan.return", "llvm.intr.assume", "gpu.barrier", BARRIER),
-)
 _FEWEST_STAGES = 3
 _FLOAT_EXTREMES = ({"arith.maxsi", "arith.minui"}, {"arith.minsi", "arith.maxui"})
 """Triton's atomic maximum and minimum of floats are two integer atomics, one for each sign."""
@@ -163,7 +158,7 @@ class _Raiser:
             for op in effects:
                 if op.name == "scf.if":
                     yield from self._stores(op, site, counters, here)
-                elif op.name in LOOPS and not _tests_with_effect(op):
+                elif traits_of(op).is_loop and not _tests_with_effect(op):
                     loop = Loop(self._walker, op, site)
                     if loop.most_trips:
                         counter = self._walker.new_axis(loop.most_trips)
@@ -172,7 +167,7 @@ class _Raiser:
                             loop.runs(counter.index),
                         )
                         yield from self._stores(op, inside, (*counters, counter), (*here, runs))
-                elif op.name in _STORES:
+                elif _is_store(op):
                     yield from self._place(op, site, counters, here)
                 else:
                     raise UNSUPPORTED_OP(f"it holds '{op.name}'", op)
@@ -301,15 +296,19 @@ def _without_choices(leaf: Expr) -> Expr:
     return expr.select(expr.within([fork]), *map(_without_choices, sides))
 
 
+def _is_store(op: ir.Operation) -> bool:
+    """Whether an op writes in a way that can be placed: under a mask, or to a whole block."""
+    traits = traits_of(op)
+    return traits.effect in (Effect.WRITE, Effect.ATOMIC) and bool(traits.mask or traits.starts)
+
+
 def _has_effect(op: ir.Operation) -> bool:
-    if op.name in (*_STORES, "tt.atomic_cas") or not get_attribute(op, "pure", True):
-        return True
     if op.name == "tt.call":
         return _has_effect(branches.callee_of(op))
-    if len(op.regions):
-        blocks = (block for region in op.regions for block in region.blocks)
-        return any(_has_effect(inner) for block in blocks for inner in ops_in(block))
-    return not len(op.results) and op.name not in _WITHOUT_EFFECT
+    if traits_of(op).effect not in (Effect.NONE, Effect.READ):
+        return True
+    blocks = (block for region in op.regions for block in region.blocks)
+    return any(_has_effect(inner) for block in blocks for inner in ops_in(block))
 
 
 def _tests_with_effect(loop: ir.Operation) -> bool:

@@ -20,11 +20,12 @@ from opt_fuse.dialects_ext.expr.tables import (
     values_at,
 )
 from opt_fuse.dialects_ext.numerics.formats import I1, format_of
+from opt_fuse.dialects_ext.traits import TRAITS
 from opt_fuse.passes.raising import integers
 from opt_fuse.passes.raising.reasons import DATA_DEPENDENT, SCAN
 from opt_fuse.passes.raising.site import Found, Frame, Site
 from opt_fuse.passes.raising.trips import Loop, forwarded, unknown_number
-from opt_fuse.passes.raising.walk import LOOPS, Query, Rule, Walker
+from opt_fuse.passes.raising.walk import Query, Rule, Walker
 from opt_fuse.passes.remarks import Refusal
 
 _MOST_UNROLLED = 16
@@ -239,6 +240,7 @@ def _result(walker: Walker, op: ir.Operation, query: Query) -> Found:
 
 RULES: dict[str, Rule] = {
     name + suffix: rule
-    for name in LOOPS
+    for name, traits in TRAITS.items()
+    if traits.is_loop
     for suffix, rule in (("", _result), (".argument", _argument))
 }

@@ -17,6 +17,7 @@ from opt_fuse.dialects_ext.expr.index import ZERO, Axis, Choice, Index
 from opt_fuse.dialects_ext.expr.ranges import Conditions, extent, lies_in
 from opt_fuse.dialects_ext.expr.tables import tidy
 from opt_fuse.dialects_ext.numerics.formats import Format, format_of
+from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.passes.analysis.overlap import byte_range, locate, ranges_meet
 from opt_fuse.passes.raising import integers
 from opt_fuse.passes.raising.placement import Placement
@@ -29,9 +30,6 @@ from opt_fuse.passes.raising.reasons import (
 )
 from opt_fuse.passes.raising.site import Found, Frame, Lanes, Site
 from opt_fuse.passes.raising.walk import Query, Rule, Walker
-
-_MASK_POSITION = {"tt.load": 1, "tt.store": 2, "tt.atomic_rmw": 2}
-_FIRST_INDEX = {"tt.descriptor_load": 1, "tt.descriptor_store": 2, "tt.descriptor_reduce": 2}
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class Store:
 
     @property
     def is_atomic(self) -> bool:
-        return self.op.name in ("tt.atomic_rmw", "tt.descriptor_reduce")
+        return traits_of(self.op).effect is Effect.ATOMIC
 
     def at(self, position: Mapping[Axis, Index]) -> tuple[Lanes, Site]:
         """The lane, program and iteration that store the element at a position."""
@@ -112,9 +110,9 @@ class Memory:
         self, walker: Walker, op: ir.Operation, format: Format, lanes: Lanes, site: Site
     ) -> tuple[Index, Expr]:
         """The address and the mask of one lane of a load or a store."""
-        if op.name in _FIRST_INDEX:
+        if (traits := traits_of(op)).starts is not None:
             descriptor = self._descriptor(walker, op.operands[0], site)
-            starts = [walker.number(v, (), site) for v in op.operands[_FIRST_INDEX[op.name] :]]
+            starts = [walker.number(v, (), site) for v in op.operands[traits.starts :]]
             padded = [Index.of(0)] * (len(starts) - len(lanes)) + list(lanes)
             position = [start + lane for start, lane in zip(starts, padded, strict=True)]
             limits = [size - 1 - at for at, size in zip(position, descriptor.shape, strict=True)]
@@ -122,9 +120,9 @@ class Memory:
             steps = zip(position, descriptor.strides, strict=True)
             address = descriptor.address + Index.sum(steps) * format.bytes
         else:
-            masks = list(op.operands)[_MASK_POSITION[op.name] :]
+            masks = list(op.operands)[traits.mask :]
             mask = walker.data(masks[0], lanes, site) if masks else TRUE
-            live = site.given(integers.implied(mask)[0]) if op.name == "tt.load" else site
+            live = site.given(integers.implied(mask)[0]) if traits.effect is Effect.READ else site
             address = walker.index(op.operands[0], lanes, live)
         return address, mask
 

@@ -23,6 +23,7 @@ from opt_fuse.dialects_ext.expr.scalar_ir import attributes_of
 from opt_fuse.dialects_ext.expr.tables import ANALYSIS_LIMIT, has_table, tidy
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.formats import I1, I64, Format, format_of, is_pointer, shape_of
+from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.passes.analysis.folding import approximated, is_constant_once_unrolled
 from opt_fuse.passes.analysis.shuffles import can_shuffle, shuffle
 from opt_fuse.passes.raising import integers
@@ -32,7 +33,6 @@ from opt_fuse.passes.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
 from opt_fuse.passes.raising.site import Found, Frame, Lanes, Site
 from opt_fuse.passes.remarks import Refusal
 
-LOOPS = ("scf.for", "scf.while")
 _MOST_LANES = 12_000
 """Lanes of data looked at in one launch. A sort or a butterfly multiplies them at each stage."""
 _LONGEST_INDEX = 256
@@ -108,7 +108,7 @@ class Walker:
     def find(self, value: ir.Value, lanes: Lanes, site: Site, as_index: bool) -> Found:
         op = defining_op(value)
         owner = op if op is not None else value.owner.owner.operation
-        depth = site.call_depth + self._depth(owner) + (op is None and owner.name in LOOPS)
+        depth = site.call_depth + self._depth(owner) + (op is None and traits_of(owner).is_loop)
         query = Query(value, lanes if shape_of(value.type) else (), site.outer(depth), as_index)
         if (answer := self._answers.get(query)) is None:
             self._lanes_seen += not as_index
@@ -149,7 +149,7 @@ class Walker:
         """How many loops enclose an op."""
         if op not in self._depths:
             parent = None if op.name == "tt.func" else op.parent.operation
-            inside = 0 if parent is None else self._depth(parent) + (parent.name in LOOPS)
+            inside = 0 if parent is None else self._depth(parent) + traits_of(parent).is_loop
             self._depths[op] = inside
         return self._depths[op]
 
@@ -325,11 +325,11 @@ def picks(op: ir.Operation) -> bool:
 
 def is_elementwise(op: ir.Operation) -> bool:
     """Whether an op is a pure function of one lane of each operand."""
-    if len(op.results) != 1 or not len(op.operands) or not get_attribute(op, "pure", True):
+    if len(op.results) != 1 or not len(op.operands) or traits_of(op).effect is not Effect.NONE:
         return False
     if op.name == "tt.elementwise_inline_asm":
         return _obstacle_in_assembly(op) is None
-    return scalar_ops.is_scalar_op(op.name) or op.name == "tt.extern_elementwise"
+    return scalar_ops.is_scalar_op(op.name)
 
 
 def _obstacle_in_assembly(op: ir.Operation) -> str | None:

@@ -20,7 +20,7 @@ from opt_fuse.dialects_ext.numerics.formats import (
     shape_of,
 )
 from opt_fuse.dialects_ext.text.reader import clone_module
-from opt_fuse.passes.analysis.lanes import LANE_MOVES
+from opt_fuse.dialects_ext.traits import traits_of
 from opt_fuse.passes.analysis.propagation import adds_floats_atomically
 from opt_fuse.passes.legalization.lanewise import apply, before, compare, resize, select
 from opt_fuse.runtime.program import Program
@@ -133,7 +133,7 @@ def _terms(op: ir.Operation) -> dict[int, int]:
         return {}
     found = {}
     for position, value in enumerate(op.operands):
-        while (source := defining_op(value)) is not None and source.name in LANE_MOVES:
+        while (source := defining_op(value)) is not None and traits_of(source).rearranges:
             value = source.operands[0]
         if source is None and value.owner.owner.operation.name != "tt.func":
             found[position] = 4  # A loop's accumulator.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opt_fuse.dialects_ext.numerics.conversions import unsigned
+from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.runtime.evaluator.batch import Batch
 from opt_fuse.runtime.evaluator.code import Block, Handler, Step, handles
 from opt_fuse.runtime.evaluator.errors import (
@@ -176,7 +177,8 @@ def _while(step: Step) -> Handler:
 
 
 def _polls_memory(step: Step) -> bool:
-    if step.name.startswith("tt.atomic") or step.attributes.get("isVolatile"):
+    fetches = step.results and traits_of(step.op).effect is Effect.ATOMIC
+    if fetches or step.attributes.get("isVolatile"):
         return True
     inner = [each for region in step.regions for block in region for each in block.steps]
     return any(map(_polls_memory, inner))

@@ -15,6 +15,7 @@ from opt_fuse.dialects_ext.bindings import ir, source_line, walk
 from opt_fuse.dialects_ext.host import HostFunction, kernels_of, symbol_name
 from opt_fuse.dialects_ext.numerics.formats import shape_of
 from opt_fuse.dialects_ext.stablehlo import is_stablehlo
+from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.passes.pipeline import launchable_kernels
 from opt_fuse.passes.planning.launch_cost import LaunchCost, launch_costs
 from opt_fuse.passes.remarks import Remark
@@ -180,7 +181,7 @@ def _tile(tile: Tile) -> str:
 
 def _largest_block(function: ir.Operation, warps: int) -> str:
     """What stands for the tile of a kernel that has no dot."""
-    accesses = (op for op in walk(function) if op.name in ("tt.load", "tt.store"))
+    accesses = (op for op in walk(function) if traits_of(op).effect in (Effect.READ, Effect.WRITE))
     shape = max((shape_of(op.operands[0].type) for op in accesses), key=math.prod, default=())
     return f"{'x'.join(map(str, shape)) or 1} {warps}w"
 
