@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from opt_fuse.frontends.torch_internals import assert_async
 from opt_fuse.kernels.checks import check_lists, check_tensor, common_device
 from opt_fuse.kernels.launching import Launcher
 from opt_fuse.kernels.layout import Axis, addresses_of, collapse, count_blocks, power_of_two_above
@@ -175,9 +176,9 @@ def _check_rows(
         # The rows are not known yet, so the checks become part of the program.
         for name, rows, count, limit in limits:
             inside = ((rows >= 0) & (rows < count)).all()
-            torch._assert_async(inside, f"{name} has a row out of range: {limit}")
+            assert_async(inside, f"{name} has a row out of range: {limit}")
         ordered = new.sort().values
-        torch._assert_async((ordered[1:] != ordered[:-1]).all(), "new has a duplicate destination")
+        assert_async((ordered[1:] != ordered[:-1]).all(), "new has a duplicate destination")
         return
 
     for name, rows, count, limit in limits:

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from opt_fuse.dialects_ext.host import span
+from opt_fuse.frontends.torch_internals import no_function_modes, storage_id
 
 _LARGEST_NARROW_EXTENT = 2**31 - 2**17
 """Leaves room for the masked lanes of the last block, whose indices must not wrap either."""
@@ -45,9 +46,9 @@ def addresses_of(tensor: torch.Tensor) -> range:
 
     Under a capture, use them only for alignment and overlap: a program checks both when it runs.
     """
-    with torch._C.DisableTorchFunction():
+    with no_function_modes():
         # A meta storage has no address, so it gets a far-off one of its own.
-        origin = tensor.untyped_storage()._cdata << 48 if tensor.is_meta else 0
+        origin = storage_id(tensor.untyped_storage()) << 48 if tensor.is_meta else 0
         start = origin + tensor.data_ptr()
     return range(start, start + span(tensor.shape, tensor.stride()) * tensor.element_size())
 

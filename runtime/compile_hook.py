@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import re
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from opt_fuse.passes.pipeline import run_pipeline
 from opt_fuse.passes.remarks import Remark
 from opt_fuse.runtime.disk_cache import compiler_digest
 from opt_fuse.support.errors import OptFuseError
+from opt_fuse.targets import triton_internals
 
 _WORTH_READING = re.compile(r"divf|roundeven|rint|nearbyint")
 _lock = threading.RLock()
@@ -75,8 +75,6 @@ class Legalization:
         stages.update(ttir=first, ttgir=second)
 
     def _legalized(self, triton_module: Any, target: str, passes: Sequence[Pass]) -> Any:
-        from triton._C.libtriton import ir as triton_ir
-
         text = str(triton_module)
         if not _WORTH_READING.search(text):
             return triton_module
@@ -90,12 +88,8 @@ class Legalization:
         if not report.counters:
             return triton_module
         del module.operation.attributes["fuse.target"]
-        with tempfile.NamedTemporaryFile("w", suffix=".ttir", encoding="utf-8") as file:
-            file.write(shim.to_triton(module.operation.get_asm(enable_debug_info=True)))
-            file.flush()
-            legalized = triton_ir.parse_mlir_module(file.name, triton_module.context)
-        legalized.context = triton_module.context
-        return legalized
+        text = shim.to_triton(module.operation.get_asm(enable_debug_info=True))
+        return triton_internals.parse_module(text, triton_module.context)
 
 
 def legalize_triton(*, inline_asm: bool = True) -> Legalization:
@@ -108,11 +102,7 @@ def legalize_triton(*, inline_asm: bool = True) -> Legalization:
 
 
 def _install() -> None:
-    from triton import knobs
-    from triton.compiler import compiler
-    from triton.runtime import jit
-
-    earlier = knobs.runtime.add_stages_inspection_hook
+    earlier = triton_internals.knobs.runtime.add_stages_inspection_hook
 
     def current_key() -> str:
         return "".join(each.key for each in _active[-1:])
@@ -122,19 +112,18 @@ def _install() -> None:
         if not arguments:
             return f"{answer[0]}{current_key()}", f"{answer[1]}{current_key()}"
         backend, stages, options = arguments[:3]
-        arch = backend.target.arch
         for legalization in _active[-1:] if "ttir" in stages else ():
-            target = arch if isinstance(arch, str) else f"sm_{arch}"
+            target = triton_internals.architecture_name(backend.target)
             legalization.wrap_stages(stages, target, getattr(options, "allow_flush_denorm", False))
         return None
 
     def keyed(make_key: Callable[..., str]) -> Callable[..., str]:
         return lambda *args, **kwargs: f"{make_key(*args, **kwargs)}{current_key()}"
 
-    _replace(knobs.runtime, "add_stages_inspection_hook", hook)
+    _replace(triton_internals.knobs.runtime, "add_stages_inspection_hook", hook)
     if shim.triton_version() < (3, 7):  # It does not ask the hook for a key.
-        _replace(compiler, "get_cache_key", keyed(compiler.get_cache_key))
-        _replace(jit, "compute_cache_key", keyed(jit.compute_cache_key))
+        for owner, name in triton_internals.CACHE_KEY_FUNCTIONS:
+            _replace(owner, name, keyed(getattr(owner, name)))
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:

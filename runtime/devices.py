@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from triton.runtime import driver
 
 from opt_fuse.frontends.capture import on_device
+from opt_fuse.frontends.torch_internals import direct_empty_strided
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.detection import present_gpu
 from opt_fuse.targets.gpus import Gpu, gpu_named
+from opt_fuse.targets.triton_internals import architecture_name, driver, loaded_copy
 
 
 class NoGpu(OptFuseError):
@@ -34,21 +34,16 @@ class LaunchSite:
     @functools.cached_property
     def gpu(self) -> Gpu:
         with on_device(self.device):
-            target = self.driver.get_current_target()
-            arch = f"sm_{target.arch}" if isinstance(target.arch, int) else target.arch
+            arch = architecture_name(self.driver.get_current_target())
             present = present_gpu() if self.device.type == "cuda" else None
         return present if present is not None and present.arch.name == arch else gpu_named(arch)
 
     def load(self, binary: Any) -> Any:
-        """A `CompiledKernel` that is loaded here. Triton's own holds the handle of one device."""
-        loaded = _loaded.get(key := (self.driver, self.index, binary.hash))
-        if loaded is None:
-            loaded = copy.copy(binary)
-            loaded.module = loaded.function = loaded._run = None
+        """A `CompiledKernel` that is loaded here."""
+        if (key := (self.driver, self.index, binary.hash)) not in _loaded:
             with on_device(self.device):
-                loaded._init_handles()
-            _loaded[key] = loaded
-        return loaded
+                _loaded[key] = loaded_copy(binary)
+        return _loaded[key]
 
     @property
     def allocate(self) -> Callable[[Any, Any, torch.dtype], torch.Tensor]:
@@ -62,8 +57,7 @@ class LaunchSite:
             tensor.untyped_storage().fill_(0)
             return tensor
 
-        direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{self.device.type}", general)
-        return cleared if self.clears else direct
+        return cleared if self.clears else direct_empty_strided(self.device) or general
 
     def is_capturing(self) -> bool:
         """Whether the current stream records a graph, so that nothing may wait for it."""

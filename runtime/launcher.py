@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from triton import knobs
-from triton.runtime import _allocation
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.host import ALIGNMENT, HostFunction, Launch, Storage, View, kernels_of
 from opt_fuse.dialects_ext.host_ops import data_of, same_layout
+from opt_fuse.frontends import torch_internals
 from opt_fuse.runtime.arguments import Parameters, memory_view
 from opt_fuse.runtime.devices import LaunchSite
 from opt_fuse.runtime.host_evaluator import PASSIVE_OPS, cannot_run
@@ -24,6 +23,7 @@ from opt_fuse.runtime.source import FunctionSource
 from opt_fuse.runtime.torch.calls import TorchCall, torch_dtype, view_from
 from opt_fuse.support import nesting
 from opt_fuse.targets.compile import CompileError, compile_kernel
+from opt_fuse.targets.triton_internals import SCRATCH_ALLOCATOR, knobs
 
 
 def build_launcher(
@@ -34,7 +34,7 @@ def build_launcher(
         launch = _Writer(host, parameters, site).write()
     if site.device.type != "cuda" or torch.cuda.device_count() == 1:
         return launch
-    current_device, index = torch._C._cuda_getDevice, site.index
+    current_device, index = torch_internals.current_device, site.index
 
     def launch_on_its_device(*inputs: torch.Tensor) -> list[torch.Tensor]:
         if current_device() == index:
@@ -78,7 +78,7 @@ class _Writer:
         source.line(f"hook = {refer(knobs.runtime)}.launch_enter_hook")
         source.line("hooked = getattr(hook, 'calls', hook)")
         # The operators were recorded below autograd and autocast.
-        modes = torch._C._AutoDispatchBelowAutograd, torch._C._DisableAutocast
+        modes = torch_internals.below_autograd, torch_internals.no_autocast
         guards = "with " + ", ".join(f"{refer(mode)}()" for mode in modes)
         calls_torch = any(op.name == "fuse.torch" for op in steps)
         with source.block(guards) if calls_torch else contextlib.nullcontext():
@@ -155,7 +155,7 @@ class _Writer:
         if all(position is None for position in call.results):
             self.source.line(text)
             return
-        returns = call.operator._schema.returns
+        returns = torch_internals.schema_of(call.operator).returns
         is_one = len(returns) == 1 and str(returns[0].type) == "Tensor"
         listed = (
             f"[{text}]"
@@ -238,10 +238,10 @@ def _general_launch(kernel: Any, grid: Sequence[int], device: torch.device) -> C
         return spare[-spare.data_ptr() % alignment :]
 
     def launch(stream: int, *arguments: Any) -> None:
-        token = _allocation._allocator.set(allocate)
+        token = SCRATCH_ALLOCATOR.set(allocate)
         try:
             kernel[grid](*arguments, stream=stream)
         finally:
-            _allocation._allocator.reset(token)
+            SCRATCH_ALLOCATOR.reset(token)
 
     return launch

@@ -212,7 +212,7 @@ class Program:
         """`run_flat` on the emulator, with no checks."""
         fitted = self.fitted()
         with fitted.lock:
-            return fitted._emulator.run(inputs, _are_torch(inputs), settings)
+            return fitted._emulator.run(inputs, _are_torch(inputs), settings)  # noqa: SLF001
 
     @functools.cached_property
     def _emulator(self) -> HostEmulator:

@@ -1,4 +1,4 @@
-"""The releases of jaxlib and Triton that opt-fuse works with."""
+"""The releases of jaxlib, Triton and torch that opt-fuse works with."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 
 from opt_fuse.support.errors import OptFuseError
 
-SUPPORTED = {"jaxlib": ("0.10.2", "0.12.2"), "triton": ("3.6", "3.10")}
+SUPPORTED = {"jaxlib": ("0.10.2", "0.12.2"), "triton": ("3.6", "3.10"), "torch": ("2.11", "2.15")}
 """For each package, its first supported release and the first that is not. As in pyproject.toml."""
 
 OVERRIDE_VARIABLE = "OPT_FUSE_ANY_VERSION"

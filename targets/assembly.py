@@ -117,7 +117,7 @@ def registers_and_spills(asm: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def _cuobjdump(cubin: bytes, option: str) -> str:
-    from triton import knobs
+    from opt_fuse.targets.triton_internals import knobs
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)

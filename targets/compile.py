@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import re
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
 from opt_fuse.dialects_ext.host import symbol_name
 from opt_fuse.dialects_ext.text import shim
+from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.support.timeline import timed
 from opt_fuse.targets import assembly
@@ -31,7 +28,6 @@ _TRITON_TYPES = {
     "f8E5M2FNUZ": "fp8e5b16",
 }
 _VENDOR_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
-_KEPT_IN_MEMORY = 1024
 
 
 class CompileError(OptFuseError):
@@ -104,7 +100,7 @@ class CompiledLaunch:
         )
 
 
-_compiled: dict[tuple[str, Gpu, str], CompiledLaunch] = {}
+_compiled: BoundedCache[CompiledLaunch] = BoundedCache(1024)
 
 
 def compile_kernel(kernel: ir.Operation, gpu: Gpu, options: Mapping[str, Any]) -> CompiledLaunch:
@@ -120,9 +116,7 @@ def compile_kernel(kernel: ir.Operation, gpu: Gpu, options: Mapping[str, Any]) -
     except Exception as error:  # Triton's stages raise whatever their tools do.
         message = f"Triton cannot compile @{symbol_name(kernel)} for {gpu.name}: {error}"
         raise CompileError(message, source_line(kernel.location)) from error
-    if len(_compiled) >= _KEPT_IN_MEMORY:
-        _compiled.clear()
-    return _compiled.setdefault(key, CompiledLaunch(binary, gpu))
+    return _compiled.put(key, CompiledLaunch(binary, gpu))
 
 
 def signature(kernel: ir.Operation) -> dict[str, str]:
@@ -181,59 +175,14 @@ def _compile_text(
 ) -> Any:
     import triton
 
+    from opt_fuse.targets.triton_internals import TextSource
+
     absent = set(_VENDOR_OPTIONS) - set(gpu.arch.tile_options)
     # An environment variable sets Triton's default for contraction, and must not change a program.
     chosen = {"enable_fp_fusion": True} | {
         option: value for option, value in options.items() if option not in absent
     }
-    source = _source_class()(text, name, types, gpu)
+    source = TextSource(text, name, types, gpu.arch.descriptors)
     binary = triton.compile(source, target=gpu.triton_target(), options=chosen)
     binary.asm["ttir"] = binary.asm.get("source", text)
     return binary
-
-
-@functools.cache
-def _source_class() -> Any:
-    from triton._C.libtriton import ir as triton_ir
-    from triton._C.libtriton import passes
-    from triton.compiler import ASTSource
-
-    class TextSource(ASTSource):  # type: ignore[misc]
-        """IR text, posing as a Python kernel so that Triton caches and launches it.
-
-        It does the work of Triton's first stage itself, without `triton-combine`, which would fold
-        an addition into a dot's accumulator and turn a sum of products into a tf32 dot.
-        """
-
-        def __init__(self, text: str, name: str, types: dict[str, str], gpu: Gpu) -> None:
-            function = SimpleNamespace(
-                __name__=re.sub(r"\W", "_", name), arg_names=list(types), launch_metadata=None
-            )
-            super().__init__(function, types)
-            self.ext = "ttgir"  # The first stage that Triton runs.
-            self.text = text
-            self.has_descriptors = gpu.arch.descriptors
-
-        def hash(self) -> str:
-            return hashlib.sha256(f"opt-fuse 1\n{self.text}".encode()).hexdigest()
-
-        def make_ir(self, *arguments: Any) -> Any:
-            context = arguments[-1]
-            with tempfile.TemporaryDirectory() as folder:
-                path = Path(folder, f"{self.name[:100]}.ttir")
-                path.write_text(self.text, encoding="utf-8")
-                module = triton_ir.parse_mlir_module(str(path), context)
-            module.context = context
-            manager = triton_ir.pass_manager(context)
-            passes.common.add_inliner(manager)
-            if not self.has_descriptors:
-                passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
-            passes.common.add_canonicalizer(manager)
-            passes.ttir.add_reorder_broadcast(manager)
-            passes.common.add_cse(manager)
-            passes.common.add_symbol_dce(manager)
-            passes.ttir.add_loop_unroll(manager)
-            manager.run(module, "make_ttir")
-            return module
-
-    return TextSource

@@ -102,11 +102,13 @@ def from_triton() -> DeviceInfo | None:
     # Triton's driver imports torch, which a process that only rewrites text must not pay for.
     if "triton" not in sys.modules or "torch" not in sys.modules:
         return None
-    driver = sys.modules["triton"].runtime.driver.active
+    from opt_fuse.targets import triton_internals
+
+    driver = triton_internals.driver.active
     target, device = driver.get_current_target(), driver.get_current_device()
     cuda = sys.modules["torch"].cuda
     return DeviceInfo(
-        arch=f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch),
+        arch=triton_internals.architecture_name(target),
         product=cuda.get_device_name(device) if cuda.is_available() else None,
         cores=driver.utils.get_device_properties(device)["multiprocessor_count"],
     )

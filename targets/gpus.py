@@ -43,7 +43,7 @@ class Gpu:
     """A pattern for the name that the driver reports."""
 
     def triton_target(self) -> Any:
-        from triton.backends.compiler import GPUTarget
+        from opt_fuse.targets.triton_internals import GPUTarget
 
         name = self.arch.name
         arch = int(name.removeprefix("sm_")) if self.arch.backend == "cuda" else name

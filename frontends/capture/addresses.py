@@ -11,9 +11,10 @@ from types import FrameType
 from typing import Any
 
 import torch
-from triton.runtime.jit import TensorWrapper
 
 from opt_fuse.dialects_ext.host import ALIGNMENT
+from opt_fuse.frontends.torch_internals import no_function_modes
+from opt_fuse.targets.triton_internals import TensorWrapper
 
 _TESTS = ("%", "==", "!=")
 
@@ -32,7 +33,7 @@ def pointed_tensor(value: Any) -> Any:
     ]
     if len(set(map(id, held))) != 1 and not isinstance(value, TensorWrapper):
         return value
-    with torch._C.DisableTorchFunction():
+    with no_function_modes():
         skipped, rest = divmod(value.data_ptr() - held[0].data_ptr(), held[0].itemsize)
         if rest or not skipped:
             return value if rest else held[0]

@@ -5,20 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import inspect
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from triton import knobs
-from triton._C import libtriton
-from triton.compiler.compiler import ASTSource, CompiledKernel, make_backend
-from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from opt_fuse.dialects_ext.numerics.formats import FORMATS
 from opt_fuse.dialects_ext.numerics.scalar_arguments import as_passed
@@ -27,10 +19,15 @@ from opt_fuse.frontends.capture.addresses import pointed_tensor
 from opt_fuse.frontends.capture.options import compiled_options, recorded_options, with_knobs
 from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
 from opt_fuse.frontends.capture.trace import CaptureError, DescriptorArgument, user_line
+from opt_fuse.frontends.torch_internals import no_dispatch, no_function_modes, no_triton_wrappers
+from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.nesting import map_leaves
+from opt_fuse.targets import triton_internals
 from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.triton_internals import CompiledKernel, JITFunction
 
-_KEPT_KERNELS = 512
+_texts: BoundedCache[str] = BoundedCache(512)
+_making_text = threading.RLock()
 _SCALAR_FORMATS = {
     **{f"{sign}{bits}": FORMATS[f"i{bits}"] for sign in "iu" for bits in (1, 8, 16, 32, 64)},
     **{f"fp{bits}": FORMATS[f"f{bits}"] for bits in (16, 32, 64)},
@@ -68,9 +65,7 @@ class LaunchHandler(Protocol):
 
 @contextlib.contextmanager
 def intercept_launches(handler: LaunchHandler) -> Iterator[None]:
-    from torch._library.triton import set_wrap_triton_enabled
-
-    with INTERCEPTION.applied(handler), set_wrap_triton_enabled(False):
+    with INTERCEPTION.applied(handler), no_triton_wrappers():
         yield
 
 
@@ -80,61 +75,22 @@ def describe_launch(
     """Do what `JITFunction.run` does before it compiles, and then the first stage of compiling."""
     kwargs = with_knobs(kernel, kwargs)
     backend = _backend(gpu)
-    binder = create_function_from_signature(kernel.signature, kernel.params, backend)
-    with torch._C.DisableTorchFunction():  # Triton may look at addresses, for their alignment.
-        bound, specialization, given = binder(*args, **kwargs)
-    options, signature, constants, attributes = kernel._pack_args(
-        backend, kwargs, bound, specialization, given
-    )
-    source = ASTSource(kernel, signature, constants, attributes)
-    text = _triton_ir(source, options, gpu)
+    with no_function_modes():  # Triton may look at addresses, for their alignment.
+        bound, source, options = triton_internals.specialize(kernel, args, kwargs, backend)
+    key = triton_internals.source_key(source, options)
+    with _making_text:
+        if (text := _texts.get(key)) is None:
+            text = from_triton(triton_internals.first_stage(source, options, backend))
+            _texts.put(key, text)
     sizes = tuple(map(int, grid(bound) if callable(grid) else grid))
     x, y, z = (*sizes, 1, 1)[:3]
-    arguments = list(_flatten(tuple(signature.values()), tuple(bound.values()), gpu))
+    arguments = list(_flatten(source.signature.values(), bound.values(), gpu))
     return KernelCall(text, (x, y, z), arguments, recorded_options(options, backend))
 
 
 @functools.cache
 def _backend(gpu: Gpu) -> Any:
-    return make_backend(gpu.triton_target())
-
-
-_texts: OrderedDict[tuple[Any, ...], str] = OrderedDict()
-_texts_lock = threading.RLock()
-
-
-def _triton_ir(source: Any, options: Any, gpu: Gpu) -> str:
-    function = source.fn
-    # The hash leaves out the file, which the locations name, and the types of the constants.
-    key: tuple[Any, ...] = (
-        source.hash(),
-        function.fn.__code__.co_filename,
-        repr(source.constants),
-        repr(options),
-    )
-    key += tuple(
-        repr(scope.get(name)) for (name, _), (_, scope) in function.used_global_vals.items()
-    )
-    with _texts_lock:
-        if key not in _texts:
-            _texts[key] = from_triton(_make_ttir(source, options, gpu))
-            if len(_texts) > _KEPT_KERNELS:
-                _texts.popitem(last=False)
-        _texts.move_to_end(key)
-        return _texts[key]
-
-
-def _make_ttir(source: Any, options: Any, gpu: Gpu) -> str:
-    backend = _backend(gpu)
-    context = libtriton.ir.context()
-    libtriton.ir.load_dialects(context)
-    backend.load_dialects(context)
-    codegen = backend.get_codegen_implementation(options)
-    module = source.make_ir(backend.target, options, codegen, backend.get_module_map(), context)
-    stages: dict[str, Callable[..., Any]] = {}
-    backend.add_stages(stages, options, source.language)
-    # `legalize_triton` wraps the stage, and a capture holds the kernel as its author wrote it.
-    return str(inspect.unwrap(stages["ttir"])(module, {}))
+    return triton_internals.make_backend(gpu.triton_target())
 
 
 def _flatten(types: Any, values: Any, gpu: Gpu) -> Iterator[Any]:
@@ -238,7 +194,7 @@ def _run_autotuner(
             config.pre_hook({**named, **kwargs, **config.all_kwargs()})
         try:
             return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-        except CompileTimeAssertionFailure:
+        except triton_internals.CompileTimeAssertionFailure:
             if not candidates:
                 raise
 
@@ -268,11 +224,7 @@ def _tune(run: Any, tuner: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Run torch and Triton as they are, inside a capture."""
-    with (
-        INTERCEPTION.using(None),
-        torch._C._DisableTorchDispatch(),
-        torch._C.DisableTorchFunction(),
-    ):
+    with INTERCEPTION.using(None), no_dispatch(), no_function_modes():
         yield
 
 
@@ -292,15 +244,14 @@ def _with_subclasses(base: Any) -> Iterator[Any]:
 
 def _replacements() -> Iterator[tuple[Any, str, Replacement]]:
     yield JITFunction, "run", _run_kernel
-    for tuner in _with_subclasses(Autotuner):
+    for tuner in _with_subclasses(triton_internals.Autotuner):
         if "run" in vars(tuner):
             yield tuner, "run", _run_autotuner
     yield CompiledKernel, "__getitem__", _index_compiled
     yield CompiledKernel, "run", _run_elsewhere("it launches a kernel that is already compiled")
-    if knobs.runtime.interpret:
-        from triton.runtime.interpreter import InterpretedFunction
-
-        yield InterpretedFunction, "run", _run_elsewhere("TRITON_INTERPRET is set")
+    if triton_internals.knobs.runtime.interpret:
+        interpreted = triton_internals.interpreted_function_class()
+        yield interpreted, "run", _run_elsewhere("TRITON_INTERPRET is set")
 
 
 INTERCEPTION: ThreadPatches[LaunchHandler] = ThreadPatches(_replacements)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from opt_fuse.frontends.capture import operators
+from opt_fuse.frontends import torch_internals
 from opt_fuse.frontends.capture.addresses import Address, is_only_tested, is_pointer_wrapper
 from opt_fuse.frontends.capture.launches import intercept_launches
 from opt_fuse.frontends.capture.pretend import pretend_again
@@ -71,7 +71,7 @@ def _is_pybind(function: Any) -> bool:
     return type(function.__self__).__name__.startswith(("PyCapsule", "pybind11"))
 
 
-class _Operators(operators.EagerDispatchMode):
+class _Operators(torch_internals.EagerDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
@@ -82,13 +82,13 @@ class _Operators(operators.EagerDispatchMode):
         kwargs = kwargs or {}
         if types and not all(map(is_plain_tensor, leaves((args, kwargs), torch.Tensor))):
             return NotImplemented  # The subclass unwraps its tensors, and they come back here.
-        if body := operators.python_body(func):
+        if body := torch_internals.python_body(func):
             with self, pretend_again(), _Methods(self.recorder):
                 return body(*args, **kwargs)
-        if body := operators.composite_body(func):
+        if body := torch_internals.composite_body(func):
             with self:
                 return body(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with torch_internals.no_function_modes():
             return self.recorder.operator(func, args, kwargs)
 
 
@@ -108,7 +108,7 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
         is_users = not is_machinery(sys._getframe(1).f_code.co_filename)
         if name in _READS_VALUES:
             self.recorder.unsupported(f"it reads a tensor's values, with {name}()")
-        elif name == "__set__" and func.__self__ is torch._C.TensorBase.data:
+        elif name == "__set__" and func.__self__ is torch_internals.DATA:
             self.recorder.unsupported("it assigns to a tensor's .data")
         elif name == "storage_offset" or (name == "as_strided" and len(args) + len(kwargs) > 3):
             self.recorder.trace.depends_on_offsets = True

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from opt_fuse.frontends.torch_internals import schema_of, storage_id
 from opt_fuse.support.nesting import leaves, map_leaves
-
-_Key = torch._C.DispatchKey
 
 ALLOCATIONS = frozenset(
     ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
@@ -23,14 +19,6 @@ _FILLS: dict[str, Callable[[Sequence[Any]], Any]] = {
     **dict.fromkeys(("full", "full_like", "fill_"), lambda args: args[1]),
     "new_full": lambda args: args[2],
 }
-
-
-class EagerDispatchMode(TorchDispatchMode):  # type: ignore[misc]
-    """A dispatch mode that does not cost the seconds of importing Dynamo."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 def aten_name(operator: Any) -> str:
@@ -47,44 +35,12 @@ def fill_value(operator: Any, args: Sequence[Any], dtype: torch.dtype) -> int | 
     return value if torch.tensor(value, dtype=torch.float64).to(dtype).item() == value else None
 
 
-def python_body(operator: Any) -> Callable[..., Any] | None:
-    """The GPU implementation of a custom operator, if it is Python that can be looked into."""
-    definition = OPDEFS.get(operator.name())
-    if definition is not None:
-        bodies = definition._backend_fns
-        body = bodies.get("cuda") or bodies.get(None)
-        return None if body is None else _without_dynamo(body)
-    if operator.namespace in ("aten", "prims"):
-        return None
-    name = operator.name().replace("::", "/")
-    for key in (_Key.CUDA, _Key.CompositeExplicitAutograd):
-        if operator.has_kernel_for_dispatch_key(key):
-            if f"{name}/{key.name}" not in torch.library._impls:
-                return None
-            kernel = torch.library.get_kernel(operator, key)
-            return functools.partial(kernel.call_boxed, torch._C.DispatchKeySet(key))
-    return None
-
-
-def _without_dynamo(body: Callable[..., Any]) -> Callable[..., Any]:
-    unwrapped: Callable[..., Any] = getattr(body, "__wrapped__", body)
-    return unwrapped
-
-
-def composite_body(operator: Any) -> Callable[..., Any] | None:
-    """An operator that is only other operators. It arrives whole where autograd is skipped."""
-    key = _Key.CompositeImplicitAutograd
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
-        return None
-    return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)
-
-
 def mutated_tensors(
     operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[torch.Tensor]:
     """The arguments that the operator's schema says it writes."""
     given = _by_name(operator, args, kwargs)
-    written = [given.get(each.name) for each in operator._schema.arguments if each.is_write]
+    written = [given.get(each.name) for each in schema_of(operator).arguments if each.is_write]
     return leaves(written, torch.Tensor)
 
 
@@ -95,7 +51,7 @@ def draws_random_numbers(operator: Any, args: Sequence[Any], kwargs: Mapping[str
 
 
 def _by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = {each.name: each.default_value for each in operator._schema.arguments}
+    defaults = {each.name: each.default_value for each in schema_of(operator).arguments}
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
@@ -114,12 +70,12 @@ class MetaRun:
         storage = torch.UntypedStorage(value.untyped_storage().nbytes(), device="meta")
         twin = torch.empty(0, dtype=value.dtype, device="meta")
         twin.set_(storage, value.storage_offset(), value.shape, value.stride())
-        self._originals[storage._cdata] = (value, twin)
+        self._originals[storage_id(storage)] = (value, twin)
         return twin
 
     def aliased(self, result: torch.Tensor) -> torch.Tensor | None:
         """The argument whose memory a result shares."""
-        pair = self._originals.get(result.untyped_storage()._cdata)
+        pair = self._originals.get(storage_id(result.untyped_storage()))
         return pair[0] if pair else None
 
     def resized(self) -> list[tuple[torch.Tensor, torch.Tensor]]:

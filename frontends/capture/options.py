@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from triton import knobs
-
 from opt_fuse.frontends.capture.trace import CaptureError, user_line
+from opt_fuse.targets.triton_internals import knobs
 
 _SET_BY_KNOBS: dict[str, Any] = {"enable_fp_fusion": True, "ptx_options": None, "extern_libs": {}}
 """Options whose default a knob can change, with their default where none does."""

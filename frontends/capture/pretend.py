@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from triton.runtime.driver import DriverConfig
 
 from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
+from opt_fuse.frontends.torch_internals import IS_CUDA
+from opt_fuse.targets import triton_internals
 from opt_fuse.targets.gpus import Gpu, gpu_named
 
 _REGISTERS_PER_CORE = 65536
@@ -86,7 +87,7 @@ def _answer(answer: Callable[[_PretendDriver], Any]) -> Replacement:
 
 def _replacements() -> Iterator[tuple[Any, str, Replacement]]:
     nothing = _answer(lambda driver: None)
-    yield DriverConfig, "active", _answer(lambda driver: driver)
+    yield type(triton_internals.driver), "active", _answer(lambda driver: driver)
     for name, replacement in {
         "is_available": _answer(lambda driver: True),
         "is_bf16_supported": _answer(lambda driver: True),
@@ -121,7 +122,7 @@ class _PretendTensors(TorchFunctionMode):  # type: ignore[misc]
         kwargs = dict(kwargs or {})
         if DRIVER_PATCHES.state is None:
             return func(*args, **kwargs)
-        if getattr(func, "__self__", None) is torch._C.TensorBase.is_cuda:
+        if getattr(func, "__self__", None) is IS_CUDA:
             return True
         if func is torch.Tensor.cuda:
             return args[0].to(self.device)

@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime.jit import TensorWrapper
 
 from opt_fuse.dialects_ext.numerics.formats import FORMATS
 from opt_fuse.frontends.capture import operators
@@ -36,8 +34,10 @@ from opt_fuse.frontends.capture.trace import (
     tensor_arguments,
     user_line,
 )
+from opt_fuse.frontends.torch_internals import no_function_modes, schema_of, storage_id, use_count
 from opt_fuse.support.nesting import leaves, map_leaves
 from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.triton_internals import CompileTimeAssertionFailure, TensorWrapper
 
 _DTYPES = {getattr(torch, row.torch_name, None) for row in FORMATS.values()}
 _MOVES = ("_to_copy", "copy_", "fill_", "index", "index_put_")
@@ -107,8 +107,7 @@ class Recorder:
 
         def held() -> Buffer | None:
             buffers = self._allocations.values()
-            count = torch._C._storage_Use_Count
-            return next((each for each in buffers if count(each.storage._cdata) > 1), None)
+            return next((each for each in buffers if use_count(each.storage) > 1), None)
 
         if held() is not None:
             gc.collect()
@@ -234,14 +233,14 @@ class Recorder:
     def _allocated(self, tensor: torch.Tensor) -> torch.Tensor:
         buffer = Buffer(tensor.untyped_storage(), user_line())
         buffer.whole = Ref.of(buffer, tensor)
-        self._allocations[buffer.storage._cdata] = buffer
+        self._allocations[storage_id(buffer.storage)] = buffer
         return tensor
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.untyped_storage().resizable() or not tensor.is_contiguous():
             self.unsupported("it makes a tensor that shares the memory of a NumPy array")
             return tensor
-        self._literals.add(self._allocated(tensor).untyped_storage()._cdata)
+        self._literals.add(storage_id(self._allocated(tensor).untyped_storage()))
         if tensor.numel():
             data = tensor.reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
             self.trace.ops.append(TracedData(user_line(), self.refs(tensor), data))
@@ -251,7 +250,7 @@ class Recorder:
         source = self.refs(args[0])
         is_input = source.buffer in self.trace.inputs
         if operators.aten_name(operator) == "set_" or (
-            operator._schema.is_mutable and any(args[0] is each for each in self.input_tensors)
+            schema_of(operator).is_mutable and any(args[0] is each for each in self.input_tensors)
         ):
             self.unsupported(f"{operator.name()} changes the layout of a tensor in place")
         result = operator(*args, **kwargs)
@@ -274,7 +273,7 @@ class Recorder:
 
     def refs(self, value: Any) -> Any:
         """A nested value with a `Ref` for each tensor. One not seen before becomes an input."""
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             return map_leaves(self._ref, value)
 
     def _ref(self, tensor: Any) -> Any:
@@ -290,13 +289,11 @@ class Recorder:
             self.unsupported("an input needs gradients; call it under torch.no_grad()")
         if tensor.dtype not in _DTYPES:
             self.unsupported(f"it uses a tensor of {tensor.dtype}")
-        if (
-            not self._is_here(tensor.device)
-            and tensor.untyped_storage()._cdata not in self._literals
-        ):
+        storage = storage_id(tensor.untyped_storage())
+        if not self._is_here(tensor.device) and storage not in self._literals:
             self.unsupported(f"it uses tensors on both {self.device} and {tensor.device}")
         buffer = (
-            self._allocations.get(tensor.untyped_storage()._cdata)
+            self._allocations.get(storage)
             or self._arguments.get(id(tensor))
             or self._input_views.get(identity(tensor))
             or self._add_input(tensor)

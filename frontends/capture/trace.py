@@ -13,6 +13,7 @@ import torch
 import triton
 
 from opt_fuse.dialects_ext.host import span
+from opt_fuse.frontends.torch_internals import has_storage, storage_id
 from opt_fuse.support.errors import OptFuseError, SourceLine
 from opt_fuse.support.files import PACKAGE_FOLDER
 from opt_fuse.support.nesting import leaves
@@ -61,13 +62,13 @@ class Ref:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        return self.buffer.storage._cdata, self.offset, self.dtype, self.shape, self.strides
+        return storage_id(self.buffer.storage), self.offset, self.dtype, self.shape, self.strides
 
     @property
     def address(self) -> int:
         """A meta storage has none, so each gets a far-off one of its own."""
         storage = self.buffer.storage
-        return int(storage.data_ptr() or storage._cdata << 48) + self.offset
+        return int(storage.data_ptr() or storage_id(storage) << 48) + self.offset
 
     def tensor(self) -> torch.Tensor:
         storage = self.buffer.storage
@@ -80,7 +81,7 @@ def is_plain_tensor(value: Any) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and torch._C._has_storage(value)
+        and has_storage(value)
         and not (value.is_nested or value.is_neg())
     )
 

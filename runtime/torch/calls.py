@@ -11,6 +11,7 @@ import torch
 from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.numerics.formats import Format
+from opt_fuse.frontends.torch_internals import OpOverload, no_autocast
 from opt_fuse.support import nesting
 from opt_fuse.support.errors import InvalidProgram
 
@@ -41,7 +42,7 @@ class TorchCall:
         name = get_attribute(op, "op")
         namespace, packet, overload = name.split(".")
         found = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
-        if not isinstance(found, torch._ops.OpOverload) or name.startswith(_TOUCH_FILES):
+        if not isinstance(found, OpOverload) or name.startswith(_TOUCH_FILES):
             raise InvalidProgram(
                 f"{name} is not an operator on tensors; import the library that defines it first",
                 source_line(op.location),
@@ -60,7 +61,7 @@ class TorchCall:
 
         kwargs = {name: decoded(data) for name, data in self.kwargs.items()}
         try:
-            with torch.no_grad(), torch._C._DisableAutocast():
+            with torch.no_grad(), no_autocast():
                 outputs = nesting.leaves(self.operator(*decoded(self.args), **kwargs), torch.Tensor)
                 for position, output in zip(self.results, outputs, strict=True):
                     if position is not None:

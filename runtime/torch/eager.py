@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in
-from opt_fuse.frontends.capture import choose_gpu, device_for, operators
+from opt_fuse.frontends.capture import choose_gpu, device_for
 from opt_fuse.frontends.capture.launches import describe_launch, intercept_launches, untraced
 from opt_fuse.frontends.capture.pretend import pretend_again
 from opt_fuse.frontends.capture.trace import DescriptorArgument, user_line
+from opt_fuse.frontends.torch_internals import EagerDispatchMode, python_body, storage_id
 from opt_fuse.runtime.emulation import EmulatedKernel, Stream
 from opt_fuse.runtime.evaluator import Argument, Descriptor, Memory, Pointer, PreparedKernel
 from opt_fuse.runtime.host_evaluator import bytes_at
@@ -110,12 +111,12 @@ class _Storages:
         if tensor.is_meta:
             raise OptFuseError("a kernel cannot run on meta tensors", user_line())
         storage = tensor.untyped_storage()
-        if storage._cdata not in self._seen:
+        if (key := storage_id(storage)) not in self._seen:
             original = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             here = original.cpu()
             memory = Memory(bytes_at(here.data_ptr(), len(here)), address=storage.data_ptr())
-            self._seen[storage._cdata] = original, here, memory
-        return Pointer(self._seen[storage._cdata][2], tensor.storage_offset() * tensor.itemsize)
+            self._seen[key] = original, here, memory
+        return Pointer(self._seen[key][2], tensor.storage_offset() * tensor.itemsize)
 
     def copy_back(self) -> None:
         for original, here, _ in self._seen.values():
@@ -123,13 +124,13 @@ class _Storages:
                 original.copy_(here)
 
 
-class _CustomOperators(operators.EagerDispatchMode):
+class _CustomOperators(EagerDispatchMode):
     """Sends CPU tensors to the GPU implementation of a custom operator, where the launches are."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        body = operators.python_body(func)
+        body = python_body(func)
         if body is None:
             return func(*args, **kwargs or {})
         with self, pretend_again():

@@ -79,7 +79,7 @@ def register(platform: str | None = None) -> None:
 # `jax.export` refuses a custom call whose format might change, and these carry their version. JAX
 # has no public way to say so; without this list, pass it `DisabledSafetyCheck.custom_call`.
 with contextlib.suppress(ImportError):
-    from jax._src.export._export import _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE
+    from jax._src.export._export import _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE  # noqa: PLC2701
 
     _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(
         (registration.LAUNCH_CALL, registration.EVALUATE_CALL)

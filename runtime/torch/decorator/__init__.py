@@ -29,6 +29,7 @@ from opt_fuse.runtime.program import EXECUTORS, Program, check_choice
 from opt_fuse.runtime.torch.decorator.mentions import Mentions
 from opt_fuse.runtime.torch.decorator.shapes import NoLaunches, has_no_values, shapes_only
 from opt_fuse.runtime.torch.decorator.tracing import Call, ChangesState, Entry, FirstCall, Options
+from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.gpus import gpu_named
 
@@ -40,7 +41,7 @@ _MOST_STATE_CHANGES = 256
 """How many calls with one key may each initialise something new: one for each layer, say."""
 
 # `os.environ.get` would encode the name on every call, and takes ten times as long.
-_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # noqa: SLF001
 _DISABLE = DISABLE_VARIABLE.encode()
 _Tensor = torch.Tensor
 _KEYED = (int, str, float)
@@ -79,8 +80,8 @@ class Fused:
     def cache_clear(self) -> None:
         """Forget every signature, so that the next calls trace again."""
         with self._lock:
-            self._entries: dict[Any, tuple[Entry, ...]] = {}
-            """By a cheap, rough key. A value is replaced whole, so readers need no lock."""
+            self._entries: BoundedCache[tuple[Entry, ...]] = BoundedCache(self.most_signatures, len)
+            """By a cheap, rough key."""
             self._mentions = Mentions()
             self._traces = 0
             self._state_changes: Counter[Any] = Counter()
@@ -99,10 +100,9 @@ class Fused:
             return self.__wrapped__(*args, **kwargs)  # The caller's own capture fuses it.
         if _environment.get(_DISABLE, b"0") not in (b"0", b""):
             return self._call(args, kwargs).run_original()
-        for entry in self._entries.get(_key(args, kwargs), ()):
+        for entry in self._entries.get(_key(args, kwargs)) or ():
             inputs = entry.guard(self.__wrapped__, args, kwargs)
             if inputs is not None:
-                entry.is_recent = True
                 if entry.run is None:
                     return self._call(args, kwargs).run_original()
                 return entry.assemble(entry.run(*inputs))
@@ -121,7 +121,7 @@ class Fused:
         return Call(self.__wrapped__, args, kwargs, self.options)
 
     def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Entry, Any] | None:
-        for entry in self._entries.get(_key(args, kwargs), ()):
+        for entry in self._entries.get(_key(args, kwargs)) or ():
             if (inputs := entry.guard(self.__wrapped__, args, kwargs)) is not None:
                 return entry, inputs
         return None
@@ -131,9 +131,8 @@ class Fused:
         if has_no_values(args, kwargs):
             return shapes_only(self.__wrapped__, args, kwargs, call.target)
         if self.options.verify and (site := call.site) is not None and site.is_capturing():
-            return (
-                call.run_original()
-            )  # Checking must wait for the device, and so for a later call.
+            # Checking must wait for the device, and so for a later call.
+            return call.run_original()
         with self._lock:
             if self._find(args, kwargs) is None:
                 return self._trace(call)
@@ -161,7 +160,8 @@ class Fused:
             entry = first.fallback()
         result = first.answer()
         if entry is not None:
-            self._remember(key, entry)
+            alike = (entry, *(self._entries.get(key) or ()))
+            self._entries.put(key, alike[: min(_MOST_ALIKE, self.most_signatures)])
         if fault is not None:
             self.fall_back(fault)
         return result
@@ -172,18 +172,6 @@ class Fused:
             changes.clear()
         changes.update([(key, None), (key, change.what)])
         return changes[key, change.what] > 1 or changes[key, None] > _MOST_STATE_CHANGES
-
-    def _remember(self, key: Any, entry: Entry) -> None:
-        entries = self._entries
-        entries[key] = (entry, *entries.pop(key, ()))[: min(_MOST_ALIKE, self.most_signatures)]
-        # The oldest key goes, unless it has been used since its last turn.
-        while sum(map(len, entries.values())) > self.most_signatures:
-            oldest = next(each for each in entries if each != key)
-            alike = entries.pop(oldest)
-            if any(each.is_recent for each in alike):
-                for each in alike:
-                    each.is_recent = False
-                entries[oldest] = alike
 
     def fall_back(self, fault: Exception) -> None:
         """Say why the original function runs: with an error if strict, else with one warning."""

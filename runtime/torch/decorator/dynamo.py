@@ -21,19 +21,23 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo.comptime import comptime
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental import symbolic_shapes
-from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
+from opt_fuse.frontends import torch_internals
 from opt_fuse.frontends.capture.trace import CaptureError, Ref
+from opt_fuse.frontends.torch_internals import (
+    no_dispatch_modes,
+    no_fake_mode,
+    no_function_modes,
+    pytree,
+)
 from opt_fuse.runtime.torch.decorator.mentions import Mentions
 from opt_fuse.runtime.torch.decorator.shapes import shapes_only
 from opt_fuse.runtime.torch.decorator.surroundings import Path
 from opt_fuse.runtime.torch.decorator.tracing import Call, FirstCall
 from opt_fuse.support.nesting import leaves
 
+comptime = torch_internals.import_comptime()
 Fused = Any
 """The decorator's class. Its module imports this one."""
 _CONSTANT, _TENSOR, _NUMBER, _STATE, _FRESH = range(5)
@@ -61,7 +65,7 @@ class _Site:
 
     def arguments(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
         sources = {_CONSTANT: iter(self.constants), _TENSOR: iter(tensors), _NUMBER: iter(numbers)}
-        return _pytree.tree_unflatten([next(sources[kind]) for kind in self.kinds], self.structure)
+        return pytree.tree_unflatten([next(sources[kind]) for kind in self.kinds], self.structure)
 
 
 @dataclass
@@ -88,7 +92,7 @@ _numbers = itertools.count()
 
 
 def call_in_graph(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    flat, structure = _pytree.tree_flatten((args, kwargs))
+    flat, structure = pytree.tree_flatten((args, kwargs))
     key = _open_site(id(fused))
     tensors, numbers, kinds = [], [], []
     for leaf in flat:
@@ -107,7 +111,7 @@ def call_in_graph(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> 
                 comptime(_check_origin)
                 _add_object(key, id(leaf))
             kinds.append(_CONSTANT)
-    _set_structure(key, tuple(kinds), _pytree.tree_unflatten([0] * len(flat), structure))
+    _set_structure(key, tuple(kinds), pytree.tree_unflatten([0] * len(flat), structure))
     comptime(_note_assignments)
     _examine(key, tensors, numbers)
     site = getattr(_sites, key)
@@ -125,7 +129,7 @@ def call_in_graph(fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         fresh[value] if kind == _FRESH else inputs[value] if kind == _TENSOR else value
         for kind, value in plan.results
     ]
-    return _pytree.tree_unflatten(results, plan.structure)
+    return pytree.tree_unflatten(results, plan.structure)
 
 
 def _follow(path: _Route, fused: Fused, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -176,13 +180,12 @@ def _add_object(key: str, identity: int) -> None:
 
 def _check_origin(context: Any) -> None:
     site = getattr(_sites, context.get_local("key").as_python_constant())
-    leaf = context.get_local("leaf")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    site.has_only_real_objects &= leaf.source is not None
+    site.has_only_real_objects &= torch_internals.predates_graph(context.get_local("leaf"))
 
 
 def _note_assignments(context: Any) -> None:
     site = getattr(_sites, context.get_local("key").as_python_constant())
-    effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    effects = torch_internals.side_effects(context)
     site.assigned = frozenset(
         name
         for owner, values in effects.store_attr_mutations.items()
@@ -204,7 +207,7 @@ def _object_at(identity: int) -> Any:
 @torch.compiler.assume_constant_result
 def _set_structure(key: str, kinds: tuple[int, ...], example: Any) -> None:
     site = getattr(_sites, key)
-    site.kinds, site.structure = kinds, _pytree.tree_structure(example)
+    site.kinds, site.structure = kinds, pytree.tree_structure(example)
 
 
 @torch.compiler.allow_in_graph
@@ -214,9 +217,9 @@ def _examine(key: str, tensors: list[Any], numbers: list[Any]) -> None:
     if site.is_examined:
         return
     site.is_examined = True
-    with unset_fake_temporarily(), _disable_current_modes(), torch._C.DisableTorchFunction():
+    with no_fake_mode(), no_dispatch_modes(), no_function_modes():
         twins = [_zeros_like(each) for each in tensors]
-    with unset_fake_temporarily(), _disable_current_modes():
+    with no_fake_mode(), no_dispatch_modes():
         args, kwargs = site.arguments(twins, [_hint(each) for each in numbers])
         call = Call(site.fused.__wrapped__, args, kwargs, site.fused.options)
         site.is_evaluated = not call.launches
@@ -246,7 +249,7 @@ def _plan(site: _Site, call: Call) -> _Plan:
     if late := site.assigned & {*mentions.names, "cell_contents"}:
         raise CaptureError(f"it may read {min(late)}, which is set under torch.compile")
     inputs = [buffer.whole for buffer in trace.inputs]
-    flat, structure = _pytree.tree_flatten(trace.result)
+    flat, structure = pytree.tree_flatten(trace.result)
     fresh = [ref for ref in trace.returned if ref not in inputs]
     buffers = [*trace.inputs, *(ref.buffer for ref in fresh)]
     if len(set(buffers)) < len(buffers):
@@ -283,7 +286,7 @@ def _unpack(key: str, read: Any, written: Any, numbers: Any) -> Any:
 
 
 def _fresh_in(result: Any, plan: _Plan) -> Any:
-    pairs = zip(plan.results, _pytree.tree_leaves(result), strict=True)
+    pairs = zip(plan.results, pytree.tree_leaves(result), strict=True)
     fresh = {value: leaf for (kind, value), leaf in pairs if kind == _FRESH}
     return _returned(fresh.values(), plan)
 

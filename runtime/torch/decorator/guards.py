@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from triton.runtime import driver
 
 from opt_fuse.dialects_ext.host import ALIGNMENT, span
 from opt_fuse.frontends.aliasing import overlapping
 from opt_fuse.frontends.capture.trace import CaptureError, Trace, identity
+from opt_fuse.frontends.torch_internals import is_autocasting
 from opt_fuse.runtime.devices import LaunchSite
 from opt_fuse.runtime.source import FunctionSource
 from opt_fuse.runtime.torch.decorator.surroundings import (
@@ -24,6 +24,7 @@ from opt_fuse.runtime.torch.decorator.surroundings import (
     fingerprint,
 )
 from opt_fuse.support.nesting import leaves
+from opt_fuse.targets.triton_internals import ACTIVE_DRIVER_FIELD, driver
 
 Guard = Callable[[Any, Sequence[Any], dict[str, Any]], "tuple[torch.Tensor, ...] | None"]
 """Takes the function, the arguments and the keywords. Gives the program's inputs, if it fits."""
@@ -112,12 +113,12 @@ class _Writer:
         """The state of torch and Triton that changes what a function does."""
         refer = self.refer
         self.unless(f"{refer(torch.get_default_dtype)}() is {refer(torch.get_default_dtype())}")
-        if torch._C._is_any_autocast_enabled():
+        if is_autocasting():
             self.unless(f"{refer(_autocast)}() == {refer(_autocast())}")
         else:
-            self.unless(f"not {refer(torch._C._is_any_autocast_enabled)}()")
+            self.unless(f"not {refer(is_autocasting)}()")
         if site is not None and (site.device.type != "cuda" or not self.trace.inputs):
-            self.unless(f"{refer(driver)}._active is {refer(site.driver)}")
+            self.unless(f"{refer(driver)}.{ACTIVE_DRIVER_FIELD} is {refer(site.driver)}")
             self.unless(f"{refer(site.driver.get_current_device)}() == {site.index}")
 
     def tensor(self, path: Path, tensor: torch.Tensor) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from opt_fuse.frontends.capture import choose_gpu, device_for, device_of
 from opt_fuse.frontends.capture.launches import intercept_launches
 from opt_fuse.frontends.capture.trace import CaptureError, user_line
+from opt_fuse.frontends.torch_internals import FakeTensor
 from opt_fuse.support.nesting import leaves
 from opt_fuse.targets.gpus import Gpu
 

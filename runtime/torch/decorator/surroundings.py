@@ -18,9 +18,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import triton
-from torch._library.custom_ops import OPDEFS, CustomOpDef
 
 from opt_fuse.frontends.capture.trace import CaptureError, is_plain_tensor
+from opt_fuse.frontends.torch_internals import OPERATOR_TYPES, OperatorBase, custom_op_bodies
 from opt_fuse.runtime.torch.decorator.mentions import Mentions, module_owner, names_in, owner_of
 from opt_fuse.support.nesting import is_record
 
@@ -144,10 +144,8 @@ class Survey:
             yield from (
                 ((("attribute", name),), getattr(value, name), Follow.GUARDED) for name in parts
             )
-        elif isinstance(value, torch._ops.OpOverloadPacket | torch._ops.OpOverload | CustomOpDef):
-            name = getattr(value, "_qualified_op_name", None) or getattr(value, "_name", "")
-            definition = value if isinstance(value, CustomOpDef) else OPDEFS.get(name)
-            for body in definition._backend_fns.values() if definition else ():
+        elif isinstance(value, OPERATOR_TYPES):
+            for body in (custom_op_bodies(value) or {}).values():
                 yield (("object", _Held(body)),), body, Follow.GUARDED
         elif kind != "constant":
             yield from self._attributes(kind, value)
@@ -301,10 +299,8 @@ def _describe(value: Any) -> tuple[Kind, Any]:
         return "function", value.__code__
     if type(value).__name__ in _PARTS:
         return "wrapper", None
-    is_kernel = isinstance(value, triton.KernelInterface)
-    is_shared = isinstance(value, ModuleType | type | CustomOpDef | torch._ops.OperatorBase)
-    is_shared |= isinstance(value, torch._ops.OpOverloadPacket)
-    if is_kernel or is_shared or not (hasattr(value, "__dict__") or _slots(type(value))):
+    shared = (ModuleType, type, triton.KernelInterface, OperatorBase, *OPERATOR_TYPES)
+    if isinstance(value, shared) or not (hasattr(value, "__dict__") or _slots(type(value))):
         return "fixed", id(value)
     return "object", len(getattr(value, "__dict__", ())) or None
 

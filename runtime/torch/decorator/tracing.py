@@ -49,7 +49,6 @@ class Entry:
     assemble: Callable[[list[Any]], Any] = list
     """Makes the function's result of the program's."""
     program: Program | None = None
-    is_recent: bool = True
 
 
 class ChangesState(CaptureError):

@@ -41,7 +41,8 @@ def test_a_checkout_without_symbolic_links_is_explained(root, tmp_path):
 
 
 def test_the_supported_releases_are_those_that_pip_installs(root):
-    declared = tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    declared = project["dependencies"] + project["optional-dependencies"]["torch"]
     assert {f"{name}>={first},<{end}" for name, (first, end) in SUPPORTED.items()} <= set(declared)
 
 

@@ -121,8 +121,7 @@ def test_tritons_driver_is_read(monkeypatch):
         utils=SimpleNamespace(get_device_properties={1: {"multiprocessor_count": 142}}.get),
     )
     cuda = SimpleNamespace(is_available=lambda: True, get_device_name={1: "NVIDIA L40S"}.get)
-    runtime = SimpleNamespace(driver=SimpleNamespace(active=driver))
-    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(runtime=runtime))
+    monkeypatch.setattr("opt_fuse.targets.triton_internals.driver", SimpleNamespace(active=driver))
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
     assert present_gpu([detection.from_triton]) is GPUS["l40s"]
 
