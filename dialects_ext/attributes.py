@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
+from opt_fuse.dialects_ext.numerics.formats import ALL_FORMATS, Format
 from opt_fuse.support.errors import InvalidProgram
 
 PRECISION = "inputPrecision"
@@ -56,6 +57,10 @@ class ScaledElement(IntEnum):
     """The elements of an operand of `tt.dot_scaled`. Each member has the name of its format."""
 
     f8E4M3FN, f8E5M2, f6E2M3FN, f6E3M2FN, f4E2M1FN, bf16, f16 = range(7)
+
+    @property
+    def format(self) -> Format:
+        return ALL_FORMATS[self.name]
 
 
 _ENUMS: dict[tuple[str, str], type[IntEnum]] = {

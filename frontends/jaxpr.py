@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from opt_fuse.dialects_ext.numerics.formats import FORMATS
+from opt_fuse.dialects_ext.numerics.formats import E8M0, FORMATS, NIBBLES
 from opt_fuse.dialects_ext.stablehlo import PLACEHOLDER
 
 FUSED_PRIMITIVE = "opt_fuse"
@@ -40,7 +40,7 @@ _MAP_NAMES = """
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
 """
 _MAPS = set(_MAP_NAMES.split())
-_DTYPES = {row.numpy.name for row in FORMATS.values() if row.mantissa_bits != 0} | {"int4", "uint4"}
+_DTYPES = {row.numpy.name for row in (FORMATS | NIBBLES).values() if row is not E8M0}
 
 
 @dataclass(eq=False)

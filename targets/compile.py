@@ -10,6 +10,7 @@ from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
 from opt_fuse.dialects_ext.host import symbol_name
+from opt_fuse.dialects_ext.numerics.formats import FORMATS
 from opt_fuse.dialects_ext.text import shim
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.errors import OptFuseError
@@ -18,15 +19,6 @@ from opt_fuse.targets import assembly
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.retarget import retarget
 
-_TRITON_TYPES = {
-    "f16": "fp16",
-    "f32": "fp32",
-    "f64": "fp64",
-    "f8E4M3FN": "fp8e4nv",
-    "f8E4M3FNUZ": "fp8e4b8",
-    "f8E5M2": "fp8e5",
-    "f8E5M2FNUZ": "fp8e5b16",
-}
 _VENDOR_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 
 
@@ -137,7 +129,10 @@ def signature(kernel: ir.Operation) -> dict[str, str]:
 
 
 def _triton_type(name: str) -> str:
-    return _TRITON_TYPES.get(name, name.replace("si", "i").replace("ui", "u"))
+    row = FORMATS.get(
+        name.removeprefix("s")
+    )  # A descriptor's integers may say that they are signed.
+    return row.triton_name if row and row.triton_name else name
 
 
 def _print(op: ir.Operation, locations: bool = False) -> str:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from opt_fuse.dialects_ext.numerics.formats import FORMATS
+from opt_fuse.dialects_ext.numerics.formats import FORMATS, I1
 from opt_fuse.dialects_ext.numerics.scalar_arguments import as_passed
 from opt_fuse.dialects_ext.text.shim import from_triton
 from opt_fuse.frontends.capture.addresses import pointed_tensor
@@ -28,10 +28,8 @@ from opt_fuse.targets.triton_internals import CompiledKernel, JITFunction
 
 _texts: BoundedCache[str] = BoundedCache(512)
 _making_text = threading.RLock()
-_SCALAR_FORMATS = {
-    **{f"{sign}{bits}": FORMATS[f"i{bits}"] for sign in "iu" for bits in (1, 8, 16, 32, 64)},
-    **{f"fp{bits}": FORMATS[f"f{bits}"] for bits in (16, 32, 64)},
-    "bf16": FORMATS["bf16"],
+_SCALAR_FORMATS = {"u1": I1} | {
+    row.triton_name: row.signless for row in FORMATS.values() if not row.is_float or row.bits > 8
 }
 """By the names in a Triton signature."""
 

@@ -14,13 +14,14 @@ from opt_fuse.dialects_ext.expr.index import Index
 from opt_fuse.dialects_ext.expr.scalar_ir import attributes_of
 from opt_fuse.dialects_ext.numerics.formats import (
     BF16,
+    E2M1,
     F16,
     F32,
     F64,
-    FORMATS,
     I8,
     I16,
     I32,
+    Format,
     format_of,
     shape_of,
 )
@@ -92,10 +93,6 @@ def _dot(walker: Walker, dot: ir.Operation, query: Query) -> Expr:
     return combine(combiner, start, product)
 
 
-_SCALED_ELEMENTS = {0: "f8E4M3FN", 1: "f8E5M2", 4: "e2m1", 5: "bf16", 6: "f16"}
-"""Triton's `ScaleDotElemType`, without the 6-bit kinds."""
-
-
 class _ScaledDot:
     """One lane of a `tt.dot_scaled`, without its accumulator."""
 
@@ -103,23 +100,23 @@ class _ScaledDot:
         self._walker, self._query = walker, query
         self._operands, given = list(dot.operands), list(dot.attributes["operandSegmentSizes"])
         self._scales = [self._operands[n] if given[m] else None for n, m in ((3, 3), (-1, 4))]
-        self._kinds = [_SCALED_ELEMENTS.get(get_attribute(dot, f"{s}_elem_type")) for s in "ab"]
+        self._kinds = [get_attribute(dot, f"{side}_elem_type").format for side in "ab"]
         self._along_k = [get_attribute(dot, f"{side}_k_pack", True) for side in ("lhs", "rhs")]
-        if None in self._kinds:
+        if any(kind.bits == 6 for kind in self._kinds):
             raise UNSUPPORTED_OP("it holds a 'tt.dot_scaled' of 6-bit elements")
-        packed = self._kinds[0] == "e2m1" and self._along_k[0]
+        packed = self._kinds[0] is E2M1 and self._along_k[0]
         self._depth = shape_of(self._operands[0].type)[-1] * (2 if packed else 1)
         self._format = format_of(query.value.type)
 
     @property
     def suits_instruction(self) -> bool:
         """Whether it has narrow elements and E8M0 scales. Other scales lose nothing in 16 bits."""
-        narrow = {"bf16", "f16"}.isdisjoint(self._kinds)
+        narrow = all(kind.bits <= 8 for kind in self._kinds)
         return narrow and any(format_of(s.type) is I8 for s in self._scales if s is not None)
 
     def scaled_first(self) -> Expr:
         """As Triton does where there is no instruction: scale in 16 bits, then multiply."""
-        axis, common = self._walker.new_axis(self._depth), F16 if "f16" in self._kinds else BF16
+        axis, common = self._walker.new_axis(self._depth), F16 if F16 in self._kinds else BF16
         sides = []
         for number in (0, 1):
             value, scale = self._element(number, axis.index), self._scale(number, axis.index)
@@ -149,8 +146,8 @@ class _ScaledDot:
             lanes: Lanes = (*batch, k, outer) if number else (*batch, outer, k)
             return self._walker.data(self._operands[number], lanes, self._query.site)
 
-        if (kind := self._kinds[number]) != "e2m1":
-            return _as_float(stored(outer, k), str(kind))
+        if (kind := self._kinds[number]) is not E2M1:
+            return _as_float(stored(outer, k), kind)
         if self._along_k[number]:
             return _e2m1(stored(outer, k // 2), k % 2)
         return _e2m1(stored(outer // 2, k), outer % 2)
@@ -170,8 +167,7 @@ def _dot_scaled(has_mx: bool, walker: Walker, dot: ir.Operation, query: Query) -
     return combine("arith.addf", walker.data(dot.operands[2], query.lanes, query.site), product)
 
 
-def _as_float(value: Expr, kind: str) -> Expr:
-    format = FORMATS[kind]
+def _as_float(value: Expr, format: Format) -> Expr:
     if value.format is not format:
         value = op("tt.bitcast", [value], format)
     return op("tt.fp_to_fp" if format.bits == 8 else "arith.extf", [value], F32)
@@ -193,7 +189,7 @@ def _e2m1(byte: Expr, half: Index) -> Expr:
 def _scale(scale: Expr) -> Expr:
     """An E8M0 byte is an f32's exponent, except that 255 is NaN and 0 is 2^-127."""
     if scale.format is not I8:
-        return _as_float(scale, scale.format.name)
+        return _as_float(scale, scale.format)
     exponent = op("arith.extui", [scale], I32)
     top = _bits("arith.shrui", _bits("arith.addi", exponent, 1), 8)
     bits = op("arith.ori", [_bits("arith.shli", exponent, 23), _bits("arith.shli", top, 22)])

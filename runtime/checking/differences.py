@@ -9,6 +9,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from opt_fuse.dialects_ext.numerics.formats import E8M0
+
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
@@ -165,7 +167,7 @@ def _are_neighbours(first: NDArray[Any], second: NDArray[Any]) -> Flags:
 def _rank(floats: NDArray[Any]) -> NDArray[np.int64]:
     """Sign and magnitude as one integer, which counts the floats between zero and each."""
     codes = floats.view(f"u{floats.itemsize}").astype(np.uint64)
-    if floats.dtype == ml_dtypes.float8_e8m0fnu:
+    if floats.dtype == E8M0.numpy:
         return codes.astype(np.int64)
     sign = np.uint64(1 << (8 * floats.itemsize - 1))
     magnitude = (codes & (sign - np.uint64(1))).astype(np.int64)

@@ -41,7 +41,7 @@ def _constant(step: Step) -> Handler:
 
 
 def _dense_elements(literal: ir.Attribute, format_: Format) -> Array:
-    if format_.is_float and format_.bits < 32 and format_.name != "f16":
+    if not format_.is_numpy_builtin:
         raise Unsupported(f"a {format_} constant whose lanes differ")
     return np.array(literal).astype(format_.numpy)
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
 from opt_fuse.dialects_ext.numerics.conversions import Array, as_f64, round_float, unsigned, wrap
-from opt_fuse.dialects_ext.numerics.formats import BF16, F16, I8
+from opt_fuse.dialects_ext.numerics.formats import BF16, E2M1, E8M0, F16, I8
 from opt_fuse.runtime.evaluator.batch import Batch
 from opt_fuse.runtime.evaluator.code import Handler, Step, Type, handles
 from opt_fuse.runtime.evaluator.values import (
@@ -102,26 +101,14 @@ def _poisoned_rows(left: Value, right: Value, result: Type) -> Array | None:
     return np.asarray(causes * (reached > 0))
 
 
-_SCALED_ELEMENTS = [
-    ml_dtypes.float8_e4m3fn,
-    ml_dtypes.float8_e5m2,
-    ml_dtypes.float6_e2m3fn,
-    ml_dtypes.float6_e3m2fn,
-    ml_dtypes.float4_e2m1fn,
-    ml_dtypes.bfloat16,
-    np.float16,
-]
-"""In the order of Triton's `ScaleDotElemType`."""
-
-
 @handles("tt.dot_scaled")
 def _scaled_dot(step: Step) -> Handler:
     attributes = step.attributes
     present = attributes["operandSegmentSizes"][3:]
-    elements = [_SCALED_ELEMENTS[attributes[name]] for name in ("a_elem_type", "b_elem_type")]
-    is_narrow = all(np.dtype(each).itemsize == 1 for each in elements)
+    elements = [attributes[name].format for name in ("a_elem_type", "b_elem_type")]
+    is_narrow = all(each.bits <= 8 for each in elements)
     is_native = is_narrow and step.deviations.scales_narrow_elements
-    common = F16 if np.float16 in elements else BF16
+    common = F16 if F16 in elements else BF16
 
     def scaled(values: Array, scales: Array) -> Array:
         product: Array = values * scales
@@ -133,14 +120,14 @@ def _scaled_dot(step: Step) -> Handler:
         """With K as the last axis, on both sides."""
         element = elements[side]
         value = _swapped(value) if side else value
-        if element is ml_dtypes.float4_e2m1fn:
+        if element is E2M1:
             along_k = attributes.get(("lhs_k_pack", "rhs_k_pack")[side], True)
             value = _nibbles(value) if along_k else _swapped(_nibbles(_swapped(value)))
-        value = value.holding(as_f64(value.data.view(element)))
+        value = value.holding(as_f64(value.data.view(element.numpy)))
         if scale is None:
             return value
         if scale.data.dtype == np.int8:
-            scale = scale.holding(scale.data.view(ml_dtypes.float8_e8m0fnu))
+            scale = scale.holding(scale.data.view(E8M0.numpy))
         group = value.data.shape[-1] // scale.data.shape[-1]
         scale = scale.holding(as_f64(scale.data)).rearranged(lambda x: x.repeat(group, -1))
         return lanewise(scaled, value, scale)

@@ -20,7 +20,7 @@ from opt_fuse.dialects_ext.numerics.conversions import (
     widen,
     with_ptx_nan,
 )
-from opt_fuse.dialects_ext.numerics.formats import FORMATS, Format
+from opt_fuse.dialects_ext.numerics.formats import E2M1, FORMATS, Format
 
 Instruction = Callable[..., Array]
 """From the bits of the sources to the bits of the destination."""
@@ -117,7 +117,7 @@ def _to_nibbles(source: str) -> Instruction:
     def narrow(x: Array) -> Array:
         # NaN becomes the largest positive value.
         finite = np.fmin(np.maximum(widen(_read(x, source.removesuffix("x2"))) * 1, -6), 6)
-        return _bits(finite.astype(ml_dtypes.float4_e2m1fn))
+        return _bits(finite.astype(E2M1.numpy))
 
     if source != "f32":
         return lambda pair: narrow(pair >> 16) << 4 | narrow(pair)

@@ -19,7 +19,7 @@ import numpy as np
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.host import Launch
-from opt_fuse.dialects_ext.numerics.formats import format_of
+from opt_fuse.dialects_ext.numerics.formats import NIBBLES, format_of
 from opt_fuse.runtime.jax.registration import CALL_FORMAT, EVALUATE_CALL, LAUNCH_CALL
 from opt_fuse.targets.compile import CompileError, compile_kernel
 from opt_fuse.targets.gpus import Gpu
@@ -112,7 +112,7 @@ def bytes_of(array: Any) -> int:
 
 
 def is_packed(dtype: Any) -> bool:
-    return np.dtype(dtype).name in ("int4", "uint4")
+    return any(row.numpy == dtype for row in NIBBLES.values())
 
 
 def _bits(number: int | float, type_: ir.Type) -> int:

@@ -12,18 +12,15 @@ from jax.interpreters import mlir
 
 from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in, source_line
 from opt_fuse.dialects_ext.builder import create, get_attribute
-from opt_fuse.dialects_ext.numerics.formats import format_named
+from opt_fuse.dialects_ext.numerics.formats import NIBBLES, format_named
 from opt_fuse.dialects_ext.stablehlo import pack_nibbles
 from opt_fuse.runtime.jax.custom_call import is_packed
 from opt_fuse.support.errors import InvalidProgram
 
-_PACKED_TYPES = {"i4": jax.numpy.int4, "ui4": jax.numpy.uint4}
-
 
 def spec_of_tensor(type_: ir.Type) -> Any:
     name = str(type_.element_type)
-    dtype = _PACKED_TYPES.get(name) or format_named(name).numpy
-    return jax.ShapeDtypeStruct(tuple(type_.shape), dtype)
+    return jax.ShapeDtypeStruct(tuple(type_.shape), format_named(name, name in NIBBLES).numpy)
 
 
 def signature(op: ir.Operation) -> list[Any]:

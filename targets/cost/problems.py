@@ -6,7 +6,7 @@ import math
 import operator
 from dataclasses import dataclass
 
-from opt_fuse.dialects_ext.numerics.formats import FORMATS
+from opt_fuse.dialects_ext.numerics.formats import FORMATS, NIBBLES
 from opt_fuse.support.errors import OptFuseError
 
 VECTOR_BYTES = 16
@@ -117,21 +117,10 @@ class Rowwise:
 Problem = Matmul | Rowwise
 
 _KIND_BITS = {"float64": 64, "float32": 32, "tf32": 32, "float16": 16, "int8": 8, "float8": 8}
-_TYPES: dict[str, tuple[int, str]] = {
-    "int4": (4, "int8"),
-    "uint4": (4, "int8"),
-    "int8": (8, "int8"),
-    "uint8": (8, "int8"),
-    **{
-        row.torch_name: (8, "float8")
-        for row in FORMATS.values()
-        if row.bits == 8 and row.mantissa_bits
-    },
-    "bfloat16": (16, "float16"),
-    "float16": (16, "float16"),
-    "tf32": (32, "tf32"),
-    "float32": (32, "float32"),
-    "float64": (64, "float64"),
+_TYPES = {"tf32": (32, "tf32")} | {
+    row.torch_name: (row.bits, f"float{row.bits}" if row.is_float else "int8")
+    for row in (FORMATS | NIBBLES).values()
+    if row.mantissa_bits or (not row.is_float and row.bits in (4, 8))
 }
 LAYOUTS = ("NN", "NT", "TN", "TT")
 
@@ -171,4 +160,5 @@ def _size(name: str, value: int) -> int:
 def _type(name: object) -> tuple[int, str]:
     if row := _TYPES.get(str(name).removeprefix("torch.")):
         return row
-    raise InvalidProblem(f"unknown operand type {name!r}; the types are {', '.join(_TYPES)}")
+    known = ", ".join(sorted(_TYPES, key=lambda each: _TYPES[each][0]))
+    raise InvalidProblem(f"unknown operand type {name!r}; the types are {known}")

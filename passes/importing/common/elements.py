@@ -10,7 +10,18 @@ import numpy as np
 
 from opt_fuse.dialects_ext.attributes import FloatPredicate, IntPredicate, TritonRounding
 from opt_fuse.dialects_ext.expr import Const, Expr, Op, const, op, select
-from opt_fuse.dialects_ext.numerics.formats import BF16, F32, F64, FORMATS, I1, I8, I32, Format
+from opt_fuse.dialects_ext.numerics.formats import (
+    BF16,
+    E8M0,
+    F32,
+    F64,
+    FORMATS,
+    I1,
+    I8,
+    I32,
+    NIBBLES,
+    Format,
+)
 
 F32_INTEGERS = 2**24
 """f32 holds every integer up to this."""
@@ -64,10 +75,10 @@ class Element:
 
 
 ELEMENTS = {
-    name: Element(row, row.bits, signed=row is not I1 and not name.startswith("u"))
-    for name, row in FORMATS.items()
-    if row.mantissa_bits != 0
-} | {"i4": Element(I8, 4, signed=True), "ui4": Element(I8, 4, signed=False)}
+    name: Element(I8 if row.is_packed else row, row.bits, row.is_signed)
+    for name, row in (FORMATS | NIBBLES).items()
+    if row is not E8M0
+}
 FLOAT32, INT32 = ELEMENTS["f32"], ELEMENTS["i32"]
 
 

@@ -23,13 +23,9 @@ def constant_of(literal: ir.Attribute, tensor: Tensor) -> Primitive:
         number, low = literal.get_splat_value().value, element.limits[0]
         number = (number - low) % 16 + low if element.is_nibble else number
         return Splat(const(number, element.format))
-    array = _bits_from_text(literal, element) if _has_no_buffer(element) else np.array(literal)
+    has_array = element.host.is_numpy_builtin and not element.is_nibble
+    array = np.array(literal) if has_array else _bits_from_text(literal, element)
     return Literal((pack_nibbles(array) if element.is_nibble else array).tobytes())
-
-
-def _has_no_buffer(element: Element) -> bool:
-    """The bindings give arrays only of NumPy's own types."""
-    return element.is_nibble or element.is_fp8 or element.format.name == "bf16"
 
 
 def _bits_from_text(literal: ir.DenseElementsAttr, element: Element) -> Any:

@@ -368,7 +368,7 @@ def _three_launches(x):
     [
         "raise_kernels.raise_launch",
         "group_builder._TensorBuilder.write",
-        "fusion.merge",
+        "fusion.base.merge",
         "select_tiles.best_tile",
         "emission.kernel._KernelEmitter._store",
     ],
