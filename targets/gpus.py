@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.architectures import ARCHITECTURES, Architecture
@@ -191,3 +192,11 @@ def _gpu_from_table(name: str, table: object) -> Gpu:
     base = base.with_cores(sizes.get("cores", base.cores))
     teraops = {**base.teraops, **rates}
     return replace(base, name=name, product=name, pci_ids=tuple(pci_ids), teraops=teraops, **sizes)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name != "present_gpu":  # The first release had it here.
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module("opt_fuse.targets.detection").present_gpu

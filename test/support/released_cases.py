@@ -23,16 +23,16 @@ def jax_layer(x, w, w_scale):
 
 
 def parameters_of(value):
-    """The names of a callable's parameters, with `=` after those that may be left out."""
+    """The names of a callable's parameters, with `=` after those that may be left out, or `-`."""
     try:
         parameters = inspect.signature(value).parameters.values()
     except (TypeError, ValueError):
-        return []
+        return ["-"]
     starred = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
     return [
-        each.name + "=" * (each.default is not each.empty or each.kind in starred)
+        each.name + "=" * (each.default is not each.empty)
         for each in parameters
-        if not each.name.startswith("_")
+        if not each.name.startswith("_") and each.kind not in starred
     ]
 
 

@@ -44,6 +44,8 @@ def what_breaks(line):
         value = functools.reduce(getattr, name.split("."), importlib.import_module(module))
     except (ImportError, AttributeError) as error:
         return f"{line}: {error}"
+    if released == ["-"]:
+        return None
     now = parameters_of(value)
     kept = all(new in (old, old + "=") for old, new in zip(released, now, strict=False))
     if not kept or len(now) < len(released) or not all("=" in new for new in now[len(released) :]):
