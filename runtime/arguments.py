@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opt_fuse.dialects_ext.effects import effects_of
-from opt_fuse.dialects_ext.host import HostFunction, Storage, View, kernels_of
+from opt_fuse.dialects_ext.host import Storage, View
 from opt_fuse.dialects_ext.host_ops import same_layout
 from opt_fuse.frontends.aliasing import overlapping
-from opt_fuse.support.errors import InvalidProgram, OptFuseError
+from opt_fuse.support.errors import OptFuseError
 
 
 class ArgumentError(OptFuseError, ValueError):
@@ -52,33 +51,15 @@ def placement_of(value: Any) -> Placement | None:
     return None
 
 
-def memory_view(host: HostFunction, value: Any) -> View:
-    """The view of a host value that has to be memory."""
-    view = host.view(value)
-    if view is None:
-        raise InvalidProgram(f"a program takes and returns only memrefs, not {value.type}")
-    return view
-
-
-def written_storages(host: HostFunction) -> set[Storage]:
-    kernels = kernels_of(host.module)
-    return {
-        memory_view(host, op.operands[position]).storage
-        for op in host.ops
-        for position in effects_of(op, kernels).writes
-    }
-
-
 class Parameters:
     """What a host function assumes about its arguments."""
 
-    def __init__(self, host: HostFunction) -> None:
-        self.views = [memory_view(host, value) for value in host.arguments]
-        written = written_storages(host)
+    def __init__(self, arguments: Mapping[Any, View], written: Collection[Storage]) -> None:
+        self.views, values = list(arguments.values()), list(arguments)
         self.written = [index for index, view in enumerate(self.views) if view.storage in written]
         """The positions of the arguments whose memory the program may change."""
         self.sizes = [view.end - view.offset for view in self.views]
-        self.roots = {view.storage: host.arguments.index(view.storage.root) for view in self.views}
+        self.roots = {view.storage: values.index(view.storage.root) for view in self.views}
         """For each storage, the argument at whose first element it starts."""
 
     def check(self, tensors: Sequence[Any]) -> None:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opt_fuse.dialects_ext.bindings import ir, source_line
-from opt_fuse.dialects_ext.builder import defining_op, get_attribute
-from opt_fuse.dialects_ext.host import VIEW_OPS, HostFunction, Launch, Storage, View, kernels_of
-from opt_fuse.dialects_ext.host_ops import data_of
-from opt_fuse.runtime.arguments import Parameters, is_tensor, memory_view
+from opt_fuse.dialects_ext.host import Storage, View
+from opt_fuse.runtime import host_plan
+from opt_fuse.runtime.arguments import Parameters, is_tensor
 from opt_fuse.runtime.evaluator import (
     MEMORY_LIMIT,
     Argument,
@@ -22,7 +21,7 @@ from opt_fuse.runtime.evaluator import (
     Pointer,
     PreparedKernel,
 )
-from opt_fuse.support.errors import InvalidProgram
+from opt_fuse.runtime.host_plan import HostPlan, LaunchStep, Step
 from opt_fuse.support.timeline import timed
 from opt_fuse.targets.gpus import Gpu
 
@@ -30,10 +29,7 @@ if TYPE_CHECKING:
     from opt_fuse.runtime.emulator import Settings
 
 Array = np.ndarray[Any, np.dtype[Any]]
-Launcher = Callable[[Launch, list[Argument]], None]
-
-PASSIVE_OPS = (*VIEW_OPS, "arith.constant", "memref.alloc", "memref.dealloc", "func.return")
-"""The host ops that only name memory or numbers."""
+Launcher = Callable[[LaunchStep, list[Argument]], None]
 
 
 def bytes_at(address: int, count: int, owner: object = None) -> Array:
@@ -62,128 +58,82 @@ def check_size(storages: Iterable[Storage]) -> None:
         )
 
 
-def cannot_run(op: ir.Operation) -> InvalidProgram:
-    advice = "; run emit-kernels first" if op.name == "fuse.group" else ""
-    return InvalidProgram(f"cannot run '{op.name}'{advice}", source_line(op.location))
-
-
-class _HostRunner:
-    """Runs one host function, on torch tensors or on NumPy arrays."""
-
-    executor: str
-
-    def __init__(self, host: HostFunction, parameters: Parameters) -> None:
-        self.host = host
-        self.parameters = parameters
-        allocations = [op.result for op in host.ops if op.name == "memref.alloc"]
-        check_size(memory_view(host, value).storage for value in allocations)
-
-    def _run(self, inputs: Sequence[Any], as_torch: bool, launcher: Launcher) -> list[Any]:
-        buffers = (_TorchBuffers if as_torch else _Buffers)(self.parameters, inputs)
-        with self.host.module.context:
-            for op in self.host.ops:
-                if op.name not in PASSIVE_OPS:
-                    self._step(op, buffers, launcher)
-            return buffers.finish([memory_view(self.host, each) for each in self.host.results])
-
-    def _step(self, op: ir.Operation, buffers: _Buffers, launcher: Launcher) -> None:
-        if op.name == "fuse.launch":
-            launch = Launch(op)
-            arguments = [self._argument(value, buffers) for value in op.operands]
-            with timed("launch", launch.kernel_name, grid=launch.grid, executor=self.executor):
-                launcher(launch, arguments)
-            return
-        if op.name not in ("fuse.fill", "fuse.data", "fuse.torch", "fuse.xla"):
-            raise cannot_run(op)
-        views = [memory_view(self.host, value) for value in op.operands]
-        if op.name == "fuse.fill":
-            element = views[0].format.numpy
-            buffers.array(views[0])[...] = np.asarray(get_attribute(op, "value")).astype(element)
-        elif op.name == "fuse.data":
-            buffers.memory(views[0].storage).data[views[0].offset : views[0].end] = np.frombuffer(
-                data_of(op), np.uint8
-            )
-        elif op.name == "fuse.torch":
-            import torch
-
-            from opt_fuse.runtime.torch.calls import TorchCall
-
-            TorchCall(op).run([buffers.tensor(view) for view in views], torch.device("cpu"))
-        else:
-            from opt_fuse.runtime.jax.xla_ops import run_xla_op
-
-            run_xla_op(op, [buffers.array(view) for view in views])
-        for position in get_attribute(op, "writes", range(len(views))):
-            view = views[position]
-            buffers.memory(view.storage).mark_written(view.offset, view.end)
-
-    def _argument(self, value: ir.Value, buffers: _Buffers) -> Argument:
-        view = self.host.view(value)
-        if view is None:
-            return self.host.scalar(value)
-        pointer = Pointer(buffers.memory(view.storage), view.offset)
-        op = defining_op(value)
-        if op is not None and op.name == "fuse.descriptor":
-            padding = get_attribute(op, "padding", "zero")
-            return Descriptor(
-                pointer, view.shape, view.strides, padding, bool(get_attribute(op, "round_to_tf32"))
-            )
-        return pointer
-
-
-class HostEvaluator(_HostRunner):
+class HostEvaluator:
     """Evaluates each launch's Triton IR."""
 
-    executor = "evaluator"
+    def __init__(self, plan: HostPlan) -> None:
+        check_size(view.storage for view in plan.allocations)
+        self.plan = plan
+        kernels = {step.name: step.kernel for step in plan.launches}
+        with plan.module.context:
+            self.kernels = {name: PreparedKernel(kernel) for name, kernel in kernels.items()}
 
-    def __init__(self, host: HostFunction, parameters: Parameters) -> None:
-        super().__init__(host, parameters)
-        kernels = kernels_of(host.module)
-        with host.module.context:
-            self.kernels = {
-                name: PreparedKernel(kernels[name])
-                for name in {launch.kernel_name for launch in host.launches}
-            }
-
-    def run(self, inputs: Sequence[Any], as_torch: bool) -> list[Any]:
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The results. The inputs must have passed `Parameters.check`."""
 
-        def launch(step: Launch, arguments: list[Argument]) -> None:
-            self.kernels[step.kernel_name].launch(step.grid, arguments)
+        def launch(step: LaunchStep, arguments: list[Argument]) -> None:
+            self.kernels[step.name].launch(step.grid, arguments)
 
-        return self._run(inputs, as_torch, launch)
+        return _run(self.plan, inputs, "evaluator", launch)
 
 
-class HostEmulator(_HostRunner):
+class HostEmulator:
     """Compiles each launch for a GPU, and runs the code on that GPU's emulator."""
 
-    executor = "emulator"
-
-    def __init__(self, host: HostFunction, parameters: Parameters, gpu: Gpu) -> None:
+    def __init__(self, plan: HostPlan, gpu: Gpu) -> None:
         from opt_fuse.runtime.emulation import EmulatedKernel
 
-        super().__init__(host, parameters)
-        kernels = kernels_of(host.module)
-        with host.module.context:
+        check_size(view.storage for view in plan.allocations)
+        self.plan = plan
+        with plan.module.context:
             self.kernels = {
-                each.op: EmulatedKernel(
-                    kernels[each.kernel_name],
-                    gpu,
-                    each.options,
-                    "fuse.fusion" in each.op.attributes,
-                )
-                for each in host.launches
+                step: EmulatedKernel(step.kernel, gpu, step.options, step.is_emitted)
+                for step in plan.launches
             }
 
-    def run(self, inputs: Sequence[Any], as_torch: bool, settings: Settings | None) -> list[Any]:
+    def run(self, inputs: Sequence[Any], settings: Settings | None) -> list[Any]:
         from opt_fuse.runtime.emulation import Stream
 
         stream = Stream(settings)
 
-        def launch(step: Launch, arguments: list[Argument]) -> None:
-            self.kernels[step.op].launch(stream, step.grid, arguments)
+        def launch(step: LaunchStep, arguments: list[Argument]) -> None:
+            self.kernels[step].launch(stream, step.grid, arguments)
 
-        return self._run(inputs, as_torch, launch)
+        return _run(self.plan, inputs, "emulator", launch)
+
+
+def _run(plan: HostPlan, inputs: Sequence[Any], executor: str, launch: Launcher) -> list[Any]:
+    as_torch = all(map(is_tensor, inputs)) and "torch" in sys.modules
+    buffers = (_TorchBuffers if as_torch else _Buffers)(plan.parameters, inputs)
+    with plan.module.context:
+        for step in plan.steps:
+            if isinstance(step, LaunchStep):
+                arguments = [buffers.argument(each) for each in step.arguments]
+                with timed("launch", step.name, grid=step.grid, executor=executor):
+                    launch(step, arguments)
+                continue
+            _run_on_arrays(step, [buffers.array(view) for view in step.views.values()])
+            for view in (step.views[position] for position in step.writes):
+                buffers.memory(view.storage).mark_written(view.offset, view.end)
+    return buffers.finish(plan.results)
+
+
+def _run_on_arrays(step: Step, arrays: Sequence[Array]) -> None:
+    match step:
+        case host_plan.FillStep():
+            arrays[0][...] = np.asarray(step.value).astype(arrays[0].dtype)
+        case host_plan.DataStep():
+            arrays[0][...] = np.frombuffer(step.data, arrays[0].dtype).reshape(arrays[0].shape)
+        case host_plan.TorchStep():
+            from opt_fuse.runtime.torch.calls import run_torch_step
+
+            run_torch_step(step, arrays)
+        case host_plan.XlaStep():
+            from opt_fuse.runtime.xla_calls import run_xla_step
+
+            run_xla_step(step, arrays)
+        case _:
+            raise step.cannot_run()
 
 
 class _Buffers:
@@ -210,15 +160,14 @@ class _Buffers:
     def array(self, view: View) -> Array:
         return array_in(self.memory(view.storage).data, view)
 
-    def tensor(self, view: View) -> Any:
-        import torch
-
-        from opt_fuse.runtime.torch.calls import torch_dtype
-
-        if view.end == view.offset:
-            return torch.empty(view.shape, dtype=torch_dtype(view.format))
-        data = torch.from_numpy(self.memory(view.storage).data[view.offset : view.end])
-        return data.view(torch_dtype(view.format)).as_strided(view.shape, view.strides)
+    def argument(self, given: View | host_plan.Scalar | host_plan.HostDescriptor) -> Argument:
+        if isinstance(given, host_plan.Scalar):
+            return given.number
+        view = given if isinstance(given, View) else given.view
+        pointer = Pointer(self.memory(view.storage), view.offset)
+        if isinstance(given, View):
+            return pointer
+        return Descriptor(pointer, view.shape, view.strides, given.padding, given.round_to_tf32)
 
     def finish(self, results: Sequence[View]) -> list[Any]:
         given = dict(zip(self.parameters.views, self.inputs, strict=True))
@@ -247,12 +196,9 @@ class _TorchBuffers(_Buffers):
         return bytes_at(here.data_ptr(), storage.bytes, here)
 
     def _argument_bytes(self, storage: Storage) -> Any:
-        import torch
+        from opt_fuse.runtime.torch.calls import bytes_from
 
-        from opt_fuse.runtime.torch.calls import view_from
-
-        root = self.inputs[self.parameters.roots[storage]]
-        return view_from(root, 0, torch.uint8, (storage.bytes,), (1,))
+        return bytes_from(self.inputs[self.parameters.roots[storage]], storage.bytes)
 
     def finish(self, results: Sequence[View]) -> list[Any]:
         written = {self.parameters.views[position].storage for position in self.parameters.written}

@@ -4,34 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from opt_fuse.dialects_ext.bindings import ir, source_line
-from opt_fuse.dialects_ext.builder import defining_op, get_attribute
-from opt_fuse.dialects_ext.host import ALIGNMENT, HostFunction, Launch, Storage, View, kernels_of
-from opt_fuse.dialects_ext.host_ops import data_of, same_layout
+from opt_fuse.dialects_ext.host import ALIGNMENT, Storage, View
+from opt_fuse.dialects_ext.host_ops import same_layout
 from opt_fuse.frontends import torch_internals
-from opt_fuse.runtime.arguments import Parameters, memory_view
+from opt_fuse.runtime import host_plan
 from opt_fuse.runtime.devices import LaunchSite
-from opt_fuse.runtime.host_evaluator import PASSIVE_OPS, cannot_run
+from opt_fuse.runtime.host_plan import HostPlan, Step
 from opt_fuse.runtime.source import FunctionSource
-from opt_fuse.runtime.torch.calls import TorchCall, torch_dtype, view_from
+from opt_fuse.runtime.torch.calls import operator_of, torch_dtype, view_from
 from opt_fuse.support import nesting
 from opt_fuse.targets.compile import CompileError, compile_kernel
 from opt_fuse.targets.triton_internals import SCRATCH_ALLOCATOR, knobs
 
 
-def build_launcher(
-    host: HostFunction, parameters: Parameters, site: LaunchSite
-) -> Callable[..., list[torch.Tensor]]:
-    """Compile and load every kernel. The function takes tensors that `parameters` accepts."""
-    with host.module.context:
-        launch = _Writer(host, parameters, site).write()
+def build_launcher(plan: HostPlan, site: LaunchSite) -> Callable[..., list[torch.Tensor]]:
+    """Compile and load every kernel. The function takes tensors that the parameters accept."""
+    with plan.module.context:
+        launch = _Writer(plan, site).write()
     if site.device.type != "cuda" or torch.cuda.device_count() == 1:
         return launch
     current_device, index = torch_internals.current_device, site.index
@@ -51,10 +47,9 @@ class _Expression:
 
 
 class _Writer:
-    def __init__(self, host: HostFunction, parameters: Parameters, site: LaunchSite) -> None:
-        self.host = host
-        self.site = site
-        self.kernels = kernels_of(host.module)
+    def __init__(self, plan: HostPlan, site: LaunchSite) -> None:
+        self.plan, self.site, parameters = plan, site, plan.parameters
+        self.allocations = {view.storage: view for view in plan.allocations}
         names = [f"argument{position}" for position in range(len(parameters.views))]
         self.source = FunctionSource("launch", ", ".join(names))
         self.refer = self.source.refer
@@ -65,13 +60,9 @@ class _Writer:
 
     def write(self) -> Callable[..., list[torch.Tensor]]:
         source, refer = self.source, self.refer
-        steps = [op for op in self.host.ops if op.name not in PASSIVE_OPS]
-        results = [memory_view(self.host, value) for value in self.host.results]
-        last_use: dict[Storage, ir.Operation | None] = {
-            view.storage: op
-            for op in steps
-            for each in op.operands
-            if (view := self.host.view(each))
+        steps, results = self.plan.steps, self.plan.results
+        last_use: dict[Storage, Step | None] = {
+            view.storage: step for step in steps for view in step.views.values()
         }
         last_use |= {view.storage: None for view in results}
         source.line(f"stream = {refer(self.site.driver.get_current_stream)}({self.site.index})")
@@ -80,41 +71,37 @@ class _Writer:
         # The operators were recorded below autograd and autocast.
         modes = torch_internals.below_autograd, torch_internals.no_autocast
         guards = "with " + ", ".join(f"{refer(mode)}()" for mode in modes)
-        calls_torch = any(op.name == "fuse.torch" for op in steps)
+        calls_torch = any(isinstance(step, host_plan.TorchStep) for step in steps)
         with source.block(guards) if calls_torch else contextlib.nullcontext():
-            for op in steps:
-                self.step(op)
-                for storage in (each for each, user in last_use.items() if user is op):
-                    if op is not steps[-1] and not storage.is_argument:
+            for step in steps:
+                self.step(step)
+                for storage in (each for each, user in last_use.items() if user is step):
+                    if step is not steps[-1] and not storage.is_argument:
                         source.line(f"del {self.bases[storage]}")
             source.line(f"return [{', '.join(map(self.tensor, results))}]")
         return source.function()
 
-    def step(self, op: ir.Operation) -> None:
-        if op.name == "fuse.launch":
-            self.launch(Launch(op))
-            return
-        views = [memory_view(self.host, value) for value in op.operands]
-        if op.name == "fuse.fill":
-            self.source.line(
-                f"{self.tensor(views[0])}.fill_({self.refer(get_attribute(op, 'value'))})"
-            )
-        elif op.name == "fuse.data":
-            data = _on_device(data_of(op), self.site.device)
-            literal = data.view(torch_dtype(views[0].format)).view(views[0].shape)
-            self.source.line(f"{self.tensor(views[0])}.copy_({self.refer(literal)})")
-        elif op.name == "fuse.torch":
-            self.torch_call(TorchCall(op), views)
-        else:
-            raise cannot_run(op)
+    def step(self, step: Step) -> None:
+        match step:
+            case host_plan.LaunchStep():
+                self.launch(step)
+            case host_plan.FillStep(views={0: view}):
+                self.source.line(f"{self.tensor(view)}.fill_({self.refer(step.value)})")
+            case host_plan.DataStep(views={0: view}):
+                data = _on_device(step.data, self.site.device)
+                literal = data.view(torch_dtype(view.format)).view(view.shape)
+                self.source.line(f"{self.tensor(view)}.copy_({self.refer(literal)})")
+            case host_plan.TorchStep():
+                self.torch_call(step)
+            case _:
+                raise step.cannot_run()
 
-    def launch(self, launch: Launch) -> None:
-        compiled = compile_kernel(self.kernels[launch.kernel_name], self.site.gpu, launch.options)
+    def launch(self, launch: host_plan.LaunchStep) -> None:
+        compiled = compile_kernel(launch.kernel, self.site.gpu, launch.options)
         if compiled.excess:
-            message = f"@{launch.kernel_name} {compiled.excess}"
-            raise CompileError(message, source_line(launch.op.location))
+            raise CompileError(f"@{launch.name} {compiled.excess}", launch.where)
         kernel = self.site.load(compiled.kernel)
-        arguments = ", ".join(self.kernel_arguments(launch.operands))
+        arguments = ", ".join(self.kernel_arguments(launch))
         slow = _general_launch(kernel, launch.grid, self.site.device)
         if getattr(kernel.metadata, "global_scratch_size", 0):
             self.source.line(f"{self.refer(slow)}(stream, {arguments})")
@@ -125,22 +112,22 @@ class _Writer:
         self.source.line(f"if hooked: {self.refer(slow)}(stream, {arguments})")
         self.source.line(f"else: {self.refer(kernel.run.__call__)}({fixed_text}, {arguments})")
 
-    def kernel_arguments(self, operands: list[ir.Value]) -> list[str]:
-        arguments = []
-        while operands:
-            value = operands.pop(0)
-            view, op = self.host.view(value), defining_op(value)
-            if view is None:
-                arguments.append(self.refer(self.host.scalar(value)))
-            elif op is not None and op.name == "fuse.descriptor":
-                arguments.append(f"{self.refer(_descriptor_maker(op))}({self.tensor(view)})")
-                del operands[: 2 * len(view.shape)]  # Triton's launcher adds sizes and strides.
-            else:
-                base = self.base(view.storage)
-                arguments.append(f"{base}.data_ptr() + {view.offset}" if view.offset else base)
-        return arguments
+    def kernel_arguments(self, launch: host_plan.LaunchStep) -> Iterator[str]:
+        pending = list(launch.arguments)
+        while pending:
+            match argument := pending.pop(0):
+                case host_plan.Scalar(number):
+                    yield self.refer(number)
+                case host_plan.HostDescriptor(view):
+                    yield f"{self.refer(_descriptor_maker(argument))}({self.tensor(view)})"
+                    del pending[: 2 * len(view.shape)]  # Triton's launcher adds sizes and strides.
+                case View(storage, offset):
+                    base = self.base(storage)
+                    yield f"{base}.data_ptr() + {offset}" if offset else base
 
-    def torch_call(self, call: TorchCall, views: Sequence[View]) -> None:
+    def torch_call(self, call: host_plan.TorchStep) -> None:
+        operator, views = operator_of(call), call.views
+
         def spelled(data: Any) -> str:
             value = nesting.decode(
                 data, lambda index: _Expression(self.tensor(views[index])), self.site.device
@@ -151,11 +138,11 @@ class _Writer:
         if call.kwargs:
             pairs = (f"{self.refer(name)}: {spelled(data)}" for name, data in call.kwargs.items())
             arguments.append(f"**{{{', '.join(pairs)}}}")
-        text = f"{self.refer(call.operator)}({', '.join(arguments)})"
+        text = f"{self.refer(operator)}({', '.join(arguments)})"
         if all(position is None for position in call.results):
             self.source.line(text)
             return
-        returns = torch_internals.schema_of(call.operator).returns
+        returns = torch_internals.schema_of(operator).returns
         is_one = len(returns) == 1 and str(returns[0].type) == "Tensor"
         listed = (
             f"[{text}]"
@@ -190,7 +177,7 @@ class _Writer:
 
     def base(self, storage: Storage) -> str:
         if storage not in self.bases:
-            whole = memory_view(self.host, storage.root)
+            whole = self.allocations[storage]
             layout = ", ".join(
                 map(self.refer, (whole.shape, whole.strides, torch_dtype(whole.format)))
             )
@@ -222,10 +209,10 @@ def _laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def _descriptor_maker(op: ir.Operation) -> Callable[[torch.Tensor], Any]:
-    block = [int(size) for size in str(op.result.type).split("<")[-1].split("x")[:-1]]
-    options = {"padding": get_attribute(op, "padding", "zero")}
-    if get_attribute(op, "round_to_tf32"):
+def _descriptor_maker(descriptor: host_plan.HostDescriptor) -> Callable[[torch.Tensor], Any]:
+    block = descriptor.block
+    options: dict[str, Any] = {"padding": descriptor.padding}
+    if descriptor.round_to_tf32:
         options["round_f32_to_tf32"] = True
     return lambda tensor: TensorDescriptor.from_tensor(tensor, block, **options)
 

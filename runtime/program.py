@@ -6,19 +6,19 @@ import dataclasses
 import functools
 import json
 import os
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.host import HostFunction, argument_attributes, kernels_of
+from opt_fuse.dialects_ext.host import HostFunction, kernels_of
 from opt_fuse.dialects_ext.text.reader import clone_module, parse_module, print_module, read_module
 from opt_fuse.passes.framework import Policy
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.passes.remarks import Remark
 from opt_fuse.runtime.arguments import ArgumentError, Parameters, is_tensor
+from opt_fuse.runtime.host_plan import HostPlan
 from opt_fuse.support import nesting
 from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.detection import present_gpu
@@ -89,9 +89,13 @@ class Program:
         return host
 
     @functools.cached_property
-    def parameters(self) -> Parameters:
+    def host_plan(self) -> HostPlan:
         with self.lock:
-            return Parameters(self.host)
+            return HostPlan(self.host)
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.host_plan.parameters
 
     def mismatches(self, expected: Outputs, actual: Outputs) -> list[Mismatch]:
         """How this program's outputs break their guarantees, given those of its original.
@@ -176,9 +180,7 @@ class Program:
         executor "emulator" runs the target's compiled code on the CPU, under `settings`.
         """
         results = self.run_flat(self.all_inputs(tensors), executor, settings)
-        with self.lock:
-            structure = get_attribute(self.host.op, "fuse.results")
-        if structure is not None:
+        if (structure := self.host_plan.structure) is not None:
             try:
                 return nesting.decode(json.loads(structure), results.__getitem__)
             except (ValueError, TypeError, IndexError) as error:
@@ -206,25 +208,25 @@ class Program:
     def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
         """`run_flat` on the evaluator, with no checks."""
         with self.lock:
-            return self._evaluator.run(inputs, _are_torch(inputs))
+            return self._evaluator.run(inputs)
 
     def emulate(self, inputs: Sequence[Any], settings: Settings | None = None) -> list[Any]:
         """`run_flat` on the emulator, with no checks."""
         fitted = self.fitted()
         with fitted.lock:
-            return fitted._emulator.run(inputs, _are_torch(inputs), settings)  # noqa: SLF001
+            return fitted._emulator.run(inputs, settings)  # noqa: SLF001
 
     @functools.cached_property
     def _emulator(self) -> HostEmulator:
         from opt_fuse.runtime.host_evaluator import HostEmulator
 
-        return HostEmulator(self.host, self.parameters, gpu_named(self.target))
+        return HostEmulator(self.host_plan, gpu_named(self.target))
 
     @functools.cached_property
     def _evaluator(self) -> HostEvaluator:
         from opt_fuse.runtime.host_evaluator import HostEvaluator
 
-        return HostEvaluator(self.host, self.parameters)
+        return HostEvaluator(self.host_plan)
 
     def launcher(self, device: Any, clears: bool = False) -> Callable[..., list[Any]]:
         """`run_flat` through Triton on one torch device, compiled and loaded, with no checks.
@@ -239,13 +241,12 @@ class Program:
             if site not in self._launchers:
                 fitted = self.fitted(site.gpu.name)
                 with fitted.lock:
-                    self._launchers[site] = build_launcher(fitted.host, fitted.parameters, site)
+                    self._launchers[site] = build_launcher(fitted.host_plan, site)
             return self._launchers[site]
 
     def all_inputs(self, given: Sequence[Any]) -> list[Any]:
         inputs = [each for each in nesting.leaves(given) if each is not None]
-        with self.lock:
-            found = sum("fuse.captured" in each for each in argument_attributes(self.host.op))
+        found = self.host_plan.captured
         passed = len(self.parameters.views) - found
         if found and len(inputs) == passed:
             if not self.captured:
@@ -266,10 +267,6 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         with self.lock:
             return _unpickle, (print_module(self.module, True), self.remarks, self.captured)
-
-
-def _are_torch(inputs: Sequence[Any]) -> bool:
-    return all(map(is_tensor, inputs)) and "torch" in sys.modules
 
 
 def _unpickle(text: str, remarks: Sequence[Remark], captured: Sequence[Any]) -> Program:

@@ -8,12 +8,13 @@ from typing import Literal
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.effects import effects_of
-from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
+from opt_fuse.dialects_ext.host import HostFunction, Storage
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.dialects_ext.numerics.bounds import Bound, Limits
-from opt_fuse.dialects_ext.numerics.formats import Format, format_of
+from opt_fuse.dialects_ext.numerics.formats import Format
+from opt_fuse.dialects_ext.stablehlo import is_stablehlo
 from opt_fuse.passes.analysis.propagation import bounds_written
+from opt_fuse.runtime.host_plan import HostPlan, LaunchStep, Step
 
 Kind = Literal["result", "argument", "buffer"]
 
@@ -69,57 +70,47 @@ def guarantees(module: ir.Module) -> tuple[Guarantee, ...]:
     host = HostFunction.find(module)
     if host is None:
         return ()
-    memory = MemoryBounds(host)
-    for op in host.ops:
-        memory.step(op)
+    if is_stablehlo(module):
+        return tuple(Guarantee("result", position) for position in range(len(host.results)))
+    memory = MemoryBounds(HostPlan(host))
+    for step in memory.plan.steps:
+        memory.step(step)
     return memory.of_outputs()
 
 
 class MemoryBounds:
     """The bound of every storage that a host function has written so far."""
 
-    def __init__(self, host: HostFunction) -> None:
-        self.host = host
-        self.kernels = kernels_of(host.module)
+    def __init__(self, plan: HostPlan) -> None:
+        self.plan = plan
         self.written: dict[Storage, Bound] = {}
 
-    def step(self, op: ir.Operation) -> None:
-        """Account for the next op of the host function."""
-        with self.host.module.context:
-            effects, written = effects_of(op, self.kernels), self.written
-            views = {
-                i: view for i, each in enumerate(op.operands) if (view := self.host.view(each))
-            }
-            read = {i: written.get(views[i].storage, Bound()) for i in effects.reads if i in views}
-            writes = [i for i in effects.writes if i in views]
-            if op.name == "fuse.launch":
-                launch = Launch(op)
-                kernel = self.kernels[launch.kernel_name]
-                passed = bounds_written(kernel, read, math.prod(launch.grid))
+    def step(self, step: Step) -> None:
+        """Account for the next step."""
+        views, written = step.views, self.written
+        read = {i: written.get(views[i].storage, Bound()) for i in step.reads}
+        with self.plan.module.context:
+            if isinstance(step, LaunchStep):
+                passed = bounds_written(step.kernel, read, math.prod(step.grid))
             else:
                 inputs = bounds.union(read.values())
-                passed = {i: _through_unknown(inputs, op.operands[i]) for i in writes}
-            own = bounds.from_attribute(get_attribute(op, bounds.ATTRIBUTE, []))
-        for i in writes:
+                passed = {i: _through_unknown(inputs, views[i].format) for i in step.writes}
+            own = bounds.from_attribute(get_attribute(step.op, bounds.ATTRIBUTE, []))
+        for i in step.writes:
             before = written.get(views[i].storage, Bound())
             written[views[i].storage] = before | passed.get(i, Bound()) | own.get(i, Bound())
 
     def of_outputs(self) -> tuple[Guarantee, ...]:
-        outputs: list[tuple[Kind, list[ir.Value]]]
-        outputs = [("result", self.host.results), ("argument", self.host.arguments)]
-        found = []
-        for kind, values in outputs:
-            for position, value in enumerate(values):
-                view = self.host.view(value)
-                if view is not None and view.storage in self.written:
-                    bound = self.written[view.storage]
-                    found.append(Guarantee.of(bound, view.format, kind, position))
-                elif kind == "result":
-                    found.append(Guarantee(kind, position))
+        found = [
+            Guarantee.of(self.written.get(view.storage, Bound()), view.format, "result", position)
+            for position, view in enumerate(self.plan.results)
+        ]
+        for position, view in enumerate(self.plan.parameters.views):
+            if (bound := self.written.get(view.storage)) is not None:
+                found.append(Guarantee.of(bound, view.format, "argument", position))
         return tuple(found)
 
 
-def _through_unknown(bound: Bound, output: ir.Value) -> Bound:
-    format_ = format_of(output.type)
+def _through_unknown(bound: Bound, format_: Format) -> Bound:
     bound = bound.through("unknown", format_)
     return bound if format_.is_float else bound.through("round", format_)

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from opt_fuse.dialects_ext.host import ALIGNMENT, Storage, View
 from opt_fuse.runtime.arguments import Parameters
 from opt_fuse.runtime.host_evaluator import Array, array_in, bytes_at, check_size
-
-if TYPE_CHECKING:
-    from opt_fuse.runtime.program import Program
+from opt_fuse.runtime.host_plan import TorchStep, XlaStep
+from opt_fuse.runtime.program import Program
 
 Values = Literal["normal values", "ties and zeros", "NaN and infinities"]
 
@@ -30,7 +29,7 @@ def may_take_indices(optimized: Program) -> bool:
         each.pass_name == "raise-kernels" and each.kind == "missed" for each in optimized.remarks
     ):
         return True
-    return any(op.name in ("fuse.torch", "fuse.xla") for op in optimized.host.ops)
+    return any(isinstance(step, TorchStep | XlaStep) for step in optimized.host_plan.steps)
 
 
 def kinds_of_values(parameters: Parameters, indices: bool) -> list[Values]:

@@ -8,11 +8,8 @@ from typing import Any
 
 from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import attribute, create
-from opt_fuse.dialects_ext.effects import effects_of
-from opt_fuse.dialects_ext.host import HostFunction, View, kernels_of
+from opt_fuse.dialects_ext.host import HostFunction
 from opt_fuse.dialects_ext.text.reader import clone_module
-from opt_fuse.runtime.arguments import memory_view
-from opt_fuse.runtime.host_evaluator import PASSIVE_OPS
 from opt_fuse.runtime.program import Program
 
 Execute = Callable[[Program, Sequence[Any]], list[Any]]
@@ -28,24 +25,16 @@ class Timeline:
         self.last_use: dict[int, int] = {}
         self.last_write: dict[int, int] = {}
         self.writers: Counter[int] = Counter()
-        with program.lock, program.module.context:
-            host, kernels = program.host, kernels_of(program.module)
-            self.steps = _steps(host)
-            self.buffers: list[View] = [memory_view(host, each) for each in _allocations(host)]
-            numbers = {view.storage: number for number, view in enumerate(self.buffers)}
-            for step, op in enumerate(self.steps):
-                writes = effects_of(op, kernels).writes
-                used = {
-                    position: numbers[view.storage]
-                    for position, value in enumerate(op.operands)
-                    if (view := host.view(value)) and view.storage in numbers
-                }
-                for number in used.values():
-                    self.first_use.setdefault(number, step)
-                    self.last_use[number] = step
-                for number in {used[position] for position in writes if position in used}:
-                    self.last_write[number] = step
-                    self.writers[number] += 1
+        self.steps, self.buffers = program.host_plan.steps, program.host_plan.allocations
+        numbers = {view.storage: number for number, view in enumerate(self.buffers)}
+        for time, step in enumerate(self.steps):
+            used = {n: numbers[v.storage] for n, v in step.views.items() if v.storage in numbers}
+            for number in used.values():
+                self.first_use.setdefault(number, time)
+                self.last_use[number] = time
+            for number in {used[position] for position in step.writes if position in used}:
+                self.last_write[number] = time
+                self.writers[number] += 1
 
     def handed_on(self, step: int) -> list[int]:
         """The buffers that a step writes for the last time, and that a later one reads."""
@@ -75,25 +64,20 @@ class StagedRun:
         return self.run_through(len(self.timeline.steps) - 1)
 
 
-def _steps(host: HostFunction) -> list[ir.Operation]:
-    return [op for op in host.ops if op.name not in PASSIVE_OPS]
-
-
-def _allocations(host: HostFunction) -> list[ir.Value]:
-    return [op.result for op in host.ops if op.name == "memref.alloc"]
-
-
 def _stage(program: Program, steps: range, given: Sequence[int], made: Sequence[int]) -> Program:
     """Some steps alone, with buffers `given` as its last arguments and `made` as first results."""
     with program.lock:
         module = clone_module(program.module)
-    host = HostFunction.find(module)
-    assert host is not None
+        host = HostFunction.find(module)
+        assert host is not None
+        clones = dict(zip(program.host.ops, host.ops, strict=True))
+        others = [
+            clones[each.op] for n, each in enumerate(program.host_plan.steps) if n not in steps
+        ]
     with module.context, host.op.location:
-        others = [op for step, op in enumerate(_steps(host)) if step not in steps]
         for op in others + [op for op in host.ops if op.name == "memref.dealloc"]:
             erase(op)
-        buffers, attributes = _allocations(host), host.op.attributes
+        buffers = [op.result for op in host.ops if op.name == "memref.alloc"]
         for buffer in (buffers[number] for number in given):
             buffer.replace_all_uses_with(host.block.add_argument(buffer.type, host.op.location))
             erase(buffer.owner.operation)
@@ -101,6 +85,7 @@ def _stage(program: Program, steps: range, given: Sequence[int], made: Sequence[
         erase(host.ops[-1])
         with ir.InsertionPoint(host.block):
             create("func.return", results)
+        attributes = host.op.attributes
         types = ([each.type for each in values] for values in (host.arguments, results))
         attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
         if "arg_attrs" in attributes:

@@ -14,7 +14,7 @@ from opt_fuse.runtime.arguments import Parameters
 from opt_fuse.runtime.checking.seeded import Values, seeded_arrays, with_edges
 from opt_fuse.runtime.host_evaluator import bytes_at
 from opt_fuse.runtime.program import Program
-from opt_fuse.runtime.torch.calls import torch_dtype, view_from
+from opt_fuse.runtime.torch.calls import bytes_from, torch_dtype, view_from
 
 Runner = Callable[..., list[torch.Tensor]]
 
@@ -32,7 +32,7 @@ def seeded_inputs(
     inputs = _in_new_storages(parameters, {}, torch.device(device))
     for storage, root in parameters.roots.items():
         data = bytes_at(arrays[root].ctypes.data, storage.bytes, arrays[root])
-        _bytes_from(inputs[root], storage.bytes).copy_(torch.from_numpy(data))
+        bytes_from(inputs[root], storage.bytes).copy_(torch.from_numpy(data))
     return inputs
 
 
@@ -48,7 +48,7 @@ def copied_inputs(
     copies = _in_new_storages(parameters, kept, inputs[0].device)
     for storage in replaced:
         base = copies[parameters.roots[storage]]
-        _bytes_from(base, storage.bytes).copy_(_bytes_from(bases[storage], storage.bytes))
+        bytes_from(base, storage.bytes).copy_(bytes_from(bases[storage], storage.bytes))
     return copies
 
 
@@ -73,10 +73,6 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.itemsize}"))
     array: np.ndarray[Any, Any] = bits.cpu().numpy().view(format_named(str(tensor.dtype)).numpy)
     return array
-
-
-def _bytes_from(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    return view_from(tensor, 0, torch.uint8, (count,), (1,))
 
 
 def _in_new_storages(

@@ -118,16 +118,15 @@ class Reference:
         """
         timeline = Timeline(optimized)
         run = StagedRun(timeline, self._execute, _writable(optimized, self._inputs))
-        with optimized.lock:
-            memory = MemoryBounds(optimized.host)
+        memory = MemoryBounds(optimized.host_plan)
         pairs, replaced = [], {}
-        for step, op in enumerate(timeline.steps):
+        for position, step in enumerate(timeline.steps):
             with optimized.lock:
-                memory.step(op)
-            views = {number: timeline.buffers[number] for number in timeline.handed_on(step)}
+                memory.step(step)
+            views = {number: timeline.buffers[number] for number in timeline.handed_on(position)}
             bounded = {n: view for n, view in views.items() if memory.written[view.storage]}
             if bounded:
-                run.run_through(step)
+                run.run_through(position)
             for number, view in bounded.items():
                 guarantee = Guarantee.of(memory.written[view.storage], view.format, "buffer")
                 pair = self._counterpart(timeline, number, _numpy(run.buffers[number]), guarantee)
@@ -139,8 +138,7 @@ class Reference:
         if not pairs:
             return whole, {}
         actual = _outputs(optimized, run.inputs, run.finish())
-        with optimized.lock:
-            last = _pairs(memory.of_outputs(), self._opened[1], actual)
+        last = _pairs(memory.of_outputs(), self._opened[1], actual)
         # An exact output needs no stages, and a race might not show a second time.
         pairs += [old if old.guarantee.exact else new for old, new in zip(whole, last, strict=True)]
         return pairs, replaced

@@ -17,7 +17,7 @@ from jax import numpy as jnp
 from opt_fuse.dialects_ext.host import Storage, View
 from opt_fuse.dialects_ext.host_ops import contiguous_strides, same_layout
 from opt_fuse.dialects_ext.numerics.formats import format_of
-from opt_fuse.runtime.jax.custom_call import is_packed
+from opt_fuse.runtime.xla_calls import is_packed
 
 
 def spec_of(view: View) -> Any:

@@ -17,7 +17,7 @@ from opt_fuse.dialects_ext.host import kernels_of
 from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.runtime.evaluator import Memory, Pointer, PreparedKernel
 from opt_fuse.runtime.host_evaluator import bytes_at
-from opt_fuse.runtime.jax.registration import CALL_FORMAT
+from opt_fuse.runtime.jax.custom_call import CALL_FORMAT
 from opt_fuse.support.errors import InvalidProgram
 
 

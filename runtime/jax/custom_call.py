@@ -9,20 +9,23 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.host import Launch
-from opt_fuse.dialects_ext.numerics.formats import NIBBLES, format_of
-from opt_fuse.runtime.jax.registration import CALL_FORMAT, EVALUATE_CALL, LAUNCH_CALL
+from opt_fuse.runtime.host_plan import LaunchStep, Scalar
+from opt_fuse.runtime.xla_calls import is_packed
 from opt_fuse.targets.compile import CompileError, compile_kernel
 from opt_fuse.targets.gpus import Gpu
+
+LAUNCH_CALL = "opt_fuse_launch"
+EVALUATE_CALL = "opt_fuse_evaluate"
+CALL_FORMAT = 1
+"""The version of the calls' attributes."""
 
 NUMBER = -1
 
@@ -31,44 +34,37 @@ NUMBER = -1
 class Call:
     """A launch, with its memory as JAX arrays."""
 
-    launch: Launch
-    kernel: ir.Operation
+    launch: LaunchStep
     operands: Sequence[Any]
     results: Sequence[Any]
     """The shape and type of each array that the kernel writes."""
     aliases: dict[int, int]
     """The result that takes over each operand whose old contents matter."""
     buffers: Sequence[int]
-    values: Sequence[int | float]
 
     def evaluate(self) -> Sequence[Any]:
         """Trace the call for the CPU."""
         results = range(len(self.results))
         description = {
             "version": CALL_FORMAT,
-            "name": self.launch.kernel_name,
-            "target": get_attribute(self.kernel.parent.operation, "fuse.target", ""),
+            "name": self.launch.name,
+            "target": get_attribute(self.launch.kernel.parent.operation, "fuse.target", ""),
             "grid": self.launch.grid,
             "buffers": self.buffers,
-            "values": self.values,
+            "values": self._values(lambda scalar: scalar.number),
             "bytes": [bytes_of(array) for array in (*self.operands, *self.results)],
             "defined": [True] * len(self.operands) + [n in self.aliases.values() for n in results],
         }
-        text = self.kernel.get_asm(enable_debug_info=True, use_local_scope=True)
+        text = self.launch.kernel.get_asm(enable_debug_info=True, use_local_scope=True)
         return self._trace(EVALUATE_CALL, [], call=json.dumps(description), kernel=text)
 
     def launch_on(self, gpu: Gpu) -> Sequence[Any]:
         """Compile the kernel, and trace the call for a GPU."""
-        compiled = compile_kernel(self.kernel, gpu, self.launch.options)
+        compiled = compile_kernel(self.launch.kernel, gpu, self.launch.options)
         if compiled.excess:
-            raise CompileError(f"@{self.launch.kernel_name} {compiled.excess}")
+            raise CompileError(f"@{self.launch.name} {compiled.excess}")
         metadata, binary = compiled.kernel.metadata, bytes(compiled.kernel.kernel)
-        types = [argument.type for argument in self.kernel.regions[0].blocks[0].arguments]
-        buffers = list(self.buffers)
-        values = [
-            _bits(value, type_) if buffer == NUMBER else value
-            for buffer, value, type_ in zip(buffers, self.values, types, strict=True)
-        ]
+        buffers, values = list(self.buffers), self._values(_bits)
         # Triton ends every kernel's parameters with these two. XLA allocates them, as results
         # that nothing reads, because a handler must not allocate inside a command buffer.
         scratch: list[Any] = []
@@ -98,6 +94,12 @@ class Call:
             values=np.array(values, np.int64),
         )
 
+    def _values(self, of_scalar: Callable[[Scalar], int | float]) -> list[int | float]:
+        return [
+            of_scalar(each) if isinstance(each, Scalar) else self.launch.views[position].offset
+            for position, each in enumerate(self.launch.arguments)
+        ]
+
     def _trace(self, handler: str, scratch: Sequence[Any], /, **attributes: Any) -> Sequence[Any]:
         call = jax.ffi.ffi_call(
             handler, [*self.results, *scratch], input_output_aliases=self.aliases
@@ -111,11 +113,7 @@ def bytes_of(array: Any) -> int:
     return (count + 1) // 2 if is_packed(array.dtype) else count * int(array.dtype.itemsize)
 
 
-def is_packed(dtype: Any) -> bool:
-    return any(row.numpy == dtype for row in NIBBLES.values())
-
-
-def _bits(number: int | float, type_: ir.Type) -> int:
+def _bits(scalar: Scalar) -> int:
     """A scalar parameter, in the first bytes of an i64."""
-    data = np.asarray(number).astype(format_of(type_).numpy).tobytes()
+    data = np.asarray(scalar.number).astype(scalar.format.numpy).tobytes()
     return int.from_bytes(data.ljust(8, b"\0"), "little", signed=True)

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.numerics.formats import format_named
 from opt_fuse.dialects_ext.stablehlo import is_stablehlo
 from opt_fuse.runtime.arguments import ArgumentError, is_tensor
@@ -92,9 +91,7 @@ def program_function(program: Program) -> Callable[..., Any]:
     tracer = HostTracer(program)
     captured = [_array_of(tensor) for tensor in program.captured]
     bind = jax.jit(functools.partial(program_p.bind, tracer=tracer, target=program.target))
-    with program.lock:
-        returned = len(program.host.results)
-        structure = get_attribute(program.host.op, "fuse.results")
+    returned, structure = len(program.host_plan.results), program.host_plan.structure
 
     def call(*args: Any) -> Any:
         arrays = jax.tree.leaves(args)

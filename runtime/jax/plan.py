@@ -10,15 +10,14 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.frontends.jaxpr import Equation, Partition, Variable
 from opt_fuse.passes.framework import Policy
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.runtime.host_plan import XlaStep
 from opt_fuse.runtime.jax.host_tracer import HostTracer
-from opt_fuse.runtime.jax.xla_ops import trace_xla_op
 from opt_fuse.runtime.program import Program
+from opt_fuse.runtime.xla_calls import trace_xla_step
 from opt_fuse.targets.gpus import Gpu
 
 
@@ -59,16 +58,16 @@ class Plan:
             inputs = [with_type(read(each), each.aval) for each in eqn.inputs]
             values.update(zip(eqn.outputs, _apply(eqn.original, inputs, fuse_body), strict=True))
 
-        def run_xla_op(op: ir.Operation, inputs: Sequence[Any]) -> Sequence[Any]:
-            if (number := get_attribute(op, "step")) is None:
-                return trace_xla_op(op, inputs)
-            eqn = partition.equations[number]
+        def run_xla_step(step: XlaStep, inputs: Sequence[Any]) -> Sequence[Any]:
+            if step.equation is None:
+                return trace_xla_step(step, inputs)
+            eqn = partition.equations[step.equation]
             values.update(zip(partition.crossing(eqn.inputs), inputs, strict=True))
             run(eqn)
             return [plain(values[each]) for each in partition.crossing(eqn.outputs)]
 
         arguments = [plain(read(variable)) for variable in partition.arguments]
-        results = HostTracer(self.program).trace(gpu, arguments, run_xla_op)
+        results = HostTracer(self.program).trace(gpu, arguments, run_xla_step)
         values.update(zip(partition.results, results, strict=True))
         return [read(variable) for variable in partition.outputs]
 

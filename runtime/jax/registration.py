@@ -12,12 +12,9 @@ from pathlib import Path
 
 import jax
 
+from opt_fuse.runtime.jax.cpu_handler import start_handler
+from opt_fuse.runtime.jax.custom_call import CALL_FORMAT, EVALUATE_CALL, LAUNCH_CALL
 from opt_fuse.support.errors import OptFuseError
-
-LAUNCH_CALL = "opt_fuse_launch"
-EVALUATE_CALL = "opt_fuse_evaluate"
-CALL_FORMAT = 1
-"""The version of the calls' attributes."""
 
 LIBRARY_VARIABLE = "OPT_FUSE_FFI_LIBRARY"
 _LIBRARY_NAME = "libopt_fuse_xla.so"
@@ -78,8 +75,6 @@ def register(platform: str) -> None:
         if platform in _registered:
             return
         if platform == "cpu":
-            from opt_fuse.runtime.jax.cpu_handler import start_handler
-
             jax.ffi.register_ffi_target(EVALUATE_CALL, jax.ffi.pycapsule(start_handler()))
         else:
             library = open_library(library_path())

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from opt_fuse.dialects_ext.bindings import ir, source_line
-from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.numerics.formats import Format
 from opt_fuse.frontends.torch_internals import OpOverload, no_autocast
+from opt_fuse.runtime.host_plan import TorchStep
 from opt_fuse.support import nesting
 from opt_fuse.support.errors import InvalidProgram
 
@@ -35,37 +34,38 @@ def view_from(
     return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
 
 
-class TorchCall:
-    """A `fuse.torch` op, with no reference to the IR."""
+def bytes_from(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    return view_from(tensor, 0, torch.uint8, (count,), (1,))
 
-    def __init__(self, op: ir.Operation) -> None:
-        name = get_attribute(op, "op")
-        namespace, packet, overload = name.split(".")
-        found = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
-        if not isinstance(found, OpOverload) or name.startswith(_TOUCH_FILES):
-            raise InvalidProgram(
-                f"{name} is not an operator on tensors; import the library that defines it first",
-                source_line(op.location),
-            )
-        call = json.loads(get_attribute(op, "call"))
-        self.operator = found
-        self.where = source_line(op.location)
-        self.args: list[Any] = call["args"]
-        self.kwargs: dict[str, Any] = call["kwargs"]
-        self.results: list[int | None] = call["results"]
-        """For each tensor that the operator returns, the operand that receives it."""
 
-    def run(self, operands: list[torch.Tensor], device: torch.device) -> None:
-        def decoded(data: Any) -> Any:
-            return nesting.decode(data, operands.__getitem__, device)
+def operator_of(step: TorchStep) -> Any:
+    name = step.operator
+    namespace, packet, overload = name.split(".")
+    found = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
+    if not isinstance(found, OpOverload) or name.startswith(_TOUCH_FILES):
+        message = f"{name} is not an operator on tensors; import the library that defines it first"
+        raise InvalidProgram(message, step.where)
+    return found
 
-        kwargs = {name: decoded(data) for name, data in self.kwargs.items()}
-        try:
-            with torch.no_grad(), no_autocast():
-                outputs = nesting.leaves(self.operator(*decoded(self.args), **kwargs), torch.Tensor)
-                for position, output in zip(self.results, outputs, strict=True):
-                    if position is not None:
-                        operands[position].copy_(output)
-        except (RuntimeError, TypeError, ValueError, IndexError) as error:
-            reason = str(error).partition("\n")[0]
-            raise InvalidProgram(f"{self.operator} failed: {reason}", self.where) from error
+
+def run_torch_step(step: TorchStep, arrays: Sequence[np.ndarray[Any, Any]]) -> None:
+    """Run on NumPy arrays, one for each operand, and change those that the step writes."""
+    operator = operator_of(step)
+    operands = [
+        torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+        for array in arrays
+    ]
+
+    def decoded(data: Any) -> Any:
+        return nesting.decode(data, operands.__getitem__, torch.device("cpu"))
+
+    kwargs = {name: decoded(data) for name, data in step.kwargs.items()}
+    try:
+        with torch.no_grad(), no_autocast():
+            outputs = nesting.leaves(operator(*decoded(step.args), **kwargs), torch.Tensor)
+            for position, output in zip(step.results, outputs, strict=True):
+                if position is not None:
+                    operands[position].copy_(output)
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InvalidProgram(f"{operator} failed: {reason}", step.where) from error

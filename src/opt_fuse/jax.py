@@ -15,6 +15,7 @@ except ModuleNotFoundError as error:
 
 from opt_fuse.passes.framework import Policy
 from opt_fuse.runtime.jax import registration
+from opt_fuse.runtime.jax.custom_call import EVALUATE_CALL, LAUNCH_CALL
 from opt_fuse.runtime.jax.functions import FusedFunction, program_function
 from opt_fuse.runtime.jax.host_tracer import UnsupportedInJax
 from opt_fuse.runtime.jax.plan import Options
@@ -81,9 +82,7 @@ def register(platform: str | None = None) -> None:
 with contextlib.suppress(ImportError):
     from jax._src.export._export import _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE  # noqa: PLC2701
 
-    _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(
-        (registration.LAUNCH_CALL, registration.EVALUATE_CALL)
-    )
+    _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update((LAUNCH_CALL, EVALUATE_CALL))
 
 # An exported function may be loaded with no lowering. This starts no backend.
 registration.register("cpu")

@@ -10,7 +10,6 @@ import triton.language as tl
 
 import opt_fuse
 from opt_fuse.dialects_ext.host import kernels_of
-from opt_fuse.dialects_ext.numerics.formats import format_named
 from opt_fuse.runtime.evaluator import EvaluationError, Memory, Pointer, evaluate_launch
 from opt_fuse.runtime.jax.custom_call import _bits
 from stand_in import StandIn
@@ -101,9 +100,10 @@ def test_every_executor_agrees_with_tritons_launcher(target, scalars, reals, int
 @pytest.mark.parametrize(("scalars", "reals", "integers"), _CASES)
 def test_an_xla_call_holds_the_same_bits(scalars, reals, integers):
     program = opt_fuse.capture(_function(scalars), _X, target="h100")
-    for value, wanted in zip(program.host.launches[0].operands[2:], reals + integers, strict=True):
-        element = format_named(str(value.type)).numpy
-        slot = _bits(program.host.scalar(value), value.type).to_bytes(8, "little", signed=True)
+    (launch, *_), expected = program.host_plan.launches, reals + integers
+    for scalar, wanted in zip(launch.arguments[2:], expected, strict=True):
+        element = scalar.format.numpy
+        slot = _bits(scalar).to_bytes(8, "little", signed=True)
         assert slot[: element.itemsize] == np.array(wanted).astype(element).tobytes()
 
 

@@ -10,12 +10,16 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import mlir
 
-from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in, source_line
-from opt_fuse.dialects_ext.builder import create, get_attribute
+from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in
+from opt_fuse.dialects_ext.builder import create
 from opt_fuse.dialects_ext.numerics.formats import NIBBLES, format_named
 from opt_fuse.dialects_ext.stablehlo import pack_nibbles
-from opt_fuse.runtime.jax.custom_call import is_packed
+from opt_fuse.runtime.host_plan import XlaStep
 from opt_fuse.support.errors import InvalidProgram
+
+
+def is_packed(dtype: Any) -> bool:
+    return any(row.numpy == dtype for row in NIBBLES.values())
 
 
 def spec_of_tensor(type_: ir.Type) -> Any:
@@ -23,32 +27,32 @@ def spec_of_tensor(type_: ir.Type) -> Any:
     return jax.ShapeDtypeStruct(tuple(type_.shape), format_named(name, name in NIBBLES).numpy)
 
 
-def signature(op: ir.Operation) -> list[Any]:
+def signature(step: XlaStep) -> list[Any]:
     """The shape and type of each operand, as XLA sees it."""
     try:
-        module = ir.Module.parse(get_attribute(op, "stablehlo"), new_context())
+        module = ir.Module.parse(step.stablehlo, new_context())
         main = ops_in(module.body)[0].attributes["function_type"].value
         return [spec_of_tensor(type_) for type_ in (*main.inputs, *main.results)]
     except (ir.MLIRError, LookupError, AttributeError) as error:
         message = f"'fuse.xla' does not hold a StableHLO function: {error}"
-        raise InvalidProgram(message, source_line(op.location)) from None
+        raise InvalidProgram(message, step.where) from None
 
 
-def trace_xla_op(op: ir.Operation, inputs: Sequence[Any]) -> Sequence[Any]:
-    if "step" in op.attributes:
+def trace_xla_step(step: XlaStep, inputs: Sequence[Any]) -> Sequence[Any]:
+    if step.equation is not None:
         message = "this part of a traced function runs only in its `opt_fuse.jax.fuse` wrapper"
-        raise InvalidProgram(message, source_line(op.location))
-    results = signature(op)[len(inputs) :]
+        raise InvalidProgram(message, step.where)
+    results = signature(step)[len(inputs) :]
     avals = tuple(jax.core.ShapedArray(spec.shape, spec.dtype) for spec in results)
-    return list(_stablehlo_p.bind(*inputs, text=get_attribute(op, "stablehlo"), avals=avals))
+    return list(_stablehlo_p.bind(*inputs, text=step.stablehlo, avals=avals))
 
 
-def run_xla_op(op: ir.Operation, arrays: Sequence[Any]) -> None:
-    """Run on NumPy arrays, one for each operand, and change those that the op writes."""
-    count = len(get_attribute(op, "reads"))
-    inputs = [_unpacked(*pair) for pair in zip(arrays[:count], signature(op), strict=False)]
+def run_xla_step(step: XlaStep, arrays: Sequence[Any]) -> None:
+    """Run on NumPy arrays, one for each operand, and change those that the step writes."""
+    count = len(step.reads)
+    inputs = [_unpacked(*pair) for pair in zip(arrays[:count], signature(step), strict=False)]
     with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True):
-        results = jax.jit(lambda *inputs: trace_xla_op(op, inputs))(*inputs)
+        results = jax.jit(lambda *inputs: trace_xla_step(step, inputs))(*inputs)
     for destination, result in zip(arrays[count:], map(np.asarray, results), strict=True):
         destination[...] = (
             pack_nibbles(result).reshape(destination.shape) if is_packed(result.dtype) else result
