@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from opt_fuse.support.files import replace_file
+from opt_fuse.support.files import decode_text, replace_file
 from opt_fuse.support.timeline import Span, recording
 from opt_fuse.targets.detection import present_gpu
 
@@ -90,7 +90,7 @@ def profiled_kernels(kernels: list[Event], origin: int) -> Iterator[None]:
         profiler.stop()
         with tempfile.TemporaryDirectory() as folder:
             profiler.export_chrome_trace(exported := os.path.join(folder, "trace.json"))
-            events = json.loads(Path(exported).read_text(errors="replace"), strict=False)
+            events = json.loads(decode_text(Path(exported).read_bytes(), "replace"), strict=False)
         kernels += kernels_in(events["traceEvents"], marked)
 
 

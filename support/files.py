@@ -1,14 +1,25 @@
-"""Writing a file so that a failure leaves the old one as it was."""
+"""Files: their bytes as text, replacing one safely, and where opt-fuse keeps its own."""
 
 from __future__ import annotations
 
+import json
 import os
+import re
 import shutil
 from pathlib import Path
 
 from opt_fuse.support.errors import OptFuseError
 
 PACKAGE_FOLDER = str(Path(__file__).parents[1])
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Raises `UnicodeDecodeError`."""
+    return with_plain_newlines(data.decode(json.detect_encoding(data), errors))
+
+
+def with_plain_newlines(text: str) -> str:
+    return re.sub(r"\r?\r\n|\r", "\n", text)
 
 
 def replace_file(destination: str | os.PathLike[str], text: str) -> None:

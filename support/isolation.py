@@ -7,6 +7,8 @@ starts a server once, and the server forks for it.
 from __future__ import annotations
 
 import atexit
+import contextlib
+import ctypes
 import faulthandler
 import os
 import pickle
@@ -21,9 +23,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+Send = Callable[[object], None]
 
 SPARE_MEMORY_BYTES = 4 << 30
 """What a child may allocate beyond what it inherits."""
+_LIBC = ctypes.CDLL(None)
+_MFD_CLOEXEC = _PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -41,51 +46,56 @@ def call_isolated(
     function: Callable[..., Result], *arguments: Any, cpu_seconds: int
 ) -> Result | Crash:
     """`function(*arguments)` in a child. The function and its result must be picklable."""
-    if len(os.listdir("/proc/self/task")) == 1:
-        return _call_forked(function, arguments, cpu_seconds)
-    answer: Result | Crash = _server.call((function, arguments, cpu_seconds))
+    call = _call_forked if len(os.listdir("/proc/self/task")) == 1 else _server.call
+    answer: Result | Crash = call(function, arguments, cpu_seconds)
     return answer
 
 
-def describe_status(status: int) -> str:
-    """How a process ended, from its `waitpid` status."""
-    code = os.waitstatus_to_exitcode(status)
+def run_forked(body: Callable[[Send], int]) -> tuple[int, bytes]:
+    """Run `body` in a child that ends with this process, and that can send it values.
+
+    Gives the exit code, which is negative for a signal, and the last value sent, pickled.
+    """
+    # Some builds of Python lack `os.memfd_create`.
+    with open(_LIBC.memfd_create(b"opt-fuse", _MFD_CLOEXEC), "w+b") as mailbox:
+
+        def send(value: object) -> None:
+            mailbox.seek(0)
+            pickle.dump(value, mailbox)
+            mailbox.truncate()
+
+        child = os.fork()
+        if child == 0:
+            try:
+                _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+                os._exit(body(send))
+            finally:
+                os._exit(1)
+        try:
+            status = os.waitpid(child, 0)[1]
+        except ChildProcessError:  # The application ignores SIGCHLD, so only the value can tell.
+            status = 0
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+            raise
+        mailbox.seek(0)
+        return os.waitstatus_to_exitcode(status), mailbox.read()
+
+
+def describe_exit(code: int) -> str:
     return signal.Signals(-code).name if code < 0 else f"exit status {code}"
 
 
-def _call_forked(
-    function: Callable[..., Result], arguments: tuple[Any, ...], cpu_seconds: int
-) -> Result | Crash:
-    reading, writing = os.pipe()
-    child = os.fork()
-    if child == 0:
-        try:
-            _confine(cpu_seconds)
-            with open(writing, "wb") as pipe:
-                pickle.dump(function(*arguments), pipe)
-            os._exit(0)
-        finally:
-            os._exit(1)
-    os.close(writing)
-    try:
-        with open(reading, "rb") as pipe:
-            answer = pipe.read()
-    except BaseException:
-        os.kill(child, signal.SIGKILL)
-        raise
-    finally:
-        status = _wait(child)
-    if status or not answer:
-        return Crash(describe_status(status))
-    result: Result = pickle.loads(answer)
-    return result
-
-
-def _wait(child: int) -> int:
-    try:
-        return os.waitpid(child, 0)[1]
-    except ChildProcessError:  # The application ignores SIGCHLD, so only the answer can tell.
+def _call_forked(function: Callable[..., Any], arguments: tuple[Any, ...], cpu_seconds: int) -> Any:
+    def body(send: Send) -> int:
+        _confine(cpu_seconds)
+        send(function(*arguments))
         return 0
+
+    code, answer = run_forked(body)
+    return Crash(describe_exit(code)) if code or not answer else pickle.loads(answer)
 
 
 def _confine(cpu_seconds: int) -> None:
@@ -112,7 +122,7 @@ class _Server:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def call(self, request: object) -> Any:
+    def call(self, *request: object) -> Any:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self.stop()

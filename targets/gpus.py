@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opt_fuse.support.errors import OptFuseError
+from opt_fuse.support.files import decode_text
 from opt_fuse.targets.architectures import ARCHITECTURES, Architecture
 
 DEFAULT_TARGET = "h100"
@@ -160,7 +161,7 @@ def _read_gpus(path: Path) -> dict[str, Gpu]:
     import tomllib
 
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8"))
+        document = tomllib.loads(decode_text(path.read_bytes()))
         if document.pop("version", None) != FILE_VERSION:
             raise ValueError(f"it must begin with 'version = {FILE_VERSION}'")
         return {name: _gpu_from_table(name, table) for name, table in document.items()}

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opt_fuse.support.errors import OptFuseError
-from opt_fuse.support.files import cache_folder, replace_file
+from opt_fuse.support.files import cache_folder, decode_text, replace_file
 from opt_fuse.targets.cost.search_space import covering
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import Tile
@@ -73,7 +73,7 @@ class Store:
         if not os.path.isdir(self._gpu_folder) or not os.path.exists(path := self.path(key)):
             return None
         try:
-            record = json.loads(path.read_text(encoding="utf-8"))
+            record = json.loads(decode_text(path.read_bytes()))
             if record["version"] != FORMAT_VERSION or not isinstance(record["emit"], bool):
                 raise ValueError(f"it is not a verdict of version {FORMAT_VERSION}")
             tile = Tile.from_dict(record["tile"]) if record["tile"] else None

@@ -5,13 +5,13 @@ Every step keeps each character on its line, so that positions in errors are the
 
 from __future__ import annotations
 
-import codecs
 import re
 
 import numpy as np
 
 from opt_fuse.dialects_ext.host import FORMAT_VERSION
 from opt_fuse.support.errors import InvalidProgram, SourceLine
+from opt_fuse.support.files import decode_text, with_plain_newlines
 
 MAX_BYTES = 64 << 20
 MAX_NESTING = 128
@@ -25,12 +25,6 @@ _STRING_OR_COMMENT = re.compile(rf"{STRING}|//[^\n]*")
 # What a browser or a word processor leaves in pasted text, and the mark of a file that was joined.
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200d\u202f\u2060\u3000\ufeff\f\v\x1a]")
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _USE_TTIR = "pass the kernel's .ttir, which Triton's cache holds beside it"
 _BINARY_FORMATS = (
     (BYTECODE_MAGIC, "MLIR bytecode, which is not stable across versions; pass the text form"),
@@ -54,29 +48,23 @@ _OTHER_LANGUAGES = (
 
 
 def decode(data: bytes, filename: str) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    """A file's text, or an error that says what else it is."""
     check_size(len(data), filename)
+    start = SourceLine(filename, 1, 1)
     for magic, what in _BINARY_FORMATS:
         if data.startswith(magic):
-            raise InvalidProgram(f"this is {what}", SourceLine(filename, 1, 1))
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and (wide := re.match(rb"(?:[^\0]\0){2}|(\0[^\0]){2}", data)):
-        encoding = "utf-16-be" if wide[1] else "utf-16-le"
+            raise InvalidProgram(f"this is {what}", start)
     try:
         # A comment may be in any 8-bit encoding. `clean` refuses such bytes anywhere else.
-        text = data.decode(encoding) if encoding else data.decode("utf-8", "surrogateescape")
+        return decode_text(data, "surrogateescape")
     except UnicodeDecodeError as error:
-        raise InvalidProgram(
-            f"this is binary data, or damaged {encoding} text: {error.reason} at byte "
-            f"{error.start}",
-            SourceLine(filename, 1, 1),
-        ) from None
-    return _with_plain_newlines(text)
+        fault = f"damaged {error.encoding} text: {error.reason} at byte {error.start}"
+        raise InvalidProgram(f"this is binary data, or {fault}", start) from None
 
 
 def clean(text: str, filename: str) -> str:
     """Text without comments or odd spaces, checked against the limits and the format's version."""
-    text = _with_plain_newlines(text)
+    text = with_plain_newlines(text.removeprefix("\ufeff"))
 
     def refuse(offset: int, message: str) -> InvalidProgram:
         return InvalidProgram(message, position(text, offset, filename))
@@ -124,10 +112,6 @@ def position(text: str, offset: int, filename: str) -> SourceLine:
     return SourceLine(
         filename, text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
     )
-
-
-def _with_plain_newlines(text: str) -> str:
-    return re.sub(r"\r?\r\n|\r", "\n", text.removeprefix("\ufeff"))
 
 
 def check_size(size: int, filename: str) -> None:

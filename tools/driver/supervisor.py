@@ -2,51 +2,34 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
+import functools
 import pickle
 import signal
 import sys
 from collections.abc import Callable
-from typing import BinaryIO
 
-from opt_fuse.support.isolation import describe_status
-
-Announce = Callable[[object], None]
-"""Tells the supervisor the `Reproducer` of the pass about to run, or None between passes."""
+from opt_fuse.support.isolation import Send, describe_exit, run_forked
 
 _INTERRUPTED = 128 + signal.SIGINT
-_PR_SET_PDEATHSIG = 1
 
 
-def supervise(command: Callable[[Announce], int], filename: str) -> int:
-    with open(os.memfd_create("opt-fuse"), "w+b") as journal:
-        child = os.fork()
-        if child == 0:
-            os._exit(_run_child(command, journal))
-        try:
-            status = os.waitpid(child, 0)[1]
-        except KeyboardInterrupt:
-            return _INTERRUPTED
-        if os.WIFEXITED(status):
-            return os.WEXITSTATUS(status)
-        journal.seek(0)
-        announced = journal.read()
-    cause = describe_status(status)
+def supervise(command: Callable[[Send], int], filename: str) -> int:
+    """The command sends the `Reproducer` of each pass before it runs, and None after it."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the exit code would be lost.
+    try:
+        code, announced = run_forked(functools.partial(_run_child, command))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    if code >= 0:
+        return code
     if announced and (reproducer := pickle.loads(announced)):
-        reproducer.report(f"crashed ({cause})")
+        reproducer.report(f"crashed ({describe_exit(code)})")
     else:
-        print(f"{filename}: error: opt-fuse was ended by {cause}", file=sys.stderr)
+        print(f"{filename}: error: opt-fuse was ended by {describe_exit(code)}", file=sys.stderr)
     return 1
 
 
-def _run_child(command: Callable[[Announce], int], journal: BinaryIO) -> int:
-    def announce(reproducer: object) -> None:
-        journal.seek(0)
-        pickle.dump(reproducer, journal)
-        journal.truncate()
-
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def _run_child(command: Callable[[Send], int], announce: Send) -> int:
     try:
         status = command(announce)
         sys.stdout.flush()

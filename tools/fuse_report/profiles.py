@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
 from opt_fuse.support.errors import SourceLine
+from opt_fuse.support.files import decode_text
 from opt_fuse.tools.fuse_report.chrome_trace import read_chrome_trace
 from opt_fuse.tools.fuse_report.dispatches import MalformedTrace, Profile
 from opt_fuse.tools.fuse_report.rocprof import read_rocprof
@@ -49,10 +49,8 @@ def _text_of(path: Path) -> str:
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise MalformedTrace(f"cannot read {path}: {reason}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # A stray byte in some other kernel's name is no reason to refuse the whole profile.
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = decode_text(data, "replace")
     if (position := text.find("\0")) >= 0:
         raise MalformedTrace(
             "the file is binary; have rocprofv3 write --output-format csv, or torch a Chrome trace",

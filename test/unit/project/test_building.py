@@ -59,6 +59,14 @@ def test_releases_are_compared_as_numbers(monkeypatch, version, supported):
     require_supported("triton")
 
 
+def test_capture_explains_an_unsupported_torch(tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.15.0+cu130'")
+    done = run(sys.executable, "-c", "import opt_fuse; opt_fuse.fuse", PYTHONPATH=str(tmp_path))
+    assert (
+        "torch 2.15.0+cu130 is not supported; run: pip install 'torch>=2.11,<2.15'" in done.stderr
+    )
+
+
 @pytest.mark.parametrize(("package", "version"), [("jaxlib", "0.4.30"), ("triton", "3.1.0")])
 @pytest.mark.parametrize(
     "tool", ["opt-fuse --emit=ptx", "fuse-run --trace=trace.json", "fuse-report"]

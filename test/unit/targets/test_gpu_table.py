@@ -82,6 +82,17 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, text, message):
         gpus.add_gpus(tmp_path / "bad.toml")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_of_gpus_is_read_as_windows_saves_it(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(gpus, "_added", {})
+    text = "# Größe\r\nversion = 1\r\n[x]\r\narch = 'sm_90'\r\ncores = 7\r\n"
+    (path := tmp_path / "gpus.toml").write_bytes(text.encode(encoding))
+    assert [gpu.cores for gpu in gpus.add_gpus(path)] == [7]
+    path.write_bytes(text.encode("latin-1"))
+    with pytest.raises(UnknownTarget, match="gpus.toml: 'utf-8' codec can't decode byte 0xf6"):
+        gpus.add_gpus(path)
+
+
 def broken():
     raise RuntimeError("the driver is not loaded")
 
