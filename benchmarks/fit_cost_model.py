@@ -24,10 +24,10 @@ from opt_fuse.dialects_ext.expr.group import groups_of
 from opt_fuse.passes.planning.workload import instructions_of
 from opt_fuse.targets.cost import correction
 from opt_fuse.targets.cost.constants import FITTED_FILE, FITTED_VERSION, Constants
-from opt_fuse.targets.cost.footprint import Array
 from opt_fuse.targets.cost.model import estimate
 from opt_fuse.targets.cost.search_space import search_space
 from opt_fuse.targets.gpus import Gpu, gpu_named
+from opt_fuse.targets.tiles import Array
 from w8a8_programs import capture_layer, with_tile
 
 UNMEASURED = ("launch_microseconds", "l2_latency_clocks", "prologue_scale", "prologue_stall")

@@ -11,10 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from opt_fuse.targets.cost.footprint import Array, Tiles
 from opt_fuse.targets.cost.problems import Matmul, Operand, plain_matmul
 from opt_fuse.targets.gpus import Gpu, gpu_named
-from opt_fuse.targets.tiles import Tile
+from opt_fuse.targets.tiles import Array, Tile, Tiles
 
 TILE_COLUMNS = ("block_m", "block_n", "block_k", "num_warps", "num_stages")
 

@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 
 from matmul_timings import best_times, is_held_out, read_measured, read_rows, w8a8_problem
-from opt_fuse.targets.cost.footprint import Tiles
 from opt_fuse.targets.cost.model import estimate
 from opt_fuse.targets.cost.ranking import rank_tiles, ranked_space
 from opt_fuse.targets.gpus import gpu_named
+from opt_fuse.targets.tiles import Tiles
 
 GOAL = 0.95
 TUNED_DEVICES = {

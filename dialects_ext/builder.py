@@ -94,6 +94,12 @@ def constant(value: int | float, type_: ir.Type) -> ir.Value:
     return build("arith.constant", [], type_, value=filled)
 
 
+def arith(name: str, left: ir.Value, right: ir.Value | int) -> ir.Value:
+    """A binary op of `arith`, as in `arith("muli", value, 4)`."""
+    right = constant(right, left.type) if isinstance(right, int) else right
+    return build(f"arith.{name}", [left, right], left.type)
+
+
 def defining_op(value: ir.Value) -> ir.Operation | None:
     """The op that defines a value, or None for a block argument."""
     owner = value.owner

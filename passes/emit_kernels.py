@@ -24,6 +24,7 @@ from opt_fuse.passes.emission.kernel import EmittedKernel, emit_kernel
 from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.fusion.merging import check_dots
+from opt_fuse.passes.planning.plan import plan_kernel
 from opt_fuse.passes.planning.schedule import TOO_LARGE, check_size
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.support.errors import InvalidProgram
@@ -79,7 +80,7 @@ class GroupEmitter:
             group.computation, writes=keeping_f16_overflow(group.computation.writes)
         )
         with ir.InsertionPoint(self._host.op), ir.Location.unknown():
-            kernel = emit_kernel("kernel", computation, tile, self._gpu)
+            kernel = emit_kernel("kernel", plan_kernel(computation, tile, self._gpu))
         if kernel.programs >= 1 << 31:
             erase(kernel.op)
             raise TOO_LARGE(f"its grid would have {kernel.programs:,} programs")

@@ -12,7 +12,6 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
-import pkgutil
 import re
 import sys
 import traceback
@@ -24,10 +23,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import opt_fuse.passes
 from opt_fuse.passes.framework import Pass
 from opt_fuse.passes.native import NATIVE_PASSES, NativePass, native_pass_fault
+from opt_fuse.support.discovery import import_modules_of, subclasses
 from opt_fuse.support.errors import OptFuseError, SourceLine
+from opt_fuse.targets.strategies import Strategy
 
 ENTRY_POINT_GROUP = "opt_fuse.passes"
 
@@ -48,13 +48,13 @@ class OptionHelp(NamedTuple):
 
 def all_passes() -> dict[str, type[Pass]]:
     """Every pass written in Python, by name, in alphabetical order."""
-    _import_own_passes()
+    import_modules_of("opt_fuse.passes")
     _import_entry_points()
     return dict(sorted(_defined_passes().items()))
 
 
 def load_plugin(path: str | Path) -> None:
-    """Run a Python file, so that the passes it defines become known."""
+    """Run a Python file, so that the passes and strategies that it defines become known."""
     path = Path(path)
     if not path.is_file():
         raise InvalidPipeline(f"cannot load the plugin '{path}': no such file")
@@ -62,7 +62,7 @@ def load_plugin(path: str | Path) -> None:
     if module.__name__ in sys.modules:
         return
     module.__file__ = str(path)
-    before = set(_subclasses(Pass))
+    before = {*subclasses(Pass), *subclasses(Strategy)}
     sys.modules[module.__name__] = module
     try:
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), module.__dict__)
@@ -75,8 +75,10 @@ def load_plugin(path: str | Path) -> None:
             f"cannot load the plugin: {type(error).__name__}: {error}",
             SourceLine(str(path), line or 1),
         ) from error
-    if not any("name" in vars(cls) for cls in set(_subclasses(Pass)) - before):
-        raise InvalidPipeline(f"the plugin '{path}' defines no subclass of Pass with a `name`")
+    if {*(cls for cls in subclasses(Pass) if "name" in vars(cls)), *subclasses(Strategy)} <= before:
+        raise InvalidPipeline(
+            f"the plugin '{path}' defines no subclass of Pass with a `name`, and no Strategy"
+        )
     try:
         all_passes()  # A name that is already taken is reported now, not when it is first used.
     except InvalidPipeline:
@@ -263,27 +265,15 @@ def _find_pass(name: str) -> type[Pass] | None:
 
 def _defined_passes() -> dict[str, type[Pass]]:
     found: dict[str, type[Pass]] = {}
-    for cls in _subclasses(Pass):
+    for cls in subclasses(Pass):
         name = vars(cls).get("name")
-        if not isinstance(name, str) or cls.__module__ not in sys.modules:
+        if not isinstance(name, str):
             continue
         owner = "MLIR" if name in NATIVE_PASSES else found.get(name, cls).__module__
         if owner != cls.__module__:
             raise InvalidPipeline(f"both {owner} and {cls.__module__} define a pass '{name}'")
         found[name] = cls
     return found
-
-
-def _subclasses(cls: type[Pass]) -> Iterator[type[Pass]]:
-    for subclass in cls.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
-
-
-@cache
-def _import_own_passes() -> None:
-    for module in pkgutil.iter_modules(opt_fuse.passes.__path__, "opt_fuse.passes."):
-        importlib.import_module(module.name)
 
 
 @cache

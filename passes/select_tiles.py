@@ -11,6 +11,7 @@ from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.fusion.merging import check_dots
 from opt_fuse.passes.planning.launch_cost import authors_tile
+from opt_fuse.passes.planning.plan import plan_kernel
 from opt_fuse.passes.planning.split_k import split_k
 from opt_fuse.passes.planning.workload import describe, tuning_key
 from opt_fuse.passes.remarks import Reason, Refusal, Report
@@ -94,7 +95,7 @@ class SelectTiles(HostPass):
         if verdict and verdict.tile and _suits(verdict.tile, problem, gpu):
             is_tuned = is_auto or verdict.tile.split_k == 1
             tile = verdict.tile if is_tuned else tile
-            predicted = microseconds(problem, tile, gpu)
+            predicted = plan_kernel(group.computation, tile, gpu).estimate.microseconds[0]
         estimates = f"predicted {predicted:.1f} us"
         if may_keep:
             written = _microseconds_as_written(host, group, problem, gpu) or predicted
@@ -133,7 +134,8 @@ def _suits(tile: Tile, problem: Problem, gpu: Gpu) -> bool:
 
 
 def _apply(group: Group, problem: Problem, tile: Tile, gpu: Gpu, report: Report) -> None:
-    if tile.split_k > 1 and isinstance(problem, Matmul):
+    plan = plan_kernel(group.computation, tile, gpu)
+    if plan.sums.in_second_launch and isinstance(problem, Matmul):
         try:
             group, total = split_k(group, tile.split_k)
         except Refusal as refusal:

@@ -1,4 +1,4 @@
-"""Builds one Triton kernel for a group: its signature, its grid and its stores."""
+"""Builds one Triton kernel from its plan: its signature, its grid and its stores."""
 
 from __future__ import annotations
 
@@ -11,22 +11,19 @@ from dataclasses import dataclass, replace
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import attribute, build, constant, create
-from opt_fuse.dialects_ext.expr import Const, Load, Param
-from opt_fuse.dialects_ext.expr.group import Computation
+from opt_fuse.dialects_ext.builder import arith, attribute, build, constant, create
+from opt_fuse.dialects_ext.expr import Const, Param
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
 from opt_fuse.dialects_ext.host import ALIGNMENT
 from opt_fuse.dialects_ext.numerics.formats import F32, I32, I64, format_named
 from opt_fuse.dialects_ext.text.shim import BARRIER
-from opt_fuse.passes.emission.blocks import Blocks, Lane, Role
 from opt_fuse.passes.emission.indices import IndexEmitter, pointer_type
 from opt_fuse.passes.emission.packs import fill_packs
 from opt_fuse.passes.emission.scopes import Scopes, spread, union
 from opt_fuse.passes.emission.shuffles import ShuffleEmitter
-from opt_fuse.passes.planning.schedule import MAX_CHAIN, Store, schedule
-from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.tiles import Tile
+from opt_fuse.passes.planning.plan import KernelPlan
+from opt_fuse.passes.planning.schedule import MAX_CHAIN, Store
 
 _RECURSION_LOCK = threading.RLock()
 
@@ -39,12 +36,12 @@ class EmittedKernel:
     """The arguments after the buffers."""
 
 
-def emit_kernel(name: str, computation: Computation, tile: Tile, gpu: Gpu) -> EmittedKernel:
+def emit_kernel(name: str, plan: KernelPlan) -> EmittedKernel:
     """Build a `tt.func` at the current insertion point. A failure leaves nothing there."""
     op = create("tt.func", attributes={"sym_name": name, "sym_visibility": "public"}, regions=1)
     try:
         with _room_to_recurse():
-            kernel = _KernelEmitter(op, computation, tile, gpu).emit()
+            kernel = _KernelEmitter(op, plan).emit()
         fill_packs(op)
         op.verify()
     except Exception:
@@ -66,10 +63,9 @@ def _room_to_recurse() -> Iterator[None]:
 
 
 class _KernelEmitter:
-    def __init__(self, op: ir.Operation, computation: Computation, tile: Tile, gpu: Gpu) -> None:
-        self._schedule = schedule(computation.writes)
-        self._blocks, self._tile = Blocks(self._schedule, tile), tile
-        self._op = op
+    def __init__(self, op: ir.Operation, plan: KernelPlan) -> None:
+        self._op, self._plan = op, plan
+        computation, gpu = plan.computation, plan.gpu
         types = [pointer_type(buffer.format) for buffer in computation.buffers]
         self._body = self._op.regions[0].blocks.append(*types)
         self._hints: list[dict[str, int]] = [
@@ -79,26 +75,20 @@ class _KernelEmitter:
         ]
         self._scalars: list[Const] = []
         self._leading: Index | None = None
-        self._leading_is_contiguous = False
         self._scopes = Scopes(self._body)
         self._indices = IndexEmitter(self._scopes, list(self._body.arguments), self._limit_of)
-        alignments = [buffer.alignment for buffer in computation.buffers]
-        self._values = ShuffleEmitter(
-            self._scopes, self._indices, self._blocks, gpu, self._parameter, alignments
-        )
+        self._values = ShuffleEmitter(plan, self._scopes, self._indices, self._parameter)
 
     def emit(self) -> EmittedKernel:
-        plan = self._schedule
+        schedule = self._plan.schedule
         with self._scopes.at(self._scopes.root):
             mapping, tiles = self._assign_programs()
-            stores = [self._in_program(store, mapping, tiles) for store in plan.stores]
+            stores = [self._in_program(store, mapping, tiles) for store in schedule.stores]
             self._values.expect(store.write.value for store in stores)
-            overwriting = {s.loops for s in plan.stores if s in plan.overwritten}
-            nests = {store.loops: [s for s in stores if s.loops == store.loops] for store in stores}
-            outside = self._computed(nests.pop((), []))
-            for loops in sorted(nests, key=overwriting.__contains__):
-                self._emit_nest(nests[loops], loops in overwriting)
-            self._store(outside, () in overwriting)
+            outside = self._computed([store for store in stores if not store.loops])
+            for loops in self._plan.nests:
+                self._emit_nest([store for store in stores if store.loops == loops])
+            self._store(outside, ())
             create("tt.return")
         signature = ir.FunctionType.get([value.type for value in self._body.arguments], [])
         self._op.attributes["function_type"] = ir.TypeAttr.get(signature)
@@ -124,64 +114,42 @@ class _KernelEmitter:
         """The length of the leading axis is an argument, so that one binary serves many."""
         if index != self._leading:
             return None
-        aligned = self._leading_is_contiguous and limit % ALIGNMENT == 0
+        aligned = self._plan.leading_is_contiguous and limit % ALIGNMENT == 0
         return self._argument(
             expr.const(limit, I32), **{"divisibility": ALIGNMENT} if aligned else {}
         )
 
     def _assign_programs(self) -> tuple[dict[Axis, Index], dict[Axis, Axis]]:
         """Each grid axis as `tile * lanes + lane`, and the variable for its tile."""
-        blocks = self._blocks.grid
-        rank = {Role.DEPTH: 0, Role.ROW: 1, Role.COLUMN: 2}
-        axes = sorted(self._schedule.grid, key=lambda axis: rank[blocks[axis].role])
-        tiles = {a: self._scopes.new_scalar(ceil_div(a.size, blocks[a].lanes)) for a in axes}
+        grid = self._plan.grid
+        tiles = {a: self._scopes.new_scalar(ceil_div(a.size, grid[a].lanes)) for a in grid}
         mapping = {}
-        for number, axis in enumerate(axes):
-            block = blocks[axis]
+        for number, (axis, block) in enumerate(grid.items()):
             # The leading tile variable stays even if there is one tile, as it does for more.
             tile = Index({tiles[axis]: 1}) if number == 0 else tiles[axis].index
-            mapping[axis] = tile * block.lanes + Lane(block, number).index
-        if not axes:
+            mapping[axis] = tile * block.lanes + self._plan.lane(block, number).index
+        if not grid:
             return mapping, tiles
-        self._leading = mapping[axes[0]]
-        accesses = [n.offset for n in self._schedule.nodes if isinstance(n, Load)]
-        accesses += [store.write.offset for store in self._schedule.stores]
-        self._leading_is_contiguous = any(
-            offset.terms.get(axes[0]) == 1
-            and (len(offset.terms) > 1 or not self._schedule.stores[0].loops and len(axes) == 1)
-            for offset in accesses
-        )
-        grouped = [blocks[axis].role for axis in axes[-2:]] == [Role.ROW, Role.COLUMN]
-        counts = [tile.size for tile in tiles.values()]
-        numbers = self._tile_numbers(
-            counts, self._tile.group_m if grouped and counts[-1] > 1 else 1
-        )
+        self._leading = next(iter(mapping.values()))
+        numbers = self._tile_numbers([tile.size for tile in tiles.values()])
         for variable, value in zip(tiles.values(), numbers, strict=True):
             self._scopes.scalars[variable] = (value, self._scopes.root)
         return mapping, tiles
 
-    def _tile_numbers(self, counts: Sequence[int], group: int) -> list[ir.Value]:
-        """Take the program id apart. `group` rows of tiles go through the columns together."""
-
-        def op(name: str, left: ir.Value, right: ir.Value | int) -> ir.Value:
-            right = constant(right, I32.type) if isinstance(right, int) else right
-            return build(f"arith.{name}", [left, right], I32.type)
-
+    def _tile_numbers(self, counts: Sequence[int]) -> list[ir.Value]:
+        """Take the program id apart."""
         rest, numbers = build("tt.get_program_id", [], I32.type, axis=0), []
-        if group > 1:
+        if order := self._plan.order:
             *counts, rows, columns = counts
-            within = op("remsi", rest, rows * columns) if counts else rest
+            within = arith("remsi", rest, rows * columns) if counts else rest
             row_count = (
                 constant(rows, I32.type) if counts else self._argument(expr.const(rows, I32))
             )
-            first = op("muli", op("divsi", within, group * columns), group)
-            height = op("minsi", op("subi", row_count, first), group)
-            place = op("remsi", within, group * columns)
-            numbers = [op("addi", first, op("remui", place, height)), op("divui", place, height)]
-            rest = op("divsi", rest, rows * columns) if counts else rest
+            numbers = list(order.place(self._plan.tile, within, row_count, columns))
+            rest = arith("divsi", rest, rows * columns) if counts else rest
         for count in reversed(counts[1:]):
-            numbers.insert(0, op("remsi", rest, count))
-            rest = op("divsi", rest, count)
+            numbers.insert(0, arith("remsi", rest, count))
+            rest = arith("divsi", rest, count)
         return [rest, *numbers] if counts else numbers
 
     def _in_program(
@@ -191,11 +159,11 @@ class _KernelEmitter:
         store = replace(store, conditions=(*store.conditions, *first_only))
         return _substituted(store, mapping)
 
-    def _emit_nest(self, stores: Sequence[Store], overwrites: bool) -> None:
+    def _emit_nest(self, stores: Sequence[Store]) -> None:
         axes, scope, mapping = stores[0].loops, self._scopes.root, {}
-        blocks, lanes = self._blocks.of_loops(axes), list[Axis]()
+        blocks, lanes = self._plan.nests[axes], list[Axis]()
         for axis in reversed(axes):
-            lanes.insert(0, Lane.free(blocks[axis], lanes))
+            lanes.insert(0, self._plan.free_lane(blocks[axis], lanes))
         shared = [c for c in stores[0].conditions if c.grains.keys() <= self._scopes.scalars.keys()]
         shared = [c for c in shared if all(c in store.conditions for store in stores)]
         with ExitStack() as nest:
@@ -207,7 +175,7 @@ class _KernelEmitter:
                     scope = nest.enter_context(self._scopes.loop(scope, counter, (), trips)).scope
             placed = [_substituted(store, mapping) for store in stores]
             self._values.expect(store.write.value for store in placed)
-            self._store(self._computed(placed), overwrites)
+            self._store(self._computed(placed), axes)
 
     def _trips(self, count: int, conditions: Conditions) -> ir.Value | None:
         """A program that stores nothing skips the loop."""
@@ -231,8 +199,9 @@ class _KernelEmitter:
                 operands[-1].append(spread(self._indices.mask(conditions), dimensions))
         return operands
 
-    def _store(self, operands: Sequence[Sequence[ir.Value]], overwrites: bool) -> None:
-        if overwrites:  # Another warp of this program may not have read these elements yet.
+    def _store(self, operands: Sequence[Sequence[ir.Value]], loops: tuple[Axis, ...]) -> None:
+        if self._plan.schedule.overwrites(loops):
+            # Another warp of this program may not have read these elements yet.
             create(BARRIER)
         for values in operands:
             create("tt.store", values)

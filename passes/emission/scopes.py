@@ -12,7 +12,7 @@ from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import build, constant, create, shaped
 from opt_fuse.dialects_ext.expr.index import Axis, Grains
 from opt_fuse.dialects_ext.numerics.formats import I32, element_type
-from opt_fuse.passes.emission.blocks import Lane
+from opt_fuse.passes.planning.plan import Lane
 
 Dimensions = tuple[tuple[Axis, int], ...]
 """Lane axes in order, each with how many distinct values a tensor holds along it."""

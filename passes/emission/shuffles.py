@@ -22,10 +22,11 @@ from opt_fuse.dialects_ext.expr.ranges import undecided
 from opt_fuse.dialects_ext.expr.tables import Array, values_at
 from opt_fuse.dialects_ext.numerics.formats import I32, element_type, shape_of
 from opt_fuse.passes.analysis.shuffles import Shuffle, as_shuffle, is_true_reduction
-from opt_fuse.passes.emission.blocks import Block, Lane, Role
 from opt_fuse.passes.emission.indices import apply
 from opt_fuse.passes.emission.scopes import Dimensions, Tensor, spread, union
 from opt_fuse.passes.emission.values import ValueEmitter
+from opt_fuse.passes.planning.plan import Block
+from opt_fuse.targets.strategies import Role
 
 
 class ShuffleEmitter(ValueEmitter):
@@ -48,7 +49,7 @@ class ShuffleEmitter(ValueEmitter):
 
     def _pick(self, node: Reduce, found: Shuffle) -> Tensor:
         size, dimensions = found.axis.size, self._scopes.dimensions_of(node.grains)
-        lane = Lane.free(Block(size, Role.DEPTH), node.grains)
+        lane = self.plan.free_lane(Block(size, Role.DEPTH), node.grains)
         source = expr.substitute(found.source, {found.axis: lane.index})
         self.expect([source])
         held = union(self._scopes.dimensions_of(source.grains), ((lane, size),))

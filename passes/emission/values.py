@@ -20,7 +20,6 @@ from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
 from opt_fuse.passes.analysis.back_end import SAFE_INT8_TERMS
 from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.emission import shields
-from opt_fuse.passes.emission.blocks import Block, Blocks, Lane, Role
 from opt_fuse.passes.emission.descriptors import descriptor_load
 from opt_fuse.passes.emission.indices import IndexEmitter
 from opt_fuse.passes.emission.scopes import (
@@ -32,7 +31,8 @@ from opt_fuse.passes.emission.scopes import (
     tensor_type,
     union,
 )
-from opt_fuse.targets.gpus import Gpu
+from opt_fuse.passes.planning.plan import Block, KernelPlan, Lane
+from opt_fuse.targets.strategies import Role
 
 _NO_LIMIT = 1 << 30
 
@@ -46,15 +46,12 @@ def filled(node: Const, dimensions: Dimensions) -> ir.Value:
 class ValueEmitter:
     def __init__(
         self,
+        plan: KernelPlan,
         scopes: Scopes,
         indices: IndexEmitter,
-        blocks: Blocks,
-        gpu: Gpu,
         parameter: Callable[[Param], ir.Value],
-        alignments: Sequence[int],
     ) -> None:
-        self._scopes, self._indices, self._blocks, self._gpu = scopes, indices, blocks, gpu
-        self._parameter, self._alignments = parameter, alignments
+        self.plan, self._scopes, self._indices, self._parameter = plan, scopes, indices, parameter
         self._reductions: dict[Reduce | Dot, None] = {}
 
     def expect(self, roots: Iterable[Expr]) -> None:
@@ -98,7 +95,7 @@ class ValueEmitter:
             case Within():
                 return self._indices.mask(node.conditions)
             case Load():
-                return Tensor(self._load(node, dimensions), dimensions)
+                return Tensor(self.plan.loads.load(self, node, dimensions), dimensions)
             case Reduce() | Dot():
                 return self._reduce(node)
         assert isinstance(node, Op)
@@ -110,16 +107,15 @@ class ValueEmitter:
         type_ = tensor_type(dimensions, node.format.type)
         value = build_op(node, operands, type_)
         if is_boundary(node):
-            symbol = fence_symbol(self._gpu.arch.backend, node.format)
+            symbol = fence_symbol(self.plan.gpu.arch.backend, node.format)
             value.owner.attributes["symbol"] = attribute(symbol)
         return Tensor(value, dimensions)
 
-    def _load(self, node: Load, dimensions: Dimensions) -> ir.Value:
-        if self._blocks.tile.descriptor_loads and self._gpu.arch.descriptors:
-            alignment = self._alignments[node.buffer]
-            loaded = descriptor_load(node, dimensions, alignment, self._scopes, self._indices)
-            if loaded is not None:
-                return loaded
+    def through_descriptor(self, node: Load, dimensions: Dimensions) -> ir.Value | None:
+        alignment = self.plan.computation.buffers[node.buffer].alignment
+        return descriptor_load(node, dimensions, alignment, self._scopes, self._indices)
+
+    def through_pointers(self, node: Load, dimensions: Dimensions) -> ir.Value:
         pointer = self._indices.pointer(node.buffer, node.format, node.offset, dimensions)
         operands = [spread(pointer, dimensions)]
         if node.guards:
@@ -131,7 +127,7 @@ class ValueEmitter:
 
     def _block_of(self, node: Reduce | Dot) -> Block:
         around = math.prod(count for _, count in self._scopes.dimensions_of(node.grains))
-        return self._blocks.of_reduction(node, around)
+        return self.plan.block_of(node, around)
 
     def _siblings(self, node: Reduce | Dot, scope: Scope) -> list[Reduce | Dot]:
         """The reductions that can share this one's loop. Of one height, none needs another."""
@@ -152,7 +148,7 @@ class ValueEmitter:
             node.axis.size,
         )
         siblings = self._siblings(node, scope)
-        lane = Lane.free(block, (axis for sibling in siblings for axis in sibling.grains))
+        lane = self.plan.free_lane(block, (axis for sibling in siblings for axis in sibling.grains))
         counter = self._scopes.new_scalar(ceil_div(size, block.lanes))
         position = counter.index * block.lanes + lane.index
         sums = [
@@ -172,9 +168,9 @@ class ValueEmitter:
         result = self._scopes.dimensions_of(node.grains)
         if isinstance(node, Reduce):
             return union(result, ((lane, lane.size),) if lane.size > 1 else ())
-        tile, roles = self._blocks.tile, {a.role for a, _ in result if isinstance(a, Lane)}
-        sides = Block(tile.block_m, Role.ROW), Block(tile.block_n, Role.COLUMN)
-        return union(result, tuple((Lane(b, 49), b.lanes) for b in sides if b.role not in roles))
+        roles = {axis.role for axis, _ in result if isinstance(axis, Lane)}
+        missing = [self.plan.side(role) for role in self.plan.operands if role not in roles]
+        return union(result, tuple((self.plan.lane(side, 49), side.lanes) for side in missing))
 
     @contextmanager
     def _steps(self, scope: Scope, counter: Axis, sums: Sequence[_Sum]) -> Iterator[list[ir.Value]]:
@@ -182,12 +178,12 @@ class ValueEmitter:
         if counter.size == 1:
             yield [None] * len(sums)
             return
-        tile, attributes = self._blocks.tile, {}
+        attributes = {}
         if any(isinstance(total.node, Dot) or total.node.height > 1 for total in sums):
-            if tile.warp_specialize and self._gpu.arch.descriptors:
+            if self.plan.specializes_warps:
                 attributes["tt.warp_specialize"] = ir.UnitAttr.get()
-        elif tile.num_stages > 1 and self._gpu.arch.async_copy:
-            attributes["tt.num_stages"] = tile.num_stages  # Only a dot's loop is pipelined unasked.
+        elif self.plan.stages > 1:
+            attributes["tt.num_stages"] = self.plan.stages
         with self._scopes.loop(
             scope, counter, [total.start() for total in sums], **attributes
         ) as loop:
@@ -240,10 +236,11 @@ class _Sum:
         return build(name, [*operands, total], total.type)
 
     def _dot(self, node: Dot, total: ir.Value) -> ir.Value:
-        """Operands have their lanes in the order rows, depth, columns, which is `tt.dot`'s."""
-        (rows, columns), depth = self._total, (self._lane, self._lane.size)
-        lhs = self._values.operand(self.terms[0], (rows, depth))
-        rhs = self._values.operand(self.terms[1], (depth, columns))
+        (left, right), depth = self._total, (self._lane, self._lane.size)
+        sides = dict(zip((Role.ROW, Role.COLUMN), self.terms, strict=True))
+        first, second = (sides[role] for role in self._values.plan.operands)
+        lhs = self._values.operand(first, (left, depth))
+        rhs = self._values.operand(second, (depth, right))
         attributes = dict(node.attributes)
         attributes.pop(OVERFLOWING_TERMS, None)
         if terms := attributes.get(IMPRECISE_TERMS):

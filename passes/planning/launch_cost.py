@@ -14,14 +14,14 @@ from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation
 from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of
 from opt_fuse.dialects_ext.numerics.formats import shape_of
+from opt_fuse.passes.planning.plan import plan_kernel
 from opt_fuse.passes.planning.workload import bytes_moved, describe
 from opt_fuse.passes.raise_kernels import LaunchRaiser
 from opt_fuse.passes.remarks import Refusal
 from opt_fuse.targets.cost.constants import constants_for
-from opt_fuse.targets.cost.footprint import Tiles
 from opt_fuse.targets.cost.model import dram_microseconds, matrix_teraops
 from opt_fuse.targets.cost.problems import Matmul, Problem
-from opt_fuse.targets.cost.ranking import best_tile, predict
+from opt_fuse.targets.cost.ranking import best_tile
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import ImpossibleTile, Tile
 
@@ -86,7 +86,7 @@ def launch_costs(module: ir.Module, gpu: Gpu) -> list[LaunchCost]:
             key = (computation, launch.kernel_name, launch.grid, repr(launch.options))
             if key not in known:
                 tile = _tile_of(launch, kernels[launch.kernel_name], problem, gpu)
-                known[key] = _cost(problem, bytes_moved(computation), tile, gpu)
+                known[key] = _cost(computation, problem, tile, gpu)
             costs.append(known[key])
     return costs
 
@@ -99,14 +99,14 @@ def _tile_of(launch: Launch, kernel: ir.Operation, problem: Problem, gpu: Gpu) -
     return None
 
 
-def _cost(problem: Problem, moved: int, tile: Tile | None, gpu: Gpu) -> LaunchCost:
+def _cost(computation: Computation, problem: Problem, tile: Tile | None, gpu: Gpu) -> LaunchCost:
     """An author's kernel with no dot has no tile to read, and counts as well tiled."""
-    predicted = predict(problem, Tiles.of([tile or best_tile(problem, gpu)[0]]), gpu)
+    predicted = plan_kernel(computation, tile or best_tile(problem, gpu)[0], gpu).estimate
     parts = {"launch": predicted.launch, "memory": predicted.memory, "compute": predicted.compute}
     bound = max(parts, key=lambda name: np.max(parts[name]))
     peak = matrix_teraops(problem, gpu) * 1e12 if isinstance(problem, Matmul) else _vector_peak(gpu)
     seconds = float(predicted.microseconds[0]) / 1e6
-    return LaunchCost(moved, problem.operations, seconds, bound, peak, tile)
+    return LaunchCost(bytes_moved(computation), problem.operations, seconds, bound, peak, tile)
 
 
 def _cost_of_operands(host: HostFunction, launch: Launch, gpu: Gpu) -> LaunchCost:

@@ -76,6 +76,10 @@ class Schedule:
     def dots(self) -> list[Dot]:
         return [node for node in self.nodes if isinstance(node, Dot)]
 
+    def overwrites(self, loops: tuple[Axis, ...]) -> bool:
+        """Whether the stores in these loops overwrite memory that the kernel reads."""
+        return any(store.loops == loops for store in self.overwritten)
+
 
 def sides_of(dot: Dot) -> tuple[Axis | None, Axis | None]:
     """A dot's M and N, among the axes of each operand alone. An axis of size 1 has vanished.

@@ -9,10 +9,10 @@ from __future__ import annotations
 import numpy as np
 
 from opt_fuse.targets.cost.constants import fitted
-from opt_fuse.targets.cost.footprint import Array, Tiles
 from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.problems import Matmul
 from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.tiles import Array, Tiles
 
 LIMIT = 0.4
 """The most that the correction may add to or take from the logarithm of a time."""

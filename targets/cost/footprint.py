@@ -2,53 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from operator import attrgetter
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from opt_fuse.targets.cost.problems import Matmul, Operand
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.tiles import Tile
-
-Array = Any
-"""A NumPy array with an entry for each tile, or a number that holds for all of them."""
+from opt_fuse.targets.tiles import Array, Tiles
 
 SCHEDULERS = 4
 """A core issues from this many warps at once, on every architecture in the table."""
-
-
-@dataclass(frozen=True)
-class Tiles:
-    """Many tiles, a column for each field that the model reads."""
-
-    block_m: Array
-    block_n: Array
-    block_k: Array
-    num_warps: Array
-    num_stages: Array
-    group_m: Array
-    split_k: Array
-
-    @staticmethod
-    def of(tiles: Sequence[Tile]) -> Tiles:
-        rows = np.array([_COLUMNS(tile) for tile in tiles], dtype=np.float64)
-        return Tiles(*rows.reshape(len(tiles), len(fields(Tiles))).T)
-
-    def where(self, selection: Array) -> Tiles:
-        """Those that a mask or a list of positions selects."""
-        return Tiles(*(column[selection] for column in _COLUMNS(self)))
-
-    def __iter__(self) -> Iterator[Tile]:
-        rows = zip(*(column.astype(int).tolist() for column in _COLUMNS(self)), strict=True)
-        return (_tile(*row) for row in rows)
-
-
-_tile = functools.lru_cache(maxsize=8192)(Tile)
-_COLUMNS = attrgetter(*(field.name for field in fields(Tiles)))
 
 
 @dataclass(frozen=True)

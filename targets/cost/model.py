@@ -15,18 +15,17 @@ import numpy as np
 from opt_fuse.targets.cost.constants import Constants, constants_for
 from opt_fuse.targets.cost.footprint import (
     SCHEDULERS,
-    Array,
     Footprint,
-    Tiles,
     footprint,
     has_matrix_instruction,
     held_rows,
 )
 from opt_fuse.targets.cost.problems import WIDENING_INSTRUCTIONS, Matmul, Operand
 from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.strategies import PartialSums, TileOrder, priced
+from opt_fuse.targets.tiles import Array, Tiles
 
 SHARED_BYTES_PER_CLOCK = 128
-PARTIAL_SUM_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -95,13 +94,9 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
 
     running = np.minimum(programs, use.resident * gpu.cores)
     traffic = _dram_bytes(problem, tiles, tiles_m, tiles_n, running, gpu, fit)
-    # Partial sums go out and come back, and a second launch adds them.
-    is_split = tiles.split_k > 1
-    partial_sums = problem.batch * problem.dots * problem.m * problem.n * tiles.split_k
-    traffic = traffic + is_split * 2 * PARTIAL_SUM_BYTES * partial_sums
-    memory = dram_microseconds(traffic, gpu, fit)
-    second_launch = fit.launch_microseconds + 2 * fit.latency_clocks / (gpu.clock_ghz * 1e3)
-    launch = fit.launch_microseconds + is_split * second_launch
+    moved, added = priced(PartialSums, tiles, gpu, lambda s: s.overhead(problem, tiles, gpu, fit))
+    memory = dram_microseconds(traffic + moved, gpu, fit)
+    launch = fit.launch_microseconds + added
     # No program reads the other operand until the first wave has finished its sweeps.
     opening = sweeping(np.minimum(on_busiest_core, use.resident)) / (gpu.clock_ghz * 1e3)
     total = launch + opening + smooth_max(fit.memory_overlap, compute - opening, memory)
@@ -243,8 +238,9 @@ def _dram_bytes(
     fit: Constants,
 ) -> Array:
     """Programs that run together share rows and columns. Later ones do only if L2 kept them."""
-    together_m = np.minimum(tiles_m, np.maximum(tiles.group_m, running / tiles_n))
-    together_n = np.clip(running / together_m, 1, tiles_n)
+    together_m, together_n = priced(
+        TileOrder, tiles, gpu, lambda order: order.together(tiles, tiles_m, tiles_n, running)
+    )
     cache = gpu.l2_mib * 2**20 * fit.l2_share
     total = problem.m * problem.n * problem.output_bytes
     for operand, size, block, reads, reuse_rows in (

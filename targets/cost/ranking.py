@@ -9,12 +9,12 @@ import numpy as np
 
 from opt_fuse.targets.cost import rowwise
 from opt_fuse.targets.cost.correction import corrected
-from opt_fuse.targets.cost.footprint import Array, Tiles
 from opt_fuse.targets.cost.model import Estimate, estimate
 from opt_fuse.targets.cost.problems import Matmul, Problem, Rowwise, plain_matmul
 from opt_fuse.targets.cost.search_space import search_space, variations
 from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named
-from opt_fuse.targets.tiles import ImpossibleTile, Tile
+from opt_fuse.targets.strategies import strategies
+from opt_fuse.targets.tiles import Array, ImpossibleTile, Tile, Tiles
 
 GAIN_TO_SPLIT = 1.15
 """How much faster a split must be predicted. None was measured, and it costs the host a launch."""
@@ -52,9 +52,14 @@ def rank_tiles(
     return [given[position] for position in order(problem, Tiles.of(given), gpu)]
 
 
-@functools.lru_cache(maxsize=256)
 def best_tile(problem: Problem, gpu: Gpu, may_split: bool = True) -> tuple[Tile, float]:
     """The first pick, and its predicted microseconds."""
+    return _best_tile(problem, gpu, may_split, strategies())
+
+
+@functools.lru_cache(maxsize=256)
+def _best_tile(problem: Problem, gpu: Gpu, may_split: bool, known: object) -> tuple[Tile, float]:
+    """`known` is only for the cache: a new strategy may change the pick."""
     ranked = ranked_space(problem, gpu)
     tile = next(tile for tile in ranked if may_split or tile.split_k == 1)
     return tile, microseconds(problem, tile, gpu)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from opt_fuse.targets.cost.constants import constants_for
-from opt_fuse.targets.cost.footprint import SCHEDULERS, Array, Footprint, Tiles, resident_programs
+from opt_fuse.targets.cost.footprint import SCHEDULERS, Footprint, resident_programs
 from opt_fuse.targets.cost.model import Estimate, dram_microseconds, smooth_max
 from opt_fuse.targets.cost.problems import VECTOR_BYTES, Rowwise
 from opt_fuse.targets.cost.search_space import covering, powers
 from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.tiles import Array, Tiles
 
 MAX_LANES = 16384
 SECTOR_BYTES = 32
@@ -23,11 +24,9 @@ REDUCTION_INSTRUCTIONS = 12
 def search_space(problem: Rowwise, gpu: Gpu) -> Tiles:
     """Never empty: one lane along each axis always fits."""
     sizes = (problem.rows, problem.columns, problem.depth)
-    lanes = (powers(1, min(covering(size), MAX_LANES)) for size in sizes)
-    axes = np.meshgrid(
-        *lanes, powers(1, 16 * 32 // gpu.arch.warp_size), [1], [8], [1], indexing="ij"
-    )
-    tiles = Tiles(*(axis.ravel().astype(np.float64) for axis in axes))
+    m, n, k = (powers(1, min(covering(size), MAX_LANES)) for size in sizes)
+    warps = powers(1, 16 * 32 // gpu.arch.warp_size)
+    tiles = Tiles.product(block_m=m, block_n=n, block_k=k, num_warps=warps, num_stages=[1])
     held = _lanes(problem, tiles) / (tiles.num_warps * gpu.arch.warp_size)
     fits = (held * problem.inputs <= MOST_PER_THREAD) | (held <= 1)
     return tiles.where(fits & ((held >= 1) | (tiles.num_warps == 1)))

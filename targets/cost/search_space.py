@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from opt_fuse.targets.cost.footprint import Array, Tiles, footprint, has_matrix_instruction
+from opt_fuse.targets.cost.footprint import footprint, has_matrix_instruction
 from opt_fuse.targets.cost.problems import VECTOR_BYTES, Matmul
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.tiles import ImpossibleTile, Tile
+from opt_fuse.targets.strategies import strategies
+from opt_fuse.targets.tiles import Array, ImpossibleTile, Tile, Tiles
 
 MAX_BLOCK = 256
 MAX_K_TILE_BYTES = 512
@@ -57,16 +58,14 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     fewest_rows = arch.min_block_m if problem.lhs.instructions and problem.m > 1 else 16
     all_rows = max(fewest_rows, min(covering(problem.m), MAX_BLOCK))
     all_columns = max(16, min(covering(problem.n), MAX_BLOCK))
-    axes = (
-        powers(min(16, all_rows), all_rows),
-        powers(16, all_columns),
-        block_k_choices(problem, gpu),
-        powers(2, 8),
-        range(1, arch.max_stages + 1),
-        [8],
-        powers(1, _largest_split(problem, gpu)),
+    tiles = Tiles.product(
+        block_m=powers(min(16, all_rows), all_rows),
+        block_n=powers(16, all_columns),
+        block_k=block_k_choices(problem, gpu),
+        num_warps=powers(2, 8),
+        num_stages=range(1, arch.max_stages + 1),
+        split_k=powers(1, _largest_split(problem, gpu)),
     )
-    tiles = Tiles(*(axis.ravel().astype(np.float64) for axis in np.meshgrid(*axes, indexing="ij")))
     rows, columns, warps, stages = tiles.block_m, tiles.block_n, tiles.num_warps, tiles.num_stages
     warp_outputs = np.maximum(rows, 16) * columns / warps
     programs = np.ceil(problem.m / rows) * np.ceil(problem.n / columns) * problem.batch
@@ -90,7 +89,10 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     sensible = tiles.where(wanted)
     strain = pressure(problem, sensible, gpu)
     # Where nothing is expected to fit, the compiler gets to judge those that come nearest.
-    return sensible.where(strain <= max(1, 1.2 * strain[sensible.split_k == 1].min()))
+    space = sensible.where(strain <= max(1, 1.2 * strain[sensible.split_k == 1].min()))
+    for strategy in strategies(gpu):
+        space = strategy.widen(space, problem, gpu)
+    return space
 
 
 def pressure(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
@@ -124,8 +126,8 @@ def _largest_split(problem: Matmul, gpu: Gpu) -> int:
 def variations(tile: Tile, problem: Matmul, gpu: Gpu) -> Iterator[Tile]:
     """The same blocks with options whose effect the model cannot predict. Timing decides."""
     arch = gpu.arch
-    if problem.m > tile.block_m:
-        yield from (replace(tile, group_m=rows) for rows in (1, 32))
+    for strategy in strategies(gpu):
+        yield from strategy.variations(tile, problem, gpu)
     if "waves_per_eu" in arch.tile_options:
         yield from (replace(tile, waves_per_eu=waves) for waves in (2, 4))
     # Triton already takes the 16-row instruction for a smaller tile. A short K tile starves it.
@@ -135,18 +137,6 @@ def variations(tile: Tile, problem: Matmul, gpu: Gpu) -> Iterator[Tile]:
         yield replace(tile, matrix_instr_nonkdim=16)
     if "kpack" in arch.tile_options and tile.block_k >= 2 * min_block_k(problem, gpu):
         yield replace(tile, kpack=2)
-    if arch.descriptors and _suits_descriptors(tile, problem):
-        yield replace(tile, descriptor_loads=True)
-        # Triton specializes a kernel with one loop, and adds warps to the four that it is given.
-        loops = problem.lhs.sweeps + problem.rhs.sweeps + problem.column_sweeps
-        if tile.block_m >= 128 and tile.num_stages > 1 and not loops:
-            yield replace(tile, num_warps=4, descriptor_loads=True, warp_specialize=True)
-
-
-def _suits_descriptors(tile: Tile, problem: Matmul) -> bool:
-    """Descriptors need aligned rows, and blocks of at most 256 a side."""
-    aligned = problem.lhs.vector_bytes == problem.rhs.vector_bytes == VECTOR_BYTES
-    return aligned and tile.block_m >= 16 and tile.block_k <= 256 and tile.split_k == 1
 
 
 def check_tile(tile: Tile, problem: Matmul, gpu: Gpu) -> None:
@@ -175,6 +165,9 @@ def check_tile(tile: Tile, problem: Matmul, gpu: Gpu) -> None:
         raise refuse(
             "it has no tensor descriptors", "leave out descriptor_loads and warp_specialize"
         )
+    for strategy in strategies():
+        if strategy.is_chosen(tile) and not strategy.runs_on(gpu):
+            raise refuse(f"{type(strategy).__name__} does not run there", "leave out its knobs")
     # The estimate is rough, so this refuses only what no compiler could fit.
     operands = (tile.block_m + tile.block_n) * tile.block_k * problem.dot_bits // 8
     if operands > arch.shared_bytes or tile.block_m * tile.block_n > arch.core_registers:

@@ -16,9 +16,9 @@ from opt_fuse.dialects_ext.expr.group import groups_of
 from opt_fuse.passes.fit_tiles import complaint
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.passes.planning.workload import describe
-from opt_fuse.targets.cost.footprint import Tiles
 from opt_fuse.targets.cost.ranking import best_tile, predict
 from opt_fuse.targets.gpus import GPUS
+from opt_fuse.targets.tiles import Tiles
 
 
 def problem_of(program, gpu):

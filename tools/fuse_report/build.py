@@ -174,9 +174,9 @@ class _TargetBuilder:
 
 def _tile(tile: Tile) -> str:
     split = f" /{tile.split_k}" if tile.split_k > 1 else ""
-    return (
-        f"{tile.block_m}x{tile.block_n}x{tile.block_k}{split} {tile.num_warps}w {tile.num_stages}s"
-    )
+    blocks = f"{tile.block_m}x{tile.block_n}x{tile.block_k}"
+    extra = "".join(f" {name}={value:d}" for name, value in tile.extra)
+    return f"{blocks}{split} {tile.num_warps}w {tile.num_stages}s{extra}"
 
 
 def _largest_block(function: ir.Operation, warps: int) -> str:

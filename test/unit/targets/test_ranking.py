@@ -7,12 +7,12 @@ import pytest
 
 from opt_fuse import Tile, rank_tiles
 from opt_fuse.targets.cost.constants import fitted
-from opt_fuse.targets.cost.footprint import Tiles, occupancy
+from opt_fuse.targets.cost.footprint import occupancy
 from opt_fuse.targets.cost.model import estimate
 from opt_fuse.targets.cost.problems import InvalidProblem, plain_matmul
 from opt_fuse.targets.cost.search_space import check_tile, search_space
 from opt_fuse.targets.gpus import GPUS
-from opt_fuse.targets.tiles import ImpossibleTile
+from opt_fuse.targets.tiles import ImpossibleTile, Tiles
 
 H100 = GPUS["h100"]
 TYPES = [

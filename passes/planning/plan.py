@@ -1,0 +1,194 @@
+"""A kernel's plan: all that is decided between a computation with a tile, and its code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Reduction
+from opt_fuse.dialects_ext.expr.group import Computation
+from opt_fuse.dialects_ext.expr.index import Axis
+from opt_fuse.passes.planning.schedule import Schedule, dots_in, schedule, sides_of
+from opt_fuse.passes.planning.workload import describe
+from opt_fuse.targets.cost.model import Estimate
+from opt_fuse.targets.cost.ranking import predict
+from opt_fuse.targets.cost.search_space import covering
+from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.strategies import Dots, Loads, PartialSums, Role, TileOrder, chosen
+from opt_fuse.targets.tiles import Tile, Tiles
+
+_SLOWEST_FIRST = (Role.DEPTH, Role.ROW, Role.COLUMN)
+
+
+@dataclass(frozen=True)
+class Block:
+    """How many positions of an axis a program holds at once."""
+
+    lanes: int
+    role: Role
+
+
+class Lane(Axis):
+    """The position within a block. Tensors and indices sort axes by name, so that holds `place`."""
+
+    def __init__(self, block: Block, place: int, number: int) -> None:
+        super().__init__(f"l{place}{number:02}", block.lanes)
+        self.role = block.role
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    computation: Computation
+    tile: Tile
+    gpu: Gpu
+    schedule: Schedule
+    """The stores, over shared axes."""
+    grid: Mapping[Axis, Block]
+    """The axes that are tiled over programs. Programs count through them, the last fastest."""
+    order: TileOrder | None
+    """Another order for the last two of those, which are a product's rows and columns."""
+    nests: Mapping[tuple[Axis, ...], Mapping[Axis, Block]]
+    """The loops round stores, in the order in which they run."""
+    operands: tuple[Role, Role]
+    """The side of a product that is `tt.dot`'s left operand, and the one that is its right."""
+    loads: Loads
+    sums: PartialSums
+    specializes_warps: bool
+    """Whether the warps divide the work of a dot's loop."""
+    stages: int
+    """Of the loop of a plain reduction. Triton pipelines only a dot's loop unasked."""
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """The cost model's price. It ranks many tiles at once by the same formulas."""
+        return predict(describe(self.computation, self.gpu), Tiles.of([self.tile]), self.gpu)
+
+    @cached_property
+    def leading_is_contiguous(self) -> bool:
+        """Whether vectors may run along the first axis of the grid."""
+        stores, (leading, *others) = self.schedule.stores, self.grid
+        offsets = [node.offset for node in self.schedule.nodes if isinstance(node, Load)]
+        offsets += [store.write.offset for store in stores]
+        is_alone = not stores[0].loops and not others
+        return any(o.terms.get(leading) == 1 and (len(o.terms) > 1 or is_alone) for o in offsets)
+
+    def side(self, role: Role) -> Block:
+        """The block of a dot's rows, or of its columns."""
+        return _of_role(role, self.tile, 1)
+
+    def block_of(self, node: Reduction, lanes_around: int) -> Block:
+        """The block of a reduction's loop, where a program computes so many results at once."""
+        tile = self.tile
+        lanes = min(covering(node.axis.size), tile.block_k)
+        if isinstance(node, Dot):
+            return Block(max(lanes, _min_depth(node)), Role.DEPTH)
+        sides = tile.block_m, tile.block_n
+        most = (max(sides) if self.schedule.dots else math.prod(sides)) * tile.block_k
+        lanes = max(1, min(lanes, most // lanes_around))
+        return _of_role(_role_in(node.axis, node.children, _free_side), tile, lanes)
+
+    def lane(self, block: Block, number: int) -> Lane:
+        """Tensors hold their lanes in the order that `tt.dot` takes, so none needs a transpose."""
+        left, right = self.operands
+        return Lane(block, (left, Role.DEPTH, right).index(block.role), number)
+
+    def free_lane(self, block: Block, taken: Iterable[Axis]) -> Lane:
+        """Loops pick the same lane where they can, so that they share loads and offsets."""
+        used = set(taken)
+        return next(lane for n in range(99, 49, -1) if (lane := self.lane(block, n)) not in used)
+
+
+@lru_cache(maxsize=1 << 10)
+def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
+    """Raises a `Refusal` if the computation has no safe schedule.
+
+    With a dot, `block_m` and `block_n` are its rows and columns, and every other loop shares
+    `block_k`. Without one, a store's loops, or a reduction, have `block_k` lanes. The grid has
+    `block_n` on its last axis if no store loops, and `block_m` on the others together.
+    """
+    shared = schedule(computation.writes)
+    values = [store.write.value for store in shared.stores]
+
+    def block(axis: Axis, otherwise: int) -> Block:
+        return _of_role(_role_in(axis, values, _longest_side), tile, otherwise)
+
+    def nest(axes: Sequence[Axis]) -> dict[Axis, Block]:
+        blocks = _share(axes, tile.block_k, Role.DEPTH)
+        return {axis: block(axis, blocks[axis].lanes) for axis in axes}
+
+    blocks = {a: block(a, 1) for a in shared.grid} if shared.dots else _rowwise_grid(shared, tile)
+    axes = sorted(shared.grid, key=lambda axis: _SLOWEST_FIRST.index(blocks[axis].role))
+    order = chosen(TileOrder, tile, gpu)
+    is_product = [blocks[axis].role for axis in axes[-2:]] == [Role.ROW, Role.COLUMN]
+    is_reordered = is_product and axes[-1].size > tile.block_n and not order.is_row_major(tile)
+    nests = [store.loops for store in shared.stores if store.loops]
+    nests.sort(key=shared.overwrites)
+    return KernelPlan(
+        computation,
+        tile,
+        gpu,
+        shared,
+        grid={axis: blocks[axis] for axis in axes},
+        order=order if is_reordered else None,
+        nests={loops: nest(loops) for loops in nests},
+        operands=chosen(Dots, tile, gpu).operands if shared.dots else (Role.ROW, Role.COLUMN),
+        loads=chosen(Loads, tile, gpu),
+        sums=chosen(PartialSums, tile, gpu),
+        specializes_warps=tile.warp_specialize and gpu.arch.descriptors,
+        stages=tile.num_stages if gpu.arch.async_copy else 1,
+    )
+
+
+def _rowwise_grid(shared: Schedule, tile: Tile) -> dict[Axis, Block]:
+    leading, last = list(shared.grid), {}
+    if leading and not shared.stores[0].loops:
+        last = _share([leading.pop()], tile.block_n, Role.ROW)
+    return last | _share(leading, tile.block_m, Role.ROW)
+
+
+def _longest_side(axis: Axis, dot: Dot) -> Role | None:
+    row, column = sides_of(dot)
+    return Role.ROW if axis == row else Role.COLUMN if axis == column else None
+
+
+def _free_side(axis: Axis, dot: Dot) -> Role | None:
+    """The role of an axis in a dot some of whose other axes already have lanes."""
+    in_lhs, in_rhs = (axis in side.grains for side in dot.children)
+    role = None if in_lhs and in_rhs else Role.ROW if in_lhs else Role.COLUMN
+    return None if any(isinstance(a, Lane) and a.role is role for a in dot.grains) else role
+
+
+def _role_in(
+    axis: Axis, roots: Iterable[Expr], role_of: Callable[[Axis, Dot], Role | None]
+) -> Role | None:
+    """ROW or COLUMN if an axis is that to every dot that uses it, and DEPTH if none does."""
+    roles = set()
+    for dot in dots_in(roots):
+        if axis in dot.grains:
+            roles.add(role_of(axis, dot))
+    return Role.DEPTH if not roles else roles.pop() if len(roles) == 1 else None
+
+
+def _of_role(role: Role | None, tile: Tile, otherwise: int) -> Block:
+    match role:
+        case Role.ROW:
+            return Block(tile.block_m, role)
+        case Role.COLUMN:
+            return Block(tile.block_n, role)
+    return Block(1 if role is None else otherwise, Role.DEPTH)
+
+
+def _min_depth(dot: Dot) -> int:
+    """The shortest K that Triton has a matrix instruction for."""
+    return 32 if min(dot.lhs.format.bits, dot.rhs.format.bits) <= 8 else 16
+
+
+def _share(axes: Sequence[Axis], lanes: int, role: Role) -> dict[Axis, Block]:
+    """Give the lanes to the last axis, and those that it cannot use to the ones before."""
+    blocks: dict[Axis, Block] = {}
+    for axis in reversed(axes):
+        left = lanes // math.prod(block.lanes for block in blocks.values())
+        blocks[axis] = Block(min(covering(axis.size), left), role)
+    return blocks

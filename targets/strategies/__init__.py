@@ -1,0 +1,150 @@
+"""Strategies: the ways to make each decision of a kernel's plan, and how to price and emit them.
+
+There is a base class here for each decision. A strategy is a subclass of one, and is known as soon
+as it is defined: in a module of this package, in a plugin, or anywhere else.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import numpy as np
+
+from opt_fuse.support.discovery import import_modules_of, subclasses
+
+if TYPE_CHECKING:
+    from opt_fuse.dialects_ext.bindings import ir
+    from opt_fuse.dialects_ext.expr import Load
+    from opt_fuse.targets.cost.constants import Constants
+    from opt_fuse.targets.cost.problems import Matmul
+    from opt_fuse.targets.gpus import Gpu
+    from opt_fuse.targets.tiles import Array, Tile, Tiles
+
+
+@dataclass(frozen=True)
+class Knob:
+    """One setting of a tile. A strategy declares its own as class attributes."""
+
+    default: Any
+    valid: Sequence[int] = (False, True)
+
+
+class Strategy:
+    def is_chosen(self, tile: Tile | Tiles) -> Array:
+        """Whether a tile's knobs ask for this. Only a decision's default leaves it as it is."""
+        return True
+
+    def runs_on(self, gpu: Gpu) -> bool:
+        return True
+
+    def widen(self, space: Tiles, problem: Matmul, gpu: Gpu) -> Tiles:
+        """The search space, with the tiles that use this and that the model should price."""
+        return space
+
+    def variations(self, tile: Tile, problem: Matmul, gpu: Gpu) -> Iterable[Tile]:
+        """Tiles like a good one whose effect the model cannot predict. The tuner times them."""
+        return ()
+
+
+class TileOrder(Strategy):
+    """Which program computes which tile of a product."""
+
+    def together(
+        self, tiles: Tiles, rows: Array, columns: Array, running: Array
+    ) -> Sequence[Array]:
+        """How many of the rows and of the columns of tiles `running` programs in a row cover."""
+        raise NotImplementedError
+
+    def place(
+        self, tile: Tile, program: ir.Value, rows: ir.Value, columns: int
+    ) -> Sequence[ir.Value]:
+        """Build the row and the column of a program's tile."""
+        raise NotImplementedError
+
+    def is_row_major(self, tile: Tile) -> bool:
+        """Whether programs just count through the tiles, so that `place` is not needed."""
+        return False
+
+
+Shape = TypeVar("Shape", contravariant=True)
+
+
+class Loader(Protocol[Shape]):
+    """The loads that the emitter can build."""
+
+    def through_pointers(self, node: Load, shape: Shape, /) -> ir.Value: ...
+
+    def through_descriptor(self, node: Load, shape: Shape, /) -> ir.Value | None: ...
+
+
+class Loads(Strategy):
+    """How operands get from memory to a program."""
+
+    def load(self, loader: Loader[Shape], node: Load, shape: Shape) -> ir.Value:
+        raise NotImplementedError
+
+
+class Role(Enum):
+    """What an axis is to a dot."""
+
+    ROW = "row"
+    DEPTH = "depth"
+    COLUMN = "column"
+
+
+class Dots(Strategy):
+    """How a dot is lowered."""
+
+    operands: tuple[Role, Role]
+    """The side of the product that is `tt.dot`'s left operand, and the one that is its right."""
+
+
+class PartialSums(Strategy):
+    """How the parts of a sum over K meet."""
+
+    in_second_launch = False
+
+    def overhead(self, problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> Sequence[Array]:
+        """The bytes that it moves, and the microseconds that it adds."""
+        raise NotImplementedError
+
+
+Decision = TypeVar("Decision", bound=Strategy)
+
+
+def strategies(gpu: Gpu | None = None) -> tuple[Strategy, ...]:
+    """One of each strategy, or of each that runs on a GPU. The defaults come first."""
+    import_modules_of(__name__)
+    known = _instances(frozenset(subclasses(Strategy)))
+    return tuple(each for each in known if gpu is None or each.runs_on(gpu))
+
+
+@functools.lru_cache(maxsize=1)
+def _instances(classes: frozenset[type[Strategy]]) -> tuple[Strategy, ...]:
+    ordered = sorted(classes, key=lambda cls: (cls.is_chosen is not Strategy.is_chosen, str(cls)))
+    return tuple(cls() for cls in ordered if Strategy not in cls.__bases__)
+
+
+def chosen(decision: type[Decision], tile: Tile, gpu: Gpu) -> Decision:
+    """The strategy that makes a decision for a tile: the last that is chosen."""
+    return [each for each in _making(decision, gpu) if each.is_chosen(tile)][-1]
+
+
+def priced(
+    decision: type[Decision], tiles: Tiles, gpu: Gpu, price: Callable[[Decision], Sequence[Array]]
+) -> Sequence[Array]:
+    """For each of many tiles, what `price` says of the strategy that is `chosen` for it."""
+    default, *others = _making(decision, gpu)
+    figures = price(default)
+    for each in others:
+        if np.any(mask := each.is_chosen(tiles)):
+            figures = [np.where(mask, *pair) for pair in zip(price(each), figures, strict=True)]
+    return figures
+
+
+def _making(decision: type[Decision], gpu: Gpu) -> list[Decision]:
+    return [each for each in strategies(gpu) if isinstance(each, decision)]
