@@ -214,7 +214,7 @@ class HostFunction:
         if op is None:
             return self._argument_origins[value]
         if op.name == "memref.alloc":
-            return Storage(value, _bytes_spanned(value), ALIGNMENT, is_argument=False), 0
+            return Storage(value, bytes_spanned(value.type), ALIGNMENT, is_argument=False), 0
         if op.name == "fuse.bitcast" and (source := self.view(op.operands[0])):
             return source.storage, source.offset
         raise InvalidProgram(f"'{op.name}' cannot define a buffer", source_line(op.location))
@@ -234,12 +234,12 @@ class HostFunction:
         origins: dict[ir.Value, tuple[Storage, int]] = {}
         for members in sharing.values():
             start, alignment, root = min(members, key=lambda member: member[0])
-            end = max(offset + _bytes_spanned(value) for offset, _, value in members)
+            end = max(offset + bytes_spanned(value.type) for offset, _, value in members)
             storage = Storage(root, end - start, alignment, is_argument=True)
             origins |= {value: (storage, offset - start) for offset, _, value in members}
         return origins
 
 
-def _bytes_spanned(value: ir.Value) -> int:
-    shape, strides, _ = layout_of(value.type)
-    return span(shape, strides) * format_of(value.type).bytes
+def bytes_spanned(type_: ir.Type) -> int:
+    shape, strides, _ = layout_of(type_)
+    return span(shape, strides) * format_of(type_).bytes

@@ -10,7 +10,7 @@ import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import build, create, get_attribute, i64_attribute
-from opt_fuse.dialects_ext.host import layout_of, span
+from opt_fuse.dialects_ext.host import bytes_spanned, layout_of
 from opt_fuse.dialects_ext.numerics.formats import Format, format_of
 from opt_fuse.support.errors import InvalidProgram
 
@@ -51,6 +51,10 @@ def memref_type(
     return ir.MemRefType.get(list(shape), element.type, ir.StridedLayoutAttr.get(offset, strides))
 
 
+def create_alloc(type_: ir.Type) -> ir.Value:
+    return build("memref.alloc", [], type_, operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]))
+
+
 def create_view(
     source: ir.Value, shape: Sequence[int], strides: Sequence[int], offset: int = 0
 ) -> ir.Value:
@@ -74,7 +78,7 @@ def create_view(
 
 
 def create_bitcast(source: ir.Value, element: Format) -> ir.Value:
-    count = _bytes_of(source.type) // element.bytes
+    count = bytes_spanned(source.type) // element.bytes
     return build("fuse.bitcast", [source], memref_type(element, [count], [1]))
 
 
@@ -116,16 +120,11 @@ def verify_host_op(op: ir.Operation) -> None:
         raise InvalidProgram(f"'{op.name}' {fault}", source_line(op.location))
 
 
-def _bytes_of(type_: ir.Type) -> int:
-    shape, strides, _ = layout_of(type_)
-    return span(shape, strides) * format_of(type_).bytes
-
-
 def _bitcast_fault(op: ir.Operation) -> str | None:
     result = op.result.type
     if not isinstance(result, ir.MemRefType) or layout_of(result)[2] != 0:
         return "must give a memref with no offset"
-    if _bytes_of(result) > _bytes_of(op.operands[0].type):
+    if bytes_spanned(result) > bytes_spanned(op.operands[0].type):
         return "gives more bytes than its operand spans"
     return None
 
@@ -148,7 +147,7 @@ def _data_fault(op: ir.Operation) -> str | None:
     shape, strides, _ = layout_of(op.operands[0].type)
     if not same_layout(shape, strides, contiguous_strides(shape)):
         return "needs a contiguous memref"
-    expected = f"tensor<{_bytes_of(op.operands[0].type)}xi8>"
+    expected = f"tensor<{bytes_spanned(op.operands[0].type)}xi8>"
     literal = get_attribute(op, "bytes")
     if not isinstance(literal, ir.DenseElementsAttr) or str(literal.type) != expected:
         return f"needs 'bytes' of type {expected}"

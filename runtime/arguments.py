@@ -11,6 +11,7 @@ import numpy as np
 
 from opt_fuse.dialects_ext.host import Storage, View
 from opt_fuse.dialects_ext.host_ops import same_layout
+from opt_fuse.dialects_ext.numerics.formats import format_named
 from opt_fuse.frontends.aliasing import overlapping
 from opt_fuse.support.errors import OptFuseError
 
@@ -35,6 +36,14 @@ class Placement:
 def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_numpy(value: Any) -> np.ndarray[Any, Any]:
+    """A torch tensor on any device as an array, also in the formats that torch cannot convert."""
+    if not is_tensor(value):
+        return np.asarray(value)
+    bits = value.detach().view(getattr(sys.modules["torch"], f"int{8 * value.itemsize}"))
+    return np.asarray(bits.cpu().numpy()).view(format_named(str(value.dtype)).numpy)
 
 
 def placement_of(value: Any) -> Placement | None:

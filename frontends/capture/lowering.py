@@ -172,8 +172,7 @@ class _HostBuilder:
             if whole.bytes != size or not host_ops.same_layout(whole.shape, whole.strides, dense):
                 whole = Ref(buffer, 0, whole.dtype, (size // whole.dtype.itemsize,), (1,))
             with _location(buffer.where):
-                segments = ir.DenseI32ArrayAttr.get([0, 0])
-                value = build("memref.alloc", [], _type(whole), operandSegmentSizes=segments)
+                value = host_ops.create_alloc(_type(whole))
             self.roots[buffer] = value, whole
         return self.roots[buffer]
 

@@ -8,12 +8,13 @@ from functools import reduce
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import erase, ir
-from opt_fuse.dialects_ext.builder import attribute, build
+from opt_fuse.dialects_ext.builder import attribute
 from opt_fuse.dialects_ext.expr import Dot, Expr, Reduce, Write
 from opt_fuse.dialects_ext.expr.group import Group
 from opt_fuse.dialects_ext.expr.group_builder import create_group
 from opt_fuse.dialects_ext.expr.index import Axis, Index, join_digits
 from opt_fuse.dialects_ext.host import ALIGNMENT, Storage
+from opt_fuse.dialects_ext.host_ops import create_alloc
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.planning.schedule import schedule
@@ -64,8 +65,5 @@ def split_k(group: Group, parts: int) -> tuple[Group, Group]:
 
 def _allocate(write: Write) -> Storage:
     shape, format = [axis.size for axis in write.axes], write.value.format
-    segments = ir.DenseI32ArrayAttr.get([0, 0])
-    buffer = build(
-        "memref.alloc", [], ir.MemRefType.get(shape, format.type), operandSegmentSizes=segments
-    )
+    buffer = create_alloc(ir.MemRefType.get(shape, format.type))
     return Storage(buffer, math.prod(shape) * format.bytes, ALIGNMENT, is_argument=False)

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 
 from opt_fuse.dialects_ext.host import ALIGNMENT, Storage, span
-from opt_fuse.dialects_ext.numerics.formats import format_named
 from opt_fuse.runtime.arguments import Parameters
 from opt_fuse.runtime.checking.seeded import Values, seeded_arrays, with_edges
 from opt_fuse.runtime.host_evaluator import bytes_at
@@ -67,12 +64,6 @@ def with_random_floats(
         drawn = with_edges(normal, parameters, position, values, seed=0)
         view_from(tensor, 0, tensor.dtype, (count,), (1,)).copy_(drawn)
     return copies
-
-
-def to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.itemsize}"))
-    array: np.ndarray[Any, Any] = bits.cpu().numpy().view(format_named(str(tensor.dtype)).numpy)
-    return array
 
 
 def _in_new_storages(

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from opt_fuse.dialects_ext.numerics.bounds import Bound
-from opt_fuse.runtime.arguments import is_tensor
+from opt_fuse.runtime.arguments import is_tensor, to_numpy
 from opt_fuse.runtime.checking.compare import Mismatch, compare
 from opt_fuse.runtime.checking.differences import Flags, as_rows, unequal
 from opt_fuse.runtime.checking.guarantees import Guarantee, MemoryBounds
@@ -129,7 +129,7 @@ class Reference:
                 run.run_through(position)
             for number, view in bounded.items():
                 guarantee = Guarantee.of(memory.written[view.storage], view.format, "buffer")
-                pair = self._counterpart(timeline, number, _numpy(run.buffers[number]), guarantee)
+                pair = self._counterpart(timeline, number, to_numpy(run.buffers[number]), guarantee)
                 if pair is not None:
                     pairs.append(pair)
                     theirs = self._opened[0].buffers[pair.guarantee.position]
@@ -172,7 +172,7 @@ class Reference:
             is_alike = replace(other, storage=view.storage) == view
             # Otherwise a store that nothing read may have been dropped.
             is_whole = run.timeline.writers[position] in (1, timeline.writers[number])
-            if is_alike and is_whole and _resembles(expected := _numpy(buffer), actual):
+            if is_alike and is_whole and _resembles(expected := to_numpy(buffer), actual):
                 near.append(_Pair(replace(guarantee, position=position), expected, actual))
         near = [pair for pair in near if not pair.mismatch] or near
         if any(unequal(pair.expected, near[0].expected).any() for pair in near[1:]):
@@ -222,7 +222,7 @@ class Reference:
             run = StagedRun(timeline, self._execute, _writable(variant, self._inputs))
             for number in sorted(replaced, key=timeline.last_write.__getitem__):
                 run.run_through(timeline.last_write[number])
-                found["buffer", number] = _numpy(run.buffers[number])
+                found["buffer", number] = to_numpy(run.buffers[number])
                 run.buffers[number] = replaced[number]
             yield found | _outputs(variant, run.inputs, run.finish())
 
@@ -243,16 +243,8 @@ def _pairs(guarantees: Sequence[Guarantee], expected: Outputs, actual: Outputs) 
 
 
 def _outputs(program: Program, inputs: Sequence[Any], results: Sequence[Any]) -> Outputs:
-    outputs: Outputs = {("result", i): _numpy(each) for i, each in enumerate(results)}
-    return outputs | {("argument", i): _numpy(inputs[i]) for i in program.parameters.written}
-
-
-def _numpy(tensor: Any) -> Array:
-    if not is_tensor(tensor):
-        return np.asarray(tensor)
-    from opt_fuse.runtime.checking.torch_data import to_numpy
-
-    return to_numpy(tensor)
+    outputs: Outputs = {("result", i): to_numpy(each) for i, each in enumerate(results)}
+    return outputs | {("argument", i): to_numpy(inputs[i]) for i in program.parameters.written}
 
 
 def _distances(first: Array, second: Array) -> Array:

@@ -10,9 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from opt_fuse.dialects_ext.numerics.formats import format_named
 from opt_fuse.dialects_ext.stablehlo import is_stablehlo
-from opt_fuse.runtime.arguments import ArgumentError, is_tensor
+from opt_fuse.runtime.arguments import ArgumentError, to_numpy
 from opt_fuse.runtime.jax.host_tracer import HostTracer
 from opt_fuse.runtime.jax.plan import Options
 from opt_fuse.runtime.jax.primitives import (
@@ -89,7 +88,7 @@ def program_function(program: Program) -> Callable[..., Any]:
         has_kernels = not is_raised and not is_stablehlo(program.module)
     program = program if has_kernels else program.optimize()
     tracer = HostTracer(program)
-    captured = [_array_of(tensor) for tensor in program.captured]
+    captured = [to_numpy(tensor) for tensor in program.captured]
     bind = jax.jit(functools.partial(program_p.bind, tracer=tracer, target=program.target))
     returned, structure = len(program.host_plan.results), program.host_plan.structure
 
@@ -104,15 +103,6 @@ def program_function(program: Program) -> Callable[..., Any]:
         return tuple(outputs) if len(outputs) != 1 else outputs[0]
 
     return call
-
-
-def _array_of(tensor: Any) -> Any:
-    if not is_tensor(tensor):
-        return tensor
-    import torch
-
-    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return data.view(format_named(str(tensor.dtype)).numpy).reshape(tensor.shape)
 
 
 def _check(arrays: Sequence[Any], tracer: HostTracer) -> None:

@@ -11,8 +11,9 @@ import numpy as np
 from corpus.arguments import parse_with_chains
 from corpus.inputs import Inputs
 from corpus.measure import capture
+from opt_fuse.runtime.arguments import to_numpy
 from opt_fuse.runtime.checking.seeded import kinds_of_values, may_take_indices
-from opt_fuse.runtime.checking.torch_data import to_numpy, with_random_floats
+from opt_fuse.runtime.checking.torch_data import with_random_floats
 from opt_fuse.runtime.checking.verification import Reference
 
 

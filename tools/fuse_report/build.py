@@ -134,7 +134,7 @@ class _TargetBuilder:
             _total([None if kernel.problem else kernel.predicted_time for kernel in each]),
             _total([kernel.measured_time for kernel in each]),
             kernels,
-            launch_graph(host, order),
+            launch_graph(program.host_plan, order),
         )
 
     def compiled(self, function: ir.Operation, at: ir.Operation, options: dict[str, Any]) -> Kernel:

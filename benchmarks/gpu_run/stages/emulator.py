@@ -13,7 +13,7 @@ from card import Card
 from gpu_run.agreement import agreement
 from gpu_run.emulated_cases import CASES, Case, Unsupported
 from gpu_run.worker import Fields, Worker
-from opt_fuse.runtime.checking.torch_data import to_numpy
+from opt_fuse.runtime.arguments import to_numpy
 from opt_fuse.runtime.emulator import CORNERS, UnknownInstruction
 
 

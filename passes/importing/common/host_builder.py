@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from opt_fuse.dialects_ext import host_ops
 from opt_fuse.dialects_ext.bindings import ir, source_line
-from opt_fuse.dialects_ext.builder import build, create
+from opt_fuse.dialects_ext.builder import create
 from opt_fuse.dialects_ext.expr import (
     Const,
     Expr,
@@ -27,7 +28,6 @@ from opt_fuse.dialects_ext.expr.combiners import identity
 from opt_fuse.dialects_ext.expr.group_builder import create_group
 from opt_fuse.dialects_ext.expr.index import Axis, ceil_div, split_digits
 from opt_fuse.dialects_ext.host import PACKED, HostFunction, Storage
-from opt_fuse.dialects_ext.host_ops import contiguous_strides, create_data, create_fill, create_view
 from opt_fuse.dialects_ext.numerics.formats import I1, I8
 from opt_fuse.passes.importing.common.elements import byte_of, compare, nibble
 from opt_fuse.passes.importing.common.graph import Graph, Node, Tensor
@@ -80,7 +80,7 @@ class HostBuilder:
                     if isinstance(step, Cluster):
                         self._group(step)
                     elif isinstance(step.primitive, Literal):
-                        create_data(self._allocate(step.results[0]), step.primitive.data)
+                        host_ops.create_data(self._allocate(step.results[0]), step.primitive.data)
                     else:
                         self._leave(step)
                 create("func.return", [self._view(tensor) for tensor in graph.results])
@@ -101,14 +101,14 @@ class HostBuilder:
         return ir.MemRefType.get(shape, tensor.element.host.type)
 
     def _allocate(self, tensor: Tensor) -> ir.Value:
-        self._buffers[tensor] = _allocate(self._memref(tensor))
+        self._buffers[tensor] = host_ops.create_alloc(self._memref(tensor))
         return self._buffers[tensor]
 
     def _view(self, tensor: Tensor) -> ir.Value:
         buffer, type_ = self._buffers[self._grouping.source(tensor)], self._memref(tensor)
         if buffer.type == type_:
             return buffer
-        return create_view(buffer, type_.shape, contiguous_strides(type_.shape))
+        return host_ops.create_view(buffer, type_.shape, host_ops.contiguous_strides(type_.shape))
 
     def _slot(self, buffer: ir.Value) -> int:
         view = self._host.view(buffer)
@@ -146,7 +146,7 @@ class HostBuilder:
                 if self._is_packed(root):
                     writes.append(self._write(buffer, _packed(value, root, buffer.type.shape)))
                 elif isinstance(value, Const):
-                    create_fill(buffer, value.number)
+                    host_ops.create_fill(buffer, value.number)
                 else:
                     writes.append(self._write(buffer, value))
             if writes:
@@ -170,7 +170,7 @@ class HostBuilder:
             substitute(node.body, {node.axis: position}),
             identity(node.combiner, node.format),
         )
-        buffer = _allocate(ir.MemRefType.get(shape, node.format.type))
+        buffer = host_ops.create_alloc(ir.MemRefType.get(shape, node.format.type))
         partial = self._write(buffer, reduce(node.combiner, terms, term))
         self._add_group([partial], "partial")
         return reduce(node.combiner, load(node.format, partial.buffer, partial.offset), part)
@@ -183,10 +183,6 @@ class HostBuilder:
             reads = [(tensor, self._view(tensor)) for tensor in node.reads(grouping.constants)]
             writes = [(tensor, self._allocate(tensor)) for tensor in written]
             node.leave(grouping.refusals[node], reads, writes, self._report)
-
-
-def _allocate(type_: ir.Type) -> ir.Value:
-    return build("memref.alloc", [], type_, operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]))
 
 
 def _packing(tensor: Tensor) -> dict[str, Any]:

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 
 import opt_fuse
+from opt_fuse.runtime.arguments import to_numpy
 from opt_fuse.runtime.checking.seeded import kinds_of_values, seeded_arrays
 from opt_fuse.runtime.checking.stages import StagedRun, Timeline
-from opt_fuse.runtime.checking.torch_data import to_numpy, with_random_floats
+from opt_fuse.runtime.checking.torch_data import with_random_floats
 from opt_fuse.runtime.checking.variants import with_other_conversions, with_other_roundings
 from opt_fuse.runtime.checking.verification import Reference, on_executor, outputs_of
 from user_kernels import maps, matmuls, quantizers

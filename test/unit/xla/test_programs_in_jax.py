@@ -93,6 +93,12 @@ def test_torch_operators_and_closed_over_tensors():
     assert_same_bits(result, X[0, ::-1] - 1.5 * bias.numpy())
 
 
+def test_a_scalar_keeps_the_sign_of_zero():
+    x, y = X + 1, np.full_like(X, -0.0)
+    function = opt_fuse.jax.call(captured(lambda x, y: add_into(x, y, -0.0), x, y))
+    assert np.signbit(function(x, y)).all()
+
+
 def test_vmap_and_shard_map_over_a_program():
     function = opt_fuse.jax.call(captured(add_into, X, X + 1))
     xs = np.stack([X * n for n in range(8)])
