@@ -19,7 +19,7 @@ from opt_fuse.dialects_ext.numerics.f16_overflow import SATURATES, converts_to_f
 from opt_fuse.dialects_ext.numerics.formats import I32, format_of
 from opt_fuse.dialects_ext.traits import traits_of
 from opt_fuse.passes.analysis.boundaries import may_round_once
-from opt_fuse.passes.raising.fma import may_contract
+from opt_fuse.passes.analysis.fma import may_contract
 
 Writes = tuple[Write, ...]
 

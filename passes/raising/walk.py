@@ -24,11 +24,11 @@ from opt_fuse.dialects_ext.expr.tables import ANALYSIS_LIMIT, has_table, tidy
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.formats import I1, I64, Format, format_of, is_pointer, shape_of
 from opt_fuse.dialects_ext.traits import Effect, traits_of
+from opt_fuse.passes.analysis.fma import may_contract
 from opt_fuse.passes.analysis.folding import approximated, is_constant_once_unrolled
 from opt_fuse.passes.analysis.shuffles import can_shuffle, shuffle
 from opt_fuse.passes.raising import integers
 from opt_fuse.passes.raising.assembly import OPAQUE_ASSEMBLY, why_not_lanewise
-from opt_fuse.passes.raising.fma import may_contract
 from opt_fuse.passes.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
 from opt_fuse.passes.raising.site import Found, Frame, Lanes, Site
 from opt_fuse.passes.remarks import Refusal
