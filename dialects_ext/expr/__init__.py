@@ -23,6 +23,7 @@ from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
 from opt_fuse.dialects_ext.numerics.formats import F32, I1, Format
 
 _Node = TypeVar("_Node")
+_Reduction = TypeVar("_Reduction", bound="Reduction")
 
 
 class _Interned(type):
@@ -294,14 +295,14 @@ def rebound(node: Reduction, axis: Axis, position: Index | None = None) -> Reduc
     if axis == node.axis and position is None:
         return node
     mapping = {node.axis: position or axis.index}
-    return _with_parts(node, axis, substitute_all(node.children, mapping))
+    return with_parts(node, axis, substitute_all(node.children, mapping))
 
 
-def _with_parts(node: Reduction, axis: Axis, children: Sequence[Expr]) -> Reduction:
-    if isinstance(node, Dot):
-        return replace(node, axis=axis, lhs=children[0], rhs=children[1])
-    assert isinstance(node, Reduce)
-    return replace(node, axis=axis, body=children[0])
+def with_parts(node: _Reduction, axis: Axis, children: Sequence[Expr]) -> _Reduction:
+    """The same kind of reduction, of other children along another axis."""
+    names = ("lhs", "rhs") if isinstance(node, Dot) else ("body",)
+    parts: dict[str, Any] = dict(zip(names, children, strict=True))
+    return replace(node, axis=axis, **parts)
 
 
 def rebuild(node: Expr, children: Sequence[Expr]) -> Expr:
@@ -309,7 +310,7 @@ def rebuild(node: Expr, children: Sequence[Expr]) -> Expr:
     if tuple(children) == node.children:
         return node
     if isinstance(node, Reduction):
-        return bind(_with_parts(node, node.axis, children))
+        return bind(with_parts(node, node.axis, children))
     assert isinstance(node, Op)
     return op(node.name, children, node.format, node.attributes, node.contract)
 
@@ -352,6 +353,10 @@ def rewrite_all(roots: Sequence[Expr], rule: Callable[[Expr], Expr]) -> list[Exp
     for node in nodes(roots):
         done[node] = rule(rebuild(node, [done[child] for child in node.children]))
     return [done[root] for root in roots]
+
+
+def rewrite_writes(writes: Sequence[Write], rule: Callable[[Expr], Expr]) -> list[Write]:
+    return with_values(writes, rewrite_all([write.value for write in writes], rule))
 
 
 def with_values(writes: Sequence[Write], values: Sequence[Expr]) -> list[Write]:
@@ -409,9 +414,9 @@ def substitute_all(roots: Sequence[Expr], mapping: Mapping[Axis, Index]) -> list
         while axis in taken:
             axis = Axis(axis.name + "'", axis.size)
         if axis == node.axis and axis not in mapping:
-            return bind(_with_parts(node, axis, [visit(child) for child in node.children]))
+            return bind(with_parts(node, axis, [visit(child) for child in node.children]))
         inner[node.axis] = axis.index
-        return bind(_with_parts(node, axis, substitute_all(node.children, inner)))
+        return bind(with_parts(node, axis, substitute_all(node.children, inner)))
 
     return [visit(root) for root in roots]
 

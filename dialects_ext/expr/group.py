@@ -65,7 +65,7 @@ def renumber(writes: Sequence[Write], slots: dict[int, int]) -> tuple[Write, ...
 
     if all(old == new for old, new in slots.items()):
         return tuple(writes)
-    moved = expr.with_values(writes, expr.rewrite_all([write.value for write in writes], rule))
+    moved = expr.rewrite_writes(writes, rule)
     return tuple(replace(write, buffer=slots[write.buffer]) for write in moved)
 
 

@@ -88,11 +88,7 @@ def _saturating(node: Op, saturates: bool | None) -> Op:
 def _with_ops(
     writes: Sequence[Write], change: Callable[[Any], Expr], kind: type[Expr] = Op
 ) -> Writes:
-    done: dict[Expr, Expr] = {}
-    for node in expr.nodes(write.value for write in writes):
-        rebuilt = expr.rebuild(node, [done[child] for child in node.children])
-        done[node] = change(rebuilt) if isinstance(rebuilt, kind) else rebuilt
-    return tuple(replace(write, value=done[write.value]) for write in writes)
+    return tuple(expr.rewrite_writes(writes, lambda n: change(n) if isinstance(n, kind) else n))
 
 
 def _with_overflows(writes: Writes, kernel: ir.Operation) -> Writes:

@@ -31,5 +31,4 @@ def with_known_zeros(host: HostFunction, dependences: Dependences, step: Step) -
         is_zero = number == 0 and expr.const(number, view.format).bits == 0
         return Param(node.format, 0) if covered and is_zero else node
 
-    writes = group.computation.writes
-    return expr.with_values(writes, expr.rewrite_all([write.value for write in writes], rule))
+    return expr.rewrite_writes(group.computation.writes, rule)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -40,7 +39,7 @@ def simplify_reductions(root: Expr) -> Expr:
         if isinstance(trimmed, Reduce):
             total = expr.reduce(node.combiner, children[0], trimmed.axis)
         else:
-            total = expr.bind(replace(trimmed, lhs=children[0], rhs=children[1]))
+            total = expr.bind(expr.with_parts(trimmed, trimmed.axis, children))
         return combine(node.combiner, total, visit(padding))
 
     return visit(root)
@@ -93,9 +92,7 @@ def _over(node: Reduce | Dot, axis: Axis, mapping: dict[Axis, Index]) -> Reduce 
         expr.rewrite(child, lambda leaf: expr.map_indices(leaf, tidy))
         for child in expr.substitute_all(node.children, mapping)
     ]
-    if isinstance(node, Reduce):
-        return replace(node, axis=axis, body=children[0])
-    return replace(node, axis=axis, lhs=children[0], rhs=children[1])
+    return expr.with_parts(node, axis, children)
 
 
 def _as_reduction(node: Expr, combiner: str, name: str) -> Reduce | Dot | None:
@@ -119,9 +116,7 @@ def _as_reduction(node: Expr, combiner: str, name: str) -> Reduce | Dot | None:
         else:
             return None
     children = [expr.select(mask, first, second) for first, second in zip(*parts, strict=True)]
-    if isinstance(model, Reduce):
-        return replace(model, body=children[0])
-    return replace(model, lhs=children[0], rhs=children[1])
+    return expr.with_parts(model, model.axis, children)
 
 
 def _kind(node: Reduction) -> tuple[object, ...]:
