@@ -8,7 +8,7 @@ from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.expr import Load
 from opt_fuse.dialects_ext.expr.group import Group
 from opt_fuse.dialects_ext.host import HostFunction, Storage
-from opt_fuse.passes.analysis.dependences import Dependences, Step, meet
+from opt_fuse.passes.analysis.dependences import Dependences, Node, meet
 from opt_fuse.passes.fusion.base import FusionPass
 from opt_fuse.passes.remarks import Reason, Report
 
@@ -32,35 +32,35 @@ class FuseProducers(FusionPass):
 
     name = "fuse-producers"
 
-    def partners(self, step: Step, dependences: Dependences) -> Iterable[Step]:
-        siblings = [*_sibling_dots(step, dependences), *_fellow_readers(step, dependences)]
-        return dict.fromkeys([*dependences.producers(step), *siblings])
+    def partners(self, node: Node, dependences: Dependences) -> Iterable[Node]:
+        siblings = [*_sibling_dots(node, dependences), *_fellow_readers(node, dependences)]
+        return dict.fromkeys([*dependences.producers(node), *siblings])
 
     def takes(self, first: Group, second: Group) -> bool:
         return True
 
     def fuse(self, host: HostFunction, dependences: Dependences, report: Report) -> None:
         super().fuse(host, dependences, report)
-        for second in (step for step in dependences.steps if step.group):
+        for second in (node for node in dependences.nodes if node.group):
             for between in dependences.producers(second):
-                sources = [step for step in dependences.producers(between) if step.group]
+                sources = [node for node in dependences.producers(between) if node.group]
                 if sources and between.op.name in ("fuse.torch", "fuse.xla"):
                     refusal = OP_BETWEEN(f"{between.label} stands between them", between.op)
                     action = f"{sources[0].label} and {second.label} stay apart"
                     report.missed(second.op, refusal, action)
 
 
-def _left_operands(step: Step) -> dict[Storage, None]:
-    if (group := step.group) is None:
+def _left_operands(node: Node) -> dict[Storage, None]:
+    if (group := node.group) is None:
         return {}
     left = expr.nodes(dot.lhs for dot in group.computation.dots)
-    return {group.storages[node.buffer]: None for node in left if isinstance(node, Load)}
+    return {group.storages[load.buffer]: None for load in left if isinstance(load, Load)}
 
 
-def _sibling_dots(step: Step, dependences: Dependences) -> Iterator[Step]:
+def _sibling_dots(node: Node, dependences: Dependences) -> Iterator[Node]:
     """The nearest earlier dot that reads each buffer of this one's left operand."""
-    for storage in _left_operands(step):
-        for earlier in dependences.before(step, storage):
+    for storage in _left_operands(node):
+        for earlier in dependences.before(node, storage):
             if storage in earlier.writes:
                 break
             if storage in _left_operands(earlier):
@@ -68,22 +68,22 @@ def _sibling_dots(step: Step, dependences: Dependences) -> Iterator[Step]:
                 break
 
 
-def _main_inputs(step: Step) -> list[Storage]:
+def _main_inputs(node: Node) -> list[Storage]:
     """The storages of which a group without dots reads the most."""
-    if step.group is None or step.group.computation.dots:
+    if node.group is None or node.group.computation.dots:
         return []
-    sizes = {storage: max(map(len, ranges)) for storage, ranges in step.reads.items()}
+    sizes = {storage: max(map(len, ranges)) for storage, ranges in node.reads.items()}
     return [storage for storage, size in sizes.items() if size == max(sizes.values())]
 
 
-def _fellow_readers(step: Step, dependences: Dependences) -> Iterator[Step]:
+def _fellow_readers(node: Node, dependences: Dependences) -> Iterator[Node]:
     """The nearest earlier group with each of this one's main inputs, unless it feeds this one."""
-    for storage in _main_inputs(step):
-        read = {storage: step.reads[storage]}
-        for earlier in islice(dependences.before(step, storage), _MOST_PASSED):
+    for storage in _main_inputs(node):
+        read = {storage: node.reads[storage]}
+        for earlier in islice(dependences.before(node, storage), _MOST_PASSED):
             if meet(earlier.writes, read):
                 break
             if meet(earlier.reads, read) and storage in _main_inputs(earlier):
-                if not dependences.leads_to(earlier, step):
+                if not dependences.leads_to(earlier, node):
                     yield earlier
                 break

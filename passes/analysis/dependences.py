@@ -1,4 +1,4 @@
-"""The order of a host function's steps, and which of them must stay in that order."""
+"""The dependence graph of a host function: which of its ops must stay in their order."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ Accesses = Mapping[Storage, list[range]]
 
 
 @dataclass(eq=False)
-class Step:
+class Node:
     """A group, a launch, a torch op or the return."""
 
     op: ir.Operation
@@ -38,15 +38,15 @@ class Step:
     writes: dict[Storage, list[range]] = field(default_factory=dict)
 
     @staticmethod
-    def of_group(group: Group, position: int) -> Step:
-        step = Step(group.op, position, group)
+    def of_group(group: Group, position: int) -> Node:
+        node = Node(group.op, position, group)
         for load in group.computation.loads:
             touched = byte_range(load.offset, load.format, load.guards)
-            step.reads.setdefault(group.storages[load.buffer], []).append(touched)
+            node.reads.setdefault(group.storages[load.buffer], []).append(touched)
         for write in group.computation.writes:
             touched = byte_range(write.offset, write.value.format)
-            step.writes.setdefault(group.storages[write.buffer], []).append(touched)
-        return step
+            node.writes.setdefault(group.storages[write.buffer], []).append(touched)
+        return node
 
     @property
     def storages(self) -> list[Storage]:
@@ -72,64 +72,64 @@ def meet(first: Accesses, second: Accesses) -> bool:
     )
 
 
-def _position(step: Step) -> int:
-    return step.position
+def _position(node: Node) -> int:
+    return node.position
 
 
 class Dependences:
-    """A host function's steps, indexed by storage so that a long one is no slower to query."""
+    """A host function's nodes, indexed by storage so that a long one is no slower to query."""
 
     def __init__(self, host: HostFunction) -> None:
-        self._touching: dict[Storage, list[Step]] = defaultdict(list)
-        self._steps: dict[int, Step] = {}
+        self._touching: dict[Storage, list[Node]] = defaultdict(list)
+        self._nodes: dict[int, Node] = {}
         kernels = kernels_of(host.module)
         for position, op in enumerate(host.ops):
             if op.name == "fuse.group":
-                self.add(Step.of_group(Group.read(host, op), position))
+                self.add(Node.of_group(Group.read(host, op), position))
             elif len(op.operands) and op.name != "memref.dealloc":
-                self.add(_opaque_step(host, op, position, kernels))
+                self.add(_opaque_node(host, op, position, kernels))
 
     @property
-    def steps(self) -> list[Step]:
-        return sorted(self._steps.values(), key=_position)
+    def nodes(self) -> list[Node]:
+        return sorted(self._nodes.values(), key=_position)
 
-    def __contains__(self, step: Step) -> bool:
-        return self._steps.get(step.position) is step
+    def __contains__(self, node: Node) -> bool:
+        return self._nodes.get(node.position) is node
 
-    def add(self, step: Step) -> None:
-        self._steps[step.position] = step
-        for storage in step.storages:
-            bisect.insort(self._touching[storage], step, key=_position)
+    def add(self, node: Node) -> None:
+        self._nodes[node.position] = node
+        for storage in node.storages:
+            bisect.insort(self._touching[storage], node, key=_position)
 
-    def remove(self, step: Step) -> None:
-        del self._steps[step.position]
-        for storage in step.storages:
-            self._touching[storage].remove(step)
+    def remove(self, node: Node) -> None:
+        del self._nodes[node.position]
+        for storage in node.storages:
+            self._touching[storage].remove(node)
 
-    def before(self, step: Step, storage: Storage) -> Iterator[Step]:
-        """The earlier steps that touch a storage, latest first."""
+    def before(self, node: Node, storage: Storage) -> Iterator[Node]:
+        """The earlier nodes that touch a storage, latest first."""
         touching = self._touching[storage]
-        count = bisect.bisect_left(touching, step.position, key=_position)
+        count = bisect.bisect_left(touching, node.position, key=_position)
         return (touching[n] for n in reversed(range(count)))
 
-    def after(self, step: Step, storage: Storage) -> Iterator[Step]:
+    def after(self, node: Node, storage: Storage) -> Iterator[Node]:
         touching = self._touching[storage]
-        start = bisect.bisect_right(touching, step.position, key=_position)
+        start = bisect.bisect_right(touching, node.position, key=_position)
         return (touching[n] for n in range(start, len(touching)))
 
-    def last_writer(self, step: Step, storage: Storage, read: range) -> Step | None:
-        """The latest step before this one that may write some of these bytes."""
-        earlier = self.before(step, storage)
+    def last_writer(self, node: Node, storage: Storage, read: range) -> Node | None:
+        """The latest node before this one that may write some of these bytes."""
+        earlier = self.before(node, storage)
         return next((other for other in earlier if meet(other.writes, {storage: [read]})), None)
 
-    def producers(self, step: Step) -> list[Step]:
-        """The last step to write each range that a step reads, latest first."""
-        reads = ((storage, read) for storage, ranges in step.reads.items() for read in ranges)
-        found = {self.last_writer(step, *read) for read in reads}
+    def producers(self, node: Node) -> list[Node]:
+        """The last node to write each range that a node reads, latest first."""
+        reads = ((storage, read) for storage, ranges in node.reads.items() for read in ranges)
+        found = {self.last_writer(node, *read) for read in reads}
         return sorted(filter(None, found), key=_position, reverse=True)
 
-    def leads_to(self, first: Step, second: Step) -> bool:
-        """Whether a result of one step reaches a later one, perhaps through others."""
+    def leads_to(self, first: Node, second: Node) -> bool:
+        """Whether a result of one node reaches a later one, perhaps through others."""
         pending, seen = [second], {second}
         while pending:
             for producer in self.producers(pending.pop()):
@@ -138,8 +138,8 @@ class Dependences:
                     pending.append(producer)
         return first in seen
 
-    def meeting_place(self, first: Step, second: Step) -> Step:
-        """The one of two steps that the other can move to. Raises a `Refusal` if neither can."""
+    def meeting_place(self, first: Node, second: Node) -> Node:
+        """The one of two nodes that the other can move to. Raises a `Refusal` if neither can."""
         if (below := self._blocker(first, first, second)) is None:
             return second
         if self._blocker(second, first, second) is None:
@@ -150,23 +150,23 @@ class Dependences:
             clash = "overwrites a result" if meet(below.writes, first.writes) else "reads a result"
         raise HAZARD(f"{below.label} {clash} of {first.label} in between", below.op)
 
-    def _blocker(self, moved: Step, first: Step, second: Step) -> Step | None:
+    def _blocker(self, moved: Node, first: Node, second: Node) -> Node | None:
         for storage in moved.storages:
-            for step in self.after(first, storage):
-                if step.position >= second.position:
+            for node in self.after(first, storage):
+                if node.position >= second.position:
                     break
-                if meet(step.writes, moved.reads) or any(
-                    meet(accesses, moved.writes) for accesses in (step.reads, step.writes)
+                if meet(node.writes, moved.reads) or any(
+                    meet(accesses, moved.writes) for accesses in (node.reads, node.writes)
                 ):
-                    return step
+                    return node
         return None
 
-    def is_needed(self, step: Step, write: Write, ignoring: Step) -> bool:
-        """Whether the caller, or a step other than `ignoring`, may see what a group writes."""
-        assert step.group is not None
-        storage = step.group.storages[write.buffer]
+    def is_needed(self, node: Node, write: Write, ignoring: Node) -> bool:
+        """Whether the caller, or a node other than `ignoring`, may see what a group writes."""
+        assert node.group is not None
+        storage = node.group.storages[write.buffer]
         written = {storage: [byte_range(write.offset, write.value.format)]}
-        for later in self.after(step, storage):
+        for later in self.after(node, storage):
             if later is not ignoring and meet(later.reads, written):
                 return True
             if later is not ignoring and (group := later.group) is not None:
@@ -176,14 +176,14 @@ class Dependences:
         return storage.is_argument
 
 
-def _opaque_step(
+def _opaque_node(
     host: HostFunction, op: ir.Operation, position: int, kernels: Mapping[str, ir.Operation]
-) -> Step:
-    step, effects = Step(op, position), effects_of(op, kernels)
+) -> Node:
+    node, effects = Node(op, position), effects_of(op, kernels)
     # A kernel can go anywhere from its pointer, and the caller can from a returned view.
     strays = op.name in ("fuse.launch", "func.return")
-    for accesses, operands in ((step.reads, effects.reads), (step.writes, effects.writes)):
+    for accesses, operands in ((node.reads, effects.reads), (node.writes, effects.writes)):
         for view in filter(None, (host.view(op.operands[n]) for n in sorted(operands))):
             touched = range(view.storage.bytes) if strays else range(view.offset, view.end)
             accesses.setdefault(view.storage, []).append(touched)
-    return step
+    return node

@@ -13,7 +13,7 @@ from opt_fuse.dialects_ext.expr.group_builder import create_group
 from opt_fuse.dialects_ext.host import HostFunction, Storage
 from opt_fuse.dialects_ext.launch_options import Options, common_options
 from opt_fuse.dialects_ext.numerics import bounds
-from opt_fuse.passes.analysis.dependences import Dependences, Step
+from opt_fuse.passes.analysis.dependences import Dependences, Node
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.fusion import policy
@@ -37,9 +37,9 @@ class FusionPass(HostPass):
 
     fusion: Policy = Policy.AUTO
 
-    def partners(self, step: Step, dependences: Dependences) -> Iterable[Step]:
-        """The earlier steps that a group might merge with."""
-        return dependences.producers(step)
+    def partners(self, node: Node, dependences: Dependences) -> Iterable[Node]:
+        """The earlier nodes that a group might merge with."""
+        return dependences.producers(node)
 
     def takes(self, first: Group, second: Group) -> bool:
         raise NotImplementedError
@@ -53,11 +53,11 @@ class FusionPass(HostPass):
             self.fuse(host, Dependences(host), report)
 
     def fuse(self, host: HostFunction, dependences: Dependences, report: Report) -> None:
-        refused: dict[tuple[Step, Step], Refusal] = {}
-        postponed: list[Step] = []
+        refused: dict[tuple[Node, Node], Refusal] = {}
+        postponed: list[Node] = []
         most_results = _FIRST_MOST_RESULTS
 
-        def grown(second: Step) -> Step | None:
+        def grown(second: Node) -> Node | None:
             for first in self.partners(second, dependences):
                 earlier = refused.get((first, second))
                 if earlier is not None and earlier.reason is TOO_LARGE:
@@ -75,11 +75,11 @@ class FusionPass(HostPass):
 
         # A merge may remove what stood between two other groups, so go round until none is made.
         while True:
-            steps = dependences.steps
-            for step in steps:
-                while step.group and step in dependences and (merged := grown(step)):
-                    step = merged
-            if not postponed and len(dependences.steps) == len(steps):
+            nodes = dependences.nodes
+            for node in nodes:
+                while node.group and node in dependences and (merged := grown(node)):
+                    node = merged
+            if not postponed and len(dependences.nodes) == len(nodes):
                 break
             postponed.clear()
             most_results *= 2
@@ -91,10 +91,10 @@ class FusionPass(HostPass):
         self,
         host: HostFunction,
         dependences: Dependences,
-        first: Step,
-        second: Step,
+        first: Node,
+        second: Node,
         report: Report,
-    ) -> Step | None:
+    ) -> Node | None:
         if not (first.group and second.group and self.takes(first.group, second.group)):
             return None
         parts = first.group, second.group
@@ -103,16 +103,16 @@ class FusionPass(HostPass):
         storages = list(dict.fromkeys(parts[0].storages + parts[1].storages))
         slots = {storage: slot for slot, storage in enumerate(storages)}
         needed = tuple(
-            dependences.is_needed(step, write, ignoring=second)
-            for step, part in zip((first, second), parts, strict=True)
+            dependences.is_needed(node, write, ignoring=second)
+            for node, part in zip((first, second), parts, strict=True)
             for write in part.computation.writes
         )
         early, late = (
             renumber(
-                with_known_zeros(host, dependences, step),
+                with_known_zeros(host, dependences, node),
                 {old: slots[storage] for old, storage in enumerate(part.storages)},
             )
-            for step, part in zip((first, second), parts, strict=True)
+            for node, part in zip((first, second), parts, strict=True)
         )
         try:
             writes = merge(early, late, needed)
@@ -129,16 +129,16 @@ class FusionPass(HostPass):
             why = ": " + policy.judge(merged, parts, report.context)
         group = _replace(parts, storages, writes, options, place.op)
         report.passed(group.op, "fused", f"{first.label} and {second.label} are one kernel{why}")
-        for step in (first, second):
-            dependences.remove(step)
-            report.withdraw(step.op)
-            erase(step.op)
-        dependences.add(step := Step.of_group(group, place.position))
-        return step
+        for node in (first, second):
+            dependences.remove(node)
+            report.withdraw(node.op)
+            erase(node.op)
+        dependences.add(node := Node.of_group(group, place.position))
+        return node
 
 
-def _results(step: Step) -> int:
-    return len(step.group.computation.writes) if step.group else 0
+def _results(node: Node) -> int:
+    return len(node.group.computation.writes) if node.group else 0
 
 
 def _replace(

@@ -6,29 +6,29 @@ from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.expr import Expr, Load, Param, Write
 from opt_fuse.dialects_ext.host import HostFunction
-from opt_fuse.passes.analysis.dependences import Dependences, Step
+from opt_fuse.passes.analysis.dependences import Dependences, Node
 from opt_fuse.passes.analysis.overlap import byte_range
 
 
-def with_known_zeros(host: HostFunction, dependences: Dependences, step: Step) -> list[Write]:
+def with_known_zeros(host: HostFunction, dependences: Dependences, node: Node) -> list[Write]:
     """A group's writes, with each load of zeroed memory replaced by the number.
 
     Atomics start from a buffer of zeros. A merged kernel that does not read it cannot race on it.
     """
-    group = step.group
+    group = node.group
     assert group is not None
 
-    def rule(node: Expr) -> Expr:
-        if not isinstance(node, Load):
-            return node
-        read = byte_range(node.offset, node.format, node.guards)
-        last = dependences.last_writer(step, group.storages[node.buffer], read)
+    def rule(value: Expr) -> Expr:
+        if not isinstance(value, Load):
+            return value
+        read = byte_range(value.offset, value.format, value.guards)
+        last = dependences.last_writer(node, group.storages[value.buffer], read)
         if last is None or last.op.name != "fuse.fill":
-            return node
+            return value
         view, number = host.view(last.op.operands[0]), get_attribute(last.op, "value")
         assert view is not None
         covered = view.is_dense and view.offset <= read.start and read.stop <= view.end
         is_zero = number == 0 and expr.const(number, view.format).bits == 0
-        return Param(node.format, 0) if covered and is_zero else node
+        return Param(value.format, 0) if covered and is_zero else value
 
     return expr.rewrite_writes(group.computation.writes, rule)
