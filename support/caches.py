@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
+
+
+@dataclass(slots=True)
+class _Slot(Generic[Value]):
+    value: Value
+    last_use: int
 
 
 class BoundedCache(Generic[Value]):
@@ -16,23 +23,25 @@ class BoundedCache(Generic[Value]):
     def __init__(self, capacity: int, weight: Callable[[Value], int] = lambda value: 1) -> None:
         self._capacity = capacity
         self._weight = weight
-        self._values: OrderedDict[Hashable, Value] = OrderedDict()
+        self._slots: dict[Hashable, _Slot[Value]] = {}
+        self._clock = itertools.count()
         self._lock = threading.RLock()
 
     def get(self, key: Hashable) -> Value | None:
-        with self._lock:
-            if (value := self._values.get(key)) is not None:
-                self._values.move_to_end(key)
-            return value
+        # Every call of a fused function comes here, so it takes no lock and hashes the key once.
+        if (slot := self._slots.get(key)) is None:
+            return None
+        slot.last_use = next(self._clock)
+        return slot.value
 
     def put(self, key: Hashable, value: Value) -> Value:
         with self._lock:
-            self._values[key] = value
-            self._values.move_to_end(key)
-            while sum(map(self._weight, self._values.values())) > self._capacity:
-                self._values.popitem(last=False)
+            slots = self._slots
+            slots[key] = _Slot(value, next(self._clock))
+            while sum(map(self._weight, self.values())) > self._capacity:
+                del slots[min(slots, key=lambda each: slots[each].last_use)]
         return value
 
     def values(self) -> list[Value]:
         with self._lock:
-            return list(self._values.values())
+            return [slot.value for slot in self._slots.values()]

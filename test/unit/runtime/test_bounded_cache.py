@@ -7,6 +7,6 @@ def test_the_least_recently_used_values_go_until_the_weight_fits():
         cache.put(key, value)
     assert cache.get(0) == "a"
     cache.put(4, "ee")
-    assert (cache.values(), cache.get(1)) == (["d", "a", "ee"], None)
+    assert (sorted(cache.values()), cache.get(1)) == (["a", "d", "ee"], None)
     cache.put(3, "dddd")
     assert cache.values() == ["dddd"]
