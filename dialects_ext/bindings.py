@@ -21,6 +21,9 @@ require_supported("jaxlib")
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _sdy
 from jaxlib.mlir._mlir_libs import _stablehlo as stablehlo
+
+# The bindings would import these on first use: once in each child that reads text, and once here.
+from jaxlib.mlir.dialects import arith, builtin, func, memref  # noqa: F401
 from jaxlib.triton import dialect as tt
 
 __all__ = [

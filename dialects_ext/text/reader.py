@@ -50,10 +50,8 @@ def parse_module(text: str, filename: str = "<string>", trusted: bool = False) -
         raise TypeError(f"expected the text of a program, not {type(text).__name__}")
     filename = os.fsencode(filename).decode(errors="replace")
     check_size(len(text), filename)
-    if trusted:
-        verify(module := _parse(text, filename))
-        return module
-    _screen(text, filename)
+    if not trusted:
+        _screen(text, filename)
     return _parse(text, filename)
 
 
@@ -99,14 +97,14 @@ def _parse(text: str, filename: str) -> ir.Module:
             where = replace(where, file=filename) if where else SourceLine(filename, 1, 1)
         raise InvalidProgram(message, where) from None
     name_the_file(module, filename)
+    verify(module)
     return module
 
 
 def _fault_in(text: str, filename: str) -> _Fault | None:
     """What the child runs. Aliases can make a short text print without end, so it prints too."""
     try:
-        verify(module := _parse(text, filename))
-        printed = print_module(module)
+        printed = print_module(_parse(text, filename))
     except InvalidProgram as error:
         return error.message, error.where
     except Exception as error:  # Such as running out of stack or memory.
