@@ -28,7 +28,9 @@ from opt_fuse.dialects_ext.numerics.formats import Format, format_of
 from opt_fuse.dialects_ext.traits import TRAITS
 from opt_fuse.support.errors import InvalidProgram
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+PLAN = "fuse.plan"
+"""The op that stores what an emitted launch computes, and the launch's attribute that names it."""
 ALIGNMENT = 16
 """The alignment in bytes of an allocation, and of an argument that states no other."""
 

@@ -12,6 +12,7 @@ from opt_fuse.dialects_ext.group_ops import verify_group
 from opt_fuse.dialects_ext.host import (
     ALIGNMENT,
     FORMAT_VERSION,
+    PLAN,
     HostFunction,
     Launch,
     argument_attributes,
@@ -96,7 +97,7 @@ def _verify_module(module: ir.Module) -> None:
         for op in walk(module.operation):
             _checked(op, _verify_tensor_sizes, op)
     for op in ops_in(module.body):
-        if host is None or op != host.op:
+        if op.name != PLAN and (host is None or op != host.op):
             _verify_no_fuse_ops(op)
     if host is not None:
         kernels = kernels_of(module)
@@ -115,6 +116,13 @@ def _verify_tensor_sizes(op: ir.Operation) -> None:
 
 
 def _verify_top_level(op: ir.Operation) -> None:
+    if op.name == PLAN:
+        _require(
+            all(isinstance(get_attribute(op, name), str) for name in ("sym_name", "code", "data"))
+            and not (len(op.operands) or len(op.results) or len(op.regions)),
+            f"'{PLAN}' has the strings 'sym_name', 'code' and 'data', and nothing else",
+        )
+        return
     _require(
         op.name != "builtin.module",
         "a program is one module; for a file of several, pass --split-input-file and put "

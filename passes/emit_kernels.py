@@ -1,17 +1,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import erase, ir, source_line, walk
 from opt_fuse.dialects_ext.builder import attribute, build, create
 from opt_fuse.dialects_ext.expr import Write
-from opt_fuse.dialects_ext.expr.group import Computation, Group
+from opt_fuse.dialects_ext.expr.group import Group
 from opt_fuse.dialects_ext.expr.scalar_ir import const_attribute
 from opt_fuse.dialects_ext.group_ops import GroupOp
-from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of, symbol_name
+from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of, symbol_name
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.passes.analysis.back_end import (
@@ -20,12 +20,16 @@ from opt_fuse.passes.analysis.back_end import (
     with_amd_contractions,
 )
 from opt_fuse.passes.analysis.exactness import bounds_of
+from opt_fuse.passes.context import Context
 from opt_fuse.passes.emission.kernel import EmittedKernel, emit_kernel
 from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.fusion.merging import check_dots
+from opt_fuse.passes.legalization.base import Legalization
 from opt_fuse.passes.planning.plan import plan_kernel
 from opt_fuse.passes.planning.schedule import TOO_LARGE, check_size
+from opt_fuse.passes.planning.stored import StoredPlans, group_text
+from opt_fuse.passes.registry import pass_text
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.gpus import gpu_named
@@ -38,18 +42,30 @@ class GroupEmitter:
     def __init__(self, host: HostFunction) -> None:
         self._host, self._gpu = host, gpu_named(target_name(host.op))
         self._names = {*kernels_of(host.module), symbol_name(host.op)}
-        self._emitted: dict[tuple[Computation, Tile], EmittedKernel] = {}
+        self._emitted: dict[object, tuple[EmittedKernel, list[str]]] = {}
         self._by_text: dict[str, ir.Operation] = {}
+        self._plans = StoredPlans(host.module)
 
-    def __call__(self, group: Group, tile: Tile, fusion: Policy) -> Launch:
-        """Raises a `Refusal` if the group has no safe schedule."""
+    def __call__(
+        self,
+        group: Group,
+        tile: Tile,
+        fusion: Policy,
+        legalizations: tuple[Legalization, ...] = (),
+        earlier: Mapping[Storage, bounds.Bound] = {},
+    ) -> Launch:
+        """Raises a `Refusal` if the group has no safe schedule.
+
+        A launch that is emitted again brings the passes that its kernel had, and its bounds.
+        """
         options = group.options
-        if (key := (group.computation, tile)) not in self._emitted:
+        if (key := (group.computation, tile, legalizations)) not in self._emitted:
             check_dots(group.computation.writes)
             if group.has_origin:
                 check_size(group.computation.writes)
-            self._emitted[key] = self._emit(group, tile)
-        kernel = self._emitted[key]
+            record = [group_text(group), *map(pass_text, legalizations)]
+            self._emitted[key] = self._emit(group, tile, legalizations), record
+        kernel, record = self._emitted[key]
         attributes: dict[str, Any] = {
             **options,
             **tile.compile_options(self._gpu),
@@ -58,10 +74,10 @@ class GroupEmitter:
             "fuse.fusion": str(fusion),
         }
         writes = group.computation.writes
-        if entries := _bound_entries(writes, group):
+        if entries := _bound_entries(writes, group, earlier):
             attributes[bounds.ATTRIBUTE] = entries
         on_amd = writes if self._gpu.arch.backend == "hip" else with_amd_contractions(writes)
-        if on_amd != writes and (amd_entries := _bound_entries(on_amd, group)) != entries:
+        if on_amd != writes and (amd_entries := _bound_entries(on_amd, group, earlier)) != entries:
             attributes[AMD_BOUNDS] = amd_entries
         with ir.InsertionPoint(group.op), group.op.location:
             operands = [storage.root for storage in group.storages]
@@ -72,10 +88,13 @@ class GroupEmitter:
             launch = Launch.create(
                 symbol_name(kernel.op), [kernel.programs], operands, **attributes
             )
+        self._plans.add(self._host, launch, kernel.op, record)
         erase(group.op)
         return launch
 
-    def _emit(self, group: Group, tile: Tile) -> EmittedKernel:
+    def _emit(
+        self, group: Group, tile: Tile, legalizations: Sequence[Legalization]
+    ) -> EmittedKernel:
         computation = replace(
             group.computation, writes=keeping_f16_overflow(group.computation.writes)
         )
@@ -84,6 +103,8 @@ class GroupEmitter:
         if kernel.programs >= 1 << 31:
             erase(kernel.op)
             raise TOO_LARGE(f"its grid would have {kernel.programs:,} programs")
+        for step in legalizations:
+            step.run(kernel.op, Report(context=Context(self._gpu)))
         text = kernel.op.get_asm(use_local_scope=True)
         if (twin := self._by_text.setdefault(text, kernel.op)) != kernel.op:
             erase(kernel.op)
@@ -103,10 +124,15 @@ class GroupEmitter:
         return name
 
 
-def _bound_entries(writes: Sequence[Write], group: Group) -> list[dict[str, Any]]:
-    own, inherited = bounds_of(writes), group.inherited_bound
+def _bound_entries(
+    writes: Sequence[Write], group: Group, earlier: Mapping[Storage, bounds.Bound]
+) -> list[dict[str, Any]]:
+    own, inherited, exact = bounds_of(writes), group.inherited_bound, bounds.Bound()
     return bounds.to_attribute(
-        {write.buffer: own.get(write.buffer, bounds.Bound()) | inherited for write in writes}
+        {
+            slot: own.get(slot, exact) | inherited | earlier.get(group.storages[slot], exact)
+            for slot in {write.buffer for write in writes}
+        }
     )
 
 
@@ -119,7 +145,7 @@ def restore_launch(op: ir.Operation) -> None:
 
 
 def drop_unused(host: HostFunction, kernel_names: set[str]) -> None:
-    """Erase the buffers, views and scalars that nothing reads, and those of the kernels unused."""
+    """Erase the buffers, views, scalars and plans that nothing uses, and such of these kernels."""
     for op in reversed(host.ops):
         if traits_of(op).effect is Effect.NONE:
             users = [use.owner.operation for use in op.result.uses]
@@ -136,6 +162,7 @@ def drop_unused(host: HostFunction, kernel_names: set[str]) -> None:
     }
     for name in kernel_names.intersection(kernels) - used:
         erase(kernels[name])
+    StoredPlans(host.module).drop_unused(host)
 
 
 @dataclass(frozen=True)

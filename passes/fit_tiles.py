@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import erase, ir
@@ -13,8 +14,11 @@ from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.passes.emit_kernels import GroupEmitter, drop_unused
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy
+from opt_fuse.passes.legalization.base import Legalization
+from opt_fuse.passes.planning.stored import STALE_PLAN
 from opt_fuse.passes.planning.workload import describe
-from opt_fuse.passes.raise_kernels import LaunchRaiser
+from opt_fuse.passes.raise_kernels import LaunchReader
+from opt_fuse.passes.registry import InvalidPipeline, parse_pipeline
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.compile import CompiledLaunch, compile_kernel
@@ -62,14 +66,14 @@ class FitTiles(HostPass):
 
     def run(self, host: HostFunction, report: Report) -> None:
         gpu = report.context.gpu
-        raiser, emitter = LaunchRaiser(host), GroupEmitter(host)
+        read, emitter = LaunchReader(host, report), GroupEmitter(host)
         tried: set[str] = set()
         for launch, compiled in misfits(host, gpu):
             fault = f"@{launch.kernel_name} {complaint(compiled)}"
             tries = [(launch, compiled)]
             try:
                 with contained(OptFuseError):
-                    tries += _tries(host, launch, compiled, raiser, emitter)
+                    tries += _tries(host, launch, compiled, read, emitter)
             except Refusal as refusal:
                 report.missed(launch.op, refusal, f"{fault}, and cannot be tiled again")
             kept, best = min(tries, key=lambda each: (bool(each[1].excess), each[1].spill_bytes))
@@ -92,32 +96,39 @@ def _tries(
     host: HostFunction,
     launch: Launch,
     compiled: CompiledLaunch,
-    raiser: LaunchRaiser,
+    read: LaunchReader,
     emitter: GroupEmitter,
 ) -> Iterator[tuple[Launch, CompiledLaunch]]:
     """Emit the launch again beside itself, with smaller and smaller tiles, until one fits."""
-    storages, writes = raiser(launch)
+    storages, writes, legalized = read(launch)
+    legalizations = tuple(map(_legalization, legalized))
     problem = describe(Computation(tuple(map(Buffer.of, storages)), writes), compiled.gpu)
     tile: Tile | None = Tile.from_dict(get_attribute(launch.op, "fuse.tile"))
     fusion = Policy(get_attribute(launch.op, "fuse.fusion", Policy.AUTO))
     options = value_options(launch.options)
-    kept = {
-        name: launch.op.attributes[name]
-        for name in launch.op.attributes
-        if name == bounds.ATTRIBUTE
-    }
+    moved = bounds.from_attribute(get_attribute(launch.op, bounds.ATTRIBUTE, []))
+    views = {position: host.view(launch.operands[position]) for position in moved}
+    earlier = {view.storage: moved[position] for position, view in views.items() if view}
     for _ in range(MOST_TRIES):
         if not (tile and complaint(compiled) and (tile := _next(tile, compiled, problem))):
             return
         with ir.InsertionPoint(launch.op), launch.op.location:
-            group = create_group(storages, writes, [launch.kernel_name], None, options, **kept)
+            group = create_group(storages, writes, [launch.kernel_name], None, options)
         try:
-            again = emitter(group, tile, fusion)
+            again = emitter(group, tile, fusion, legalizations, earlier)
         except Exception:
             erase(group.op)
             raise
         kernel = kernels_of(host.module)[again.kernel_name]
         yield again, (compiled := compile_kernel(kernel, compiled.gpu, again.options))
+
+
+def _legalization(text: str) -> Legalization:
+    """A plan comes with the program, so it may name no other kind of pass."""
+    with suppress(InvalidPipeline):
+        if len(passes := parse_pipeline(text)) == 1 and isinstance(passes[0], Legalization):
+            return passes[0]
+    raise STALE_PLAN(f"its plan names {text!r}, which is no legalize pass")
 
 
 def _next(failed: Tile, compiled: CompiledLaunch, problem: Problem) -> Tile | None:

@@ -42,7 +42,7 @@ class HostPass(Pass):
 
     def apply(self, module: ir.Module, report: Report) -> None:
         if host := HostFunction.find(module):
-            self.run(host, _for_target(report, module))
+            self.run(host, for_target(report, module))
 
     def run(self, host: HostFunction, report: Report) -> None:
         raise NotImplementedError
@@ -54,7 +54,7 @@ class KernelPass(Pass):
 
     def apply(self, module: ir.Module, report: Report) -> None:
         for kernel in kernels_of(module).values():
-            self.run(kernel, _for_target(report, module))
+            self.run(kernel, for_target(report, module))
 
     def run(self, kernel: ir.Operation, report: Report) -> None:
         raise NotImplementedError
@@ -67,7 +67,7 @@ def target_name(op: ir.Operation) -> str:
     return str(get_attribute(op, "fuse.target", DEFAULT_TARGET))
 
 
-def _for_target(report: Report, module: ir.Module) -> Report:
+def for_target(report: Report, module: ir.Module) -> Report:
     """A pass can be applied with no pipeline, or after one that changed the target."""
     report.context = replace(report.context, gpu=gpu_named(target_name(module.operation)))
     return report

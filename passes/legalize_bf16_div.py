@@ -8,6 +8,7 @@ rounds the right way. Ties occur only among subnormals, and each form says how i
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,7 @@ from opt_fuse.passes.analysis.lanes import (
     rounds_to_bf16,
     uniform_number,
 )
-from opt_fuse.passes.framework import KernelPass
+from opt_fuse.passes.legalization.base import Legalization
 from opt_fuse.passes.legalization.inline_assembly import assemble, settle_assembly
 from opt_fuse.passes.legalization.lanewise import (
     after_definition,
@@ -59,20 +60,20 @@ _UP, _DOWN = 2.0**64, 2.0**-8
 
 
 @dataclass(frozen=True)
-class LegalizeBf16Div(KernelPass):
+class LegalizeBf16Div(Legalization):
     """Round bf16 division correctly, with one hoisted reciprocal where lanes share a divisor."""
 
     name = "legalize-bf16-div"
     inline_asm: bool = True
     """Use inline assembly where it saves instructions."""
 
-    def apply(self, module: ir.Module, report: Report) -> None:
+    def kernels(self, module: ir.Module, report: Report) -> Iterator[ir.Operation]:
         host = HostFunction.find(module)
         launches = host.launches if host else []
         flushing = {each.kernel_name for each in launches if each.options.get("allow_flush_denorm")}
         for name, kernel in kernels_of(module).items():
             if name not in flushing:
-                self.run(kernel, report)
+                yield kernel
             elif division := next((op for op in walk(kernel) if op.name == "arith.divf"), None):
                 refusal = FLUSHED_SUBNORMALS("it is launched with allow_flush_denorm")
                 report.missed(division, refusal, f"the divisions of @{name} stay as written")

@@ -11,7 +11,7 @@ from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.numerics.formats import BF16, F32, F64, I32, I64, Format, format_of
 from opt_fuse.dialects_ext.numerics.library_calls import call_attributes
-from opt_fuse.passes.framework import KernelPass
+from opt_fuse.passes.legalization.base import Legalization
 from opt_fuse.passes.legalization.inline_assembly import assemble, fills_packs, settle_assembly
 from opt_fuse.passes.legalization.lanewise import apply, before, replace, replace_nan, resize
 from opt_fuse.passes.legalization.rounding import Quantization, quantization_around, rounds_to_even
@@ -22,7 +22,7 @@ from opt_fuse.targets.arithmetic import (
 
 
 @dataclass(frozen=True)
-class LegalizeRoundEven(KernelPass):
+class LegalizeRoundEven(Legalization):
     """Lower round-to-even, merged with its clamp and conversion into the cheapest exact code."""
 
     name = "legalize-round-even"

@@ -8,13 +8,14 @@ from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.expr import Param, Write
 from opt_fuse.dialects_ext.expr.group import Buffer
 from opt_fuse.dialects_ext.expr.group_builder import create_group
-from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
+from opt_fuse.dialects_ext.host import PLAN, HostFunction, Launch, Storage, kernels_of
 from opt_fuse.dialects_ext.launch_options import value_options
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.dialects_ext.numerics.formats import format_of
 from opt_fuse.passes.analysis.back_end import as_compiled
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
+from opt_fuse.passes.planning.stored import StoredPlans
 from opt_fuse.passes.raising.launch import Address, HostDescriptor, LaunchShape, raise_launch
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.errors import InvalidProgram
@@ -71,19 +72,39 @@ class LaunchRaiser:
         return address
 
 
+class LaunchReader:
+    """Finds what launches compute: in their stored plans, or else by raising them."""
+
+    def __init__(self, host: HostFunction, report: Report) -> None:
+        self._host, self._report, self._kernels = host, report, kernels_of(host.module)
+        self._plans, self._raiser = StoredPlans(host.module), LaunchRaiser(host)
+
+    def __call__(self, launch: Launch) -> tuple[list[Storage], tuple[Write, ...], list[str]]:
+        """As `StoredPlans.read`. What is raised is legal already, if its kernel was."""
+        if PLAN in launch.op.attributes:
+            try:
+                with contained():
+                    return self._plans.read(self._host, launch, self._kernels[launch.kernel_name])
+            except Refusal as refusal:
+                action = f"@{launch.kernel_name} counts as an author's kernel"
+                self._report.missed(launch.op, refusal, action)
+        return *self._raiser(launch), []
+
+
 @dataclass(frozen=True)
 class RaiseKernels(HostPass):
     """Turn each launch into a group of whole-tensor ops, which forgets the author's tiling.
 
     A launch that cannot be raised stays as it is, with a remark. So does one that opt-fuse emitted,
-    unless `fusion` is `always` and it was emitted under another policy.
+    unless `fusion` is `always` and it was emitted under another policy. Then its stored plan gives
+    the group.
     """
 
     name = "raise-kernels"
     fusion: Policy = Policy.AUTO
 
     def run(self, host: HostFunction, report: Report) -> None:
-        raiser, gpu = LaunchRaiser(host), report.context.gpu
+        read, gpu = LaunchReader(host, report), report.context.gpu
         kernels = kernels_of(host.module)
         native_mx = {
             name: op
@@ -103,7 +124,8 @@ class RaiseKernels(HostPass):
                 if launch.kernel_name in report.barred:
                     raise report.barred[launch.kernel_name]
                 with contained(InvalidProgram):
-                    _replace(launch, *raiser(launch), report)
+                    storages, writes, _ = read(launch)
+                    _replace(launch, storages, writes, report)
             except Refusal as refusal:
                 report.missed(launch.op, refusal, f"@{launch.kernel_name} runs as it was")
 

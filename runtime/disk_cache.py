@@ -19,6 +19,7 @@ from opt_fuse.support.errors import OptFuseError, SourceLine
 from opt_fuse.support.files import PACKAGE_FOLDER, cache_folder, replace_file
 from opt_fuse.targets.gpus import gpu_named
 from opt_fuse.targets.store import Store
+from opt_fuse.targets.strategies import strategies
 
 FORMAT_VERSION = 1
 MOST_ENTRIES = 4096
@@ -48,7 +49,7 @@ def cache_key(program: Program, **options: Any) -> str:
     with program.lock:
         text = print_module(program.module, debuginfo=True)
     gpu = gpu_named(program.target)
-    card = [dataclasses.asdict(gpu), Store(gpu).stamp()]
+    card = [dataclasses.asdict(gpu), Store(gpu).stamp(), [type(each) for each in strategies()]]
     return _digest([FORMAT_VERSION, text, options, card, compiler_digest()])
 
 

@@ -20,6 +20,7 @@ from opt_fuse.dialects_ext.stablehlo import XLA_OP, create_xla_op
 from opt_fuse.passes import registry
 from opt_fuse.passes.native import NATIVE_PASSES
 from opt_fuse.passes.pipeline import DEFAULT_PIPELINE
+from opt_fuse.passes.planning.stored import StoredPlans
 from opt_fuse.passes.remarks import Reason
 
 FOLDER = Path(__file__).resolve().parent.parent / "docs" / "reference"
@@ -72,6 +73,8 @@ def ops_page() -> list[str]:
         inspect.cleandoc(opt_fuse.dialects_ext.host.__doc__ or ""),
         "It holds `arith.constant`, `memref.alloc`, `memref.reinterpret_cast` and these ops.",
         *entries(host | HOST_OPS | {XLA_OP: create_xla_op.__doc__}),
+        "## Beside the host function",
+        *entries({opt_fuse.dialects_ext.host.PLAN: StoredPlans.__doc__}),
         "## Inside a group",
         *entries({name: member.__doc__ for name, member in MEMBERS.items()}),
     ]

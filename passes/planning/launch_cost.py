@@ -16,8 +16,8 @@ from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of
 from opt_fuse.dialects_ext.numerics.formats import shape_of
 from opt_fuse.passes.planning.plan import plan_kernel
 from opt_fuse.passes.planning.workload import bytes_moved, describe
-from opt_fuse.passes.raise_kernels import LaunchRaiser
-from opt_fuse.passes.remarks import Refusal
+from opt_fuse.passes.raise_kernels import LaunchReader
+from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.model import dram_microseconds, matrix_teraops
 from opt_fuse.targets.cost.problems import Matmul, Problem
@@ -69,13 +69,13 @@ def launch_costs(module: ir.Module, gpu: Gpu) -> list[LaunchCost]:
     host = HostFunction.find(module)
     if host is None:
         return []
-    raiser, kernels = LaunchRaiser(host), kernels_of(module)
+    read, kernels = LaunchReader(host, Report()), kernels_of(module)
     known: dict[tuple[object, ...], LaunchCost] = {}
     costs = []
     with module.context, ir.Location.unknown():
         for launch in host.launches:
             try:
-                storages, writes = raiser(launch)
+                storages, writes, _ = read(launch)
                 computation = Computation(tuple(map(Buffer.of, storages)), writes)
                 problem = describe(computation, gpu) if writes else None
             except Refusal:

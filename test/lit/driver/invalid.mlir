@@ -205,8 +205,8 @@ tt.func public @k() {
 
 // -----
 
-// expected-error @below {{has format version 2, and this opt-fuse reads up to 1}}
-module attributes {fuse.format = 2 : i32} {
+// expected-error @below {{has format version 3, and this opt-fuse reads up to 2}}
+module attributes {fuse.format = 3 : i32} {
   syntax.of the future
 }
 
