@@ -95,7 +95,7 @@ def test_a_merged_rotation_loads_its_input_once_and_can_be_tiled_again(target):
     program = fused(chain, oracles.normal(6, 512), target=target)
     assert str(program).count("tt.load") <= 2
     assert str(program).count("tt.gather") <= 4  # Only the last stage may straddle tiles.
-    assert LaunchRaiser(program.host)(program.host.launches[0])[1]
+    assert LaunchRaiser(program.host)(program.host.launches[0])[1]  # As in a file of format 1.
     assert program.compile()
 
 
