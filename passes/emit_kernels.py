@@ -13,6 +13,7 @@ from opt_fuse.dialects_ext.expr.scalar_ir import const_attribute
 from opt_fuse.dialects_ext.group_ops import GroupOp
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of, symbol_name
 from opt_fuse.dialects_ext.numerics import bounds
+from opt_fuse.dialects_ext.stored_plans import StoredPlans, group_text
 from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.passes.analysis.back_end import (
     AMD_BOUNDS,
@@ -28,7 +29,6 @@ from opt_fuse.passes.fusion.merging import check_dots
 from opt_fuse.passes.legalization.base import Legalization
 from opt_fuse.passes.planning.plan import plan_kernel
 from opt_fuse.passes.planning.schedule import TOO_LARGE, check_size
-from opt_fuse.passes.planning.stored import StoredPlans, group_text
 from opt_fuse.passes.registry import pass_text
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.support.errors import InvalidProgram

@@ -11,11 +11,11 @@ from opt_fuse.dialects_ext.expr.group_builder import create_group
 from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of
 from opt_fuse.dialects_ext.launch_options import value_options
 from opt_fuse.dialects_ext.numerics import bounds
+from opt_fuse.dialects_ext.stored_plans import STALE_PLAN
 from opt_fuse.passes.emit_kernels import GroupEmitter, drop_unused
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.legalization.base import Legalization
-from opt_fuse.passes.planning.stored import STALE_PLAN
 from opt_fuse.passes.planning.workload import describe
 from opt_fuse.passes.raise_kernels import LaunchReader
 from opt_fuse.passes.registry import InvalidPipeline, parse_pipeline

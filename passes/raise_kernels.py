@@ -12,10 +12,10 @@ from opt_fuse.dialects_ext.host import PLAN, HostFunction, Launch, Storage, kern
 from opt_fuse.dialects_ext.launch_options import value_options
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.dialects_ext.numerics.formats import format_of
+from opt_fuse.dialects_ext.stored_plans import StoredPlans
 from opt_fuse.passes.analysis.back_end import as_compiled
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
-from opt_fuse.passes.planning.stored import StoredPlans
 from opt_fuse.passes.raising.launch import Address, HostDescriptor, LaunchShape, raise_launch
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.errors import InvalidProgram

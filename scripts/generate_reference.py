@@ -17,10 +17,10 @@ from opt_fuse.dialects_ext.group_ops import MEMBERS, GroupOp
 from opt_fuse.dialects_ext.host import Launch
 from opt_fuse.dialects_ext.host_ops import HOST_OPS
 from opt_fuse.dialects_ext.stablehlo import XLA_OP, create_xla_op
+from opt_fuse.dialects_ext.stored_plans import StoredPlans
 from opt_fuse.passes import registry
 from opt_fuse.passes.native import NATIVE_PASSES
 from opt_fuse.passes.pipeline import DEFAULT_PIPELINE
-from opt_fuse.passes.planning.stored import StoredPlans
 from opt_fuse.passes.remarks import Reason
 
 FOLDER = Path(__file__).resolve().parent.parent / "docs" / "reference"

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.host import kernels_of
+from opt_fuse.dialects_ext.stored_plans import StoredPlans
 from opt_fuse.passes.framework import KernelPass, for_target
-from opt_fuse.passes.planning.stored import StoredPlans
 from opt_fuse.passes.registry import pass_text
 from opt_fuse.passes.remarks import Report
 

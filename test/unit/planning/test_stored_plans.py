@@ -14,6 +14,7 @@ import triton.language as tl
 
 import opt_fuse
 from layer_kernels import optimized
+from opt_fuse.dialects_ext import stored_plans
 from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import build
 from opt_fuse.dialects_ext.text.reader import clone_module
@@ -21,7 +22,6 @@ from opt_fuse.kernels import w8a8
 from opt_fuse.passes import fit_tiles, raise_kernels
 from opt_fuse.passes.framework import KernelPass
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
-from opt_fuse.passes.planning import stored
 from opt_fuse.passes.planning.launch_cost import launch_costs
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.targets.gpus import GPUS
@@ -34,8 +34,8 @@ X = torch.arange(1.0, 101.0)
 @pytest.fixture(autouse=True)
 def as_a_stranger(monkeypatch):
     """Plans are read as if another process had written them."""
-    monkeypatch.setattr(stored, "_printed_here", BoundedCache(0))
-    stored._writes.cache_clear()
+    monkeypatch.setattr(stored_plans, "_printed_here", BoundedCache(0))
+    stored_plans._writes.cache_clear()
 
 
 @pytest.fixture

@@ -19,8 +19,8 @@ from opt_fuse.dialects_ext.builder import attribute, create, defining_op, get_at
 from opt_fuse.dialects_ext.expr import Write
 from opt_fuse.dialects_ext.expr.group import Buffer, Group, groups_of
 from opt_fuse.dialects_ext.host import PLAN, HostFunction, Launch, Storage, symbol_name
+from opt_fuse.dialects_ext.refusals import Reason, Refusal
 from opt_fuse.dialects_ext.text.reader import parse_module
-from opt_fuse.passes.remarks import Reason, Refusal
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.errors import InvalidProgram
 
