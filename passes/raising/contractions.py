@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
+from opt_fuse.passes.raising.scope import Lanes
+
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS
 from opt_fuse.dialects_ext.bindings import ir, ops_in
@@ -26,7 +28,6 @@ from opt_fuse.dialects_ext.numerics.formats import (
     shape_of,
 )
 from opt_fuse.passes.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
-from opt_fuse.passes.raising.site import Lanes
 from opt_fuse.passes.raising.walk import Query, Rule, Walker, is_elementwise, picks
 
 
@@ -43,7 +44,7 @@ def _reduce(walker: Walker, reduce: ir.Operation, query: Query) -> Expr:
     source, along = reduce.operands[number], get_attribute(reduce, "axis")
 
     def term(place: Index) -> Expr:
-        return walker.data(source, (*query.lanes[:along], place, *query.lanes[along:]), query.site)
+        return walker.data(source, (*query.lanes[:along], place, *query.lanes[along:]), query.scope)
 
     if walker.shuffles and picks(reduce):
         return walker.pair(combiner, [term(Index.of(place)) for place in (0, 1)])
@@ -80,11 +81,11 @@ def _combiner(block: ir.Block, number: int) -> str | None:
 
 def _dot(walker: Walker, dot: ir.Operation, query: Query) -> Expr:
     _require_data(query)
-    (*batch, row, column), site = query.lanes, query.site
+    (*batch, row, column), scope = query.lanes, query.scope
     axis = walker.new_axis(shape_of(dot.operands[0].type)[-1])
-    lhs = walker.data(dot.operands[0], (*batch, row, axis.index), site)
-    rhs = walker.data(dot.operands[1], (*batch, axis.index, column), site)
-    start, attributes = walker.data(dot.operands[2], query.lanes, site), dict(attributes_of(dot))
+    lhs = walker.data(dot.operands[0], (*batch, row, axis.index), scope)
+    rhs = walker.data(dot.operands[1], (*batch, axis.index, column), scope)
+    start, attributes = walker.data(dot.operands[2], query.lanes, scope), dict(attributes_of(dot))
     combiner = "arith.addf" if start.format.is_float else "arith.addi"
     if is_identity(combiner, start) and get_attribute(dot, IMPRECISE_TERMS, 0) > axis.size:
         # The author adds each block's product in full precision. A longer dot must do so too.
@@ -144,7 +145,7 @@ class _ScaledDot:
 
         def stored(outer: Index, k: Index) -> Expr:
             lanes: Lanes = (*batch, k, outer) if number else (*batch, outer, k)
-            return self._walker.data(self._operands[number], lanes, self._query.site)
+            return self._walker.data(self._operands[number], lanes, self._query.scope)
 
         if (kind := self._kinds[number]) is not E2M1:
             return _as_float(stored(outer, k), kind)
@@ -157,14 +158,14 @@ class _ScaledDot:
             return None
         batch, outer = self._query.lanes[:-2], self._query.lanes[number - 2]
         group = self._depth // shape_of(scale.type)[-1]
-        return _scale(self._walker.data(scale, (*batch, outer, k // group), self._query.site))
+        return _scale(self._walker.data(scale, (*batch, outer, k // group), self._query.scope))
 
 
 def _dot_scaled(has_mx: bool, walker: Walker, dot: ir.Operation, query: Query) -> Expr:
     _require_data(query)
     parts = _ScaledDot(walker, dot, query)
     product = parts.scaled_last() if has_mx and parts.suits_instruction else parts.scaled_first()
-    return combine("arith.addf", walker.data(dot.operands[2], query.lanes, query.site), product)
+    return combine("arith.addf", walker.data(dot.operands[2], query.lanes, query.scope), product)
 
 
 def _as_float(value: Expr, format: Format) -> Expr:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from opt_fuse.passes.raising.scope import Found, Frame, Scope
+
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import DescriptorReduction
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
@@ -34,7 +36,6 @@ from opt_fuse.passes.raising.reasons import (
     UNSUPPORTED_OP,
 )
 from opt_fuse.passes.raising.reductions import simplify_reductions
-from opt_fuse.passes.raising.site import Found, Frame, Site
 from opt_fuse.passes.raising.trips import Loop
 from opt_fuse.passes.raising.walk import Walker, picks
 from opt_fuse.passes.remarks import Refusal
@@ -126,11 +127,11 @@ class _Raiser:
         return base_address(address.buffer, self._buffers[address.buffer]) + address.offset
 
     def writes(self) -> tuple[Write, ...]:
-        site = Site(tuple(axis.index for axis in self._program))
+        scope = Scope(tuple(axis.index for axis in self._program))
         stores = (
             []
             if 0 in (axis.size for axis in self._program)
-            else self._stores(self._kernel, site, (), ())
+            else self._stores(self._kernel, scope, (), ())
         )
         self._memory.stores = list(stores)
         # Whatever was loaded on the way was found without the stores.
@@ -145,30 +146,30 @@ class _Raiser:
         return tuple(self._checked(store, normalize(write)) for store, write in done)
 
     def _stores(
-        self, holder: ir.Operation, site: Site, counters: tuple[Axis, ...], live: Conditions
+        self, holder: ir.Operation, scope: Scope, counters: tuple[Axis, ...], live: Conditions
     ) -> Iterator[Store]:
         """Every store inside an op, in program order."""
         for block in (block for region in holder.regions for block in region.blocks):
             effects = [op for op in ops_in(block) if _has_effect(op)]
             if not effects:
                 continue
-            reached = self._conditions(branches.reached(self._walker, block, site), effects[0])
+            reached = self._conditions(branches.reached(self._walker, block, scope), effects[0])
             if (here := undecided(live + reached)) is None:
                 continue
             for op in effects:
                 if op.name == "scf.if":
-                    yield from self._stores(op, site, counters, here)
+                    yield from self._stores(op, scope, counters, here)
                 elif traits_of(op).is_loop and not _tests_with_effect(op):
-                    loop = Loop(self._walker, op, site)
+                    loop = Loop(self._walker, op, scope)
                     if loop.most_trips:
                         counter = self._walker.new_axis(loop.most_trips)
                         inside, runs = (
-                            site.enter(Frame(op, counter.index)),
+                            scope.enter(Frame(op, counter.index)),
                             loop.runs(counter.index),
                         )
                         yield from self._stores(op, inside, (*counters, counter), (*here, runs))
                 elif _is_store(op):
-                    yield from self._place(op, site, counters, here)
+                    yield from self._place(op, scope, counters, here)
                 else:
                     raise UNSUPPORTED_OP(f"it holds '{op.name}'", op)
 
@@ -181,15 +182,15 @@ class _Raiser:
             raise DATA_DEPENDENT("whether an element is stored depends on data", op) from None
 
     def _place(
-        self, op: ir.Operation, site: Site, counters: tuple[Axis, ...], live: Conditions
+        self, op: ir.Operation, scope: Scope, counters: tuple[Axis, ...], live: Conditions
     ) -> list[Store]:
         format = format_of(op.operands[1].type)
         lanes = tuple(map(self._walker.new_axis, shape_of(op.operands[1].type)))
         position = tuple(lane.index for lane in lanes)
-        address, mask = self._memory.access(self._walker, op, format, position, site)
+        address, mask = self._memory.access(self._walker, op, format, position, scope)
         atomic = op.name == "tt.atomic_rmw"
         live += integers.implied(mask)[0] if atomic else self._conditions(mask, op)
-        nest = tuple(zip((frame.op for frame in site.frames), counters, strict=True))
+        nest = tuple(zip((frame.op for frame in scope.frames), counters, strict=True))
         placer, scalars = Placer(self._walker.new_axis), self._program + counters
         try:
             return [
@@ -204,11 +205,11 @@ class _Raiser:
     def _add(self, done: list[tuple[Store, Write]], store: Store) -> list[tuple[Store, Write]]:
         """The writes so far, followed by one more store."""
         box = store.placement
-        lanes, site = store.at({})
-        value = self._walker.data(store.op.operands[1], lanes, site)
+        lanes, scope = store.at({})
+        value = self._walker.data(store.op.operands[1], lanes, scope)
         if store.is_atomic:
             combiner = _atomic_combiner(store)
-            mask = self._memory.access(self._walker, store.op, store.format, lanes, site)[1]
+            mask = self._memory.access(self._walker, store.op, store.format, lanes, scope)[1]
             value = expr.select(mask, value, identity(combiner, store.format))
             for axis in box.repeats:
                 value = expr.reduce(combiner, value, axis)
@@ -264,8 +265,8 @@ class _Raiser:
         covered = locate(write.axes, write.offset, written.offset, ())
         if covered is None or covered.conditions or earlier.format is not later.format:
             raise RACE("two stores write some of the same elements")
-        site = later.any_writer(covered.position, "later")
-        if not self._memory.comes_first(earlier, {}, later.op, site, ()):
+        scope = later.any_writer(covered.position, "later")
+        if not self._memory.comes_first(earlier, {}, later.op, scope, ()):
             raise CARRIED_IN_MEMORY("a store is overwritten in a later iteration")
 
     def _checked(self, store: Store, write: Write) -> Write:

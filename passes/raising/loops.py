@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import cast
 
 import numpy as np
+from opt_fuse.passes.raising.scope import Found, Frame, Scope
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir
@@ -23,7 +24,6 @@ from opt_fuse.dialects_ext.numerics.formats import I1, format_of
 from opt_fuse.dialects_ext.traits import TRAITS
 from opt_fuse.passes.raising import integers
 from opt_fuse.passes.raising.reasons import DATA_DEPENDENT, SCAN
-from opt_fuse.passes.raising.site import Found, Frame, Site
 from opt_fuse.passes.raising.trips import Loop, forwarded, unknown_number
 from opt_fuse.passes.raising.walk import Query, Rule, Walker
 from opt_fuse.passes.remarks import Refusal
@@ -42,7 +42,7 @@ class _Carried:
     ) -> None:
         self._walker, self._loop, self._number, self._query = walker, loop, number, query
         self._asker = asker
-        self._initial = self._find(loop.initial[number], loop.site)
+        self._initial = self._find(loop.initial[number], loop.scope)
 
     def after(self, trips: Index) -> Found:
         most, as_index = self._loop.most_trips, self._query.as_index
@@ -52,7 +52,7 @@ class _Carried:
             return self._step(trips.value - 1)
         if most == 1:
             sides = (lambda _: self._step(0)), (lambda _: self._initial)
-            return self._walker.choose(expr.within([trips - 1]), self._loop.site, *sides)
+            return self._walker.choose(expr.within([trips - 1]), self._loop.scope, *sides)
         trip, done = self._walker.new_axis(most), self._walker.new_axis(most + 1)
         try:
             if as_index:
@@ -68,21 +68,21 @@ class _Carried:
             return values[min(max(trips.value, 0), most)]
         return _stack(cast(list[Index], values), trips)
 
-    def _find(self, value: ir.Value, site: Site) -> Found:
-        return self._walker.find(value, self._query.lanes, site, self._query.as_index)
+    def _find(self, value: ir.Value, scope: Scope) -> Found:
+        return self._walker.find(value, self._query.lanes, scope, self._query.as_index)
 
-    def _yielded(self, frame: Frame, site: Site) -> Found:
-        return self._find(self._loop.yielded[self._number], site.enter(frame))
+    def _yielded(self, frame: Frame, scope: Scope) -> Found:
+        return self._find(self._loop.yielded[self._number], scope.enter(frame))
 
     def _step(self, trip: int) -> Found:
-        return self._yielded(Frame(self._loop.op, Index.of(trip), unrolled=True), self._loop.site)
+        return self._yielded(Frame(self._loop.op, Index.of(trip), unrolled=True), self._loop.scope)
 
     def _update(self, counter: Index, before: Found, only_live: bool = False) -> Found:
         """What an iteration yields when it is given a placeholder."""
         pending = [(n, lanes, None) for n, lanes, _ in self._asker.assumed] if self._asker else []
         frame = Frame(self._loop.op, counter, (*pending, (self._number, self._query.lanes, before)))
         live = [counter, self._loop.runs(counter)] if only_live else []
-        return self._yielded(frame, self._loop.site.given(live))
+        return self._yielded(frame, self._loop.scope.given(live))
 
     def _closed_index(self, trip: Axis, done: Axis) -> Index:
         """The value as a function of the number of trips done."""
@@ -130,7 +130,7 @@ class _Carried:
         combiner, term = _contribution(_select_as_op(updated, before, initial), before)
         if combiner is None or term is None:
             return initial
-        runs = expr.within([self._loop.runs(trip.index)], self._loop.site.facts)
+        runs = expr.within([self._loop.runs(trip.index)], self._loop.scope.facts)
         term = expr.select(runs, term, identity(combiner, term.format))
         return combine(combiner, initial, expr.reduce(combiner, term, trip))
 
@@ -208,10 +208,10 @@ def _contribution(node: Expr, total: Expr) -> tuple[str | None, Expr | None]:
 
 
 def _argument(walker: Walker, op: ir.Operation, query: Query) -> Found:
-    *outer, frame = query.site.frames
+    *outer, frame = query.scope.frames
     number = query.value.arg_number - (op.name == "scf.for")
     if query.value.owner != op.regions[0].blocks[0]:
-        return walker.find(forwarded(op)[number], query.lanes, query.site, query.as_index)
+        return walker.find(forwarded(op)[number], query.lanes, query.scope, query.as_index)
     for assumed, lanes, placeholder in frame.assumed:
         if assumed == number:
             if placeholder is None or lanes != query.lanes:
@@ -219,19 +219,19 @@ def _argument(walker: Walker, op: ir.Operation, query: Query) -> Found:
             if query.as_index != isinstance(placeholder, Index):
                 raise DATA_DEPENDENT("an address, a bound or a mask depends on carried data")
             return placeholder
-    loop = Loop(walker, op, replace(query.site, frames=tuple(outer)))
+    loop = Loop(walker, op, replace(query.scope, frames=tuple(outer)))
     if number >= 0:
         return _Carried(walker, loop, number, query, frame).after(frame.counter)
-    index = walker.index(op.operands[0], (), loop.site) + frame.counter * loop.step
+    index = walker.index(op.operands[0], (), loop.scope) + frame.counter * loop.step
     return index if query.as_index else expr.iota(index, format_of(query.value.type))
 
 
 def _result(walker: Walker, op: ir.Operation, query: Query) -> Found:
-    loop, number = Loop(walker, op, query.site), query.value.result_number
+    loop, number = Loop(walker, op, query.scope), query.value.result_number
     if op.name == "scf.while":
         source, block = forwarded(op)[number], op.regions[0].blocks[0]
         if source not in list(block.arguments):
-            last = query.site.enter(Frame(op, loop.trips))
+            last = query.scope.enter(Frame(op, loop.trips))
             return walker.find(source, query.lanes, last, query.as_index)
         number = source.arg_number
     found = _Carried(walker, loop, number, query, None).after(loop.trips)

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from opt_fuse.passes.raising.scope import Found, Frame, Lanes, Scope
+
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import Padding
 from opt_fuse.dialects_ext.bindings import ir
@@ -28,7 +30,6 @@ from opt_fuse.passes.raising.reasons import (
     RACE,
     UNSUPPORTED_OP,
 )
-from opt_fuse.passes.raising.site import Found, Frame, Lanes, Site
 from opt_fuse.passes.raising.walk import Query, Rule, Walker
 
 
@@ -67,16 +68,16 @@ class Store:
     def is_atomic(self) -> bool:
         return traits_of(self.op).effect is Effect.ATOMIC
 
-    def at(self, position: Mapping[Axis, Index]) -> tuple[Lanes, Site]:
+    def at(self, position: Mapping[Axis, Index]) -> tuple[Lanes, Scope]:
         """The lane, program and iteration that store the element at a position."""
 
         def solve(axis: Axis) -> Index:
             return self.placement.machine[axis].substitute(position)
 
         frames = tuple(Frame(loop, solve(counter)) for loop, counter in self.loops)
-        return tuple(map(solve, self.lanes)), Site(tuple(map(solve, self.program)), frames)
+        return tuple(map(solve, self.lanes)), Scope(tuple(map(solve, self.program)), frames)
 
-    def any_writer(self, position: Mapping[Axis, Index], tag: str = "any") -> Site:
+    def any_writer(self, position: Mapping[Axis, Index], tag: str = "any") -> Scope:
         """Every program and iteration that stores the element at a position.
 
         The repeats get new names, which end in `tag`. The other access may lie in the same loop,
@@ -107,12 +108,12 @@ class Memory:
         self.rules: dict[str, Rule] = {"tt.load": self._load, "tt.descriptor_load": self._load}
 
     def access(
-        self, walker: Walker, op: ir.Operation, format: Format, lanes: Lanes, site: Site
+        self, walker: Walker, op: ir.Operation, format: Format, lanes: Lanes, scope: Scope
     ) -> tuple[Index, Expr]:
         """The address and the mask of one lane of a load or a store."""
         if (traits := traits_of(op)).starts is not None:
-            descriptor = self._descriptor(walker, op.operands[0], site)
-            starts = [walker.number(v, (), site) for v in op.operands[traits.starts :]]
+            descriptor = self._descriptor(walker, op.operands[0], scope)
+            starts = [walker.number(v, (), scope) for v in op.operands[traits.starts :]]
             padded = [Index.of(0)] * (len(starts) - len(lanes)) + list(lanes)
             position = [start + lane for start, lane in zip(starts, padded, strict=True)]
             limits = [size - 1 - at for at, size in zip(position, descriptor.shape, strict=True)]
@@ -121,8 +122,8 @@ class Memory:
             address = descriptor.address + Index.sum(steps) * format.bytes
         else:
             masks = list(op.operands)[traits.mask :]
-            mask = walker.data(masks[0], lanes, site) if masks else TRUE
-            live = site.given(integers.implied(mask)[0]) if traits.effect is Effect.READ else site
+            mask = walker.data(masks[0], lanes, scope) if masks else TRUE
+            live = scope.given(integers.implied(mask)[0]) if traits.effect is Effect.READ else scope
             address = walker.index(op.operands[0], lanes, live)
         return address, mask
 
@@ -144,17 +145,17 @@ class Memory:
                     return [Target(slot, tidy(offset))]
         raise IRREGULAR_ACCESS("a pointer is not a whole number of elements into one buffer", op)
 
-    def _descriptor(self, walker: Walker, value: ir.Value, site: Site) -> Descriptor:
+    def _descriptor(self, walker: Walker, value: ir.Value, scope: Scope) -> Descriptor:
         if value in self._descriptors:
             return self._descriptors[value]
         op = defining_op(value)
         if op is None or op.name != "tt.make_tensor_descriptor":
             raise UNSUPPORTED_OP("a tensor descriptor is carried through a loop or a branch")
-        numbers = [walker.number(operand, (), site) for operand in op.operands[1:]]
+        numbers = [walker.number(operand, (), scope) for operand in op.operands[1:]]
         shape, strides = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
         if any(stride.value is None for stride in strides):
             raise IRREGULAR_ACCESS("the strides of a tensor descriptor differ between programs")
-        address, steps = walker.index(op.operands[0], (), site), tuple(s.constant for s in strides)
+        address, steps = walker.index(op.operands[0], (), scope), tuple(s.constant for s in strides)
         return Descriptor(address, tuple(shape), steps, get_attribute(op, "padding") is Padding.NAN)
 
     def _load(self, walker: Walker, op: ir.Operation, query: Query) -> Found:
@@ -162,41 +163,47 @@ class Memory:
             raise DATA_DEPENDENT("an address, a loop bound or a mask depends on a load")
         if get_attribute(op, "isVolatile", False):
             raise UNSUPPORTED_OP("it holds a volatile load")
-        lanes, site, format = query.lanes, query.site, format_of(query.value.type)
-        address, mask = self.access(walker, op, format, lanes, site)
+        lanes, scope, format = query.lanes, query.scope, format_of(query.value.type)
+        address, mask = self.access(walker, op, format, lanes, scope)
 
-        def read(targets: Sequence[Target], site: Site) -> Found:
+        def read(targets: Sequence[Target], scope: Scope) -> Found:
             first, *others = targets
             own = partial(self._read, walker, op, format, first.buffer, first.offset)
             chosen = expr.within(first.conditions) if others else TRUE
             return walker.choose(
-                chosen, site.given(() if others else first.conditions), own, partial(read, others)
+                chosen, scope.given(() if others else first.conditions), own, partial(read, others)
             )
 
-        def padding(site: Site) -> Expr:
+        def padding(scope: Scope) -> Expr:
             if op.name == "tt.descriptor_load":
-                nan = self._descriptor(walker, op.operands[0], site).pads_with_nan
+                nan = self._descriptor(walker, op.operands[0], scope).pads_with_nan
                 return expr.const(math.nan if nan and format.is_float else 0, format)
             given = len(op.operands) > 2
-            return walker.data(op.operands[2], lanes, site) if given else expr.const(0, format)
+            return walker.data(op.operands[2], lanes, scope) if given else expr.const(0, format)
 
-        return walker.choose(mask, site, partial(read, self.targets(op, format, address)), padding)
+        return walker.choose(mask, scope, partial(read, self.targets(op, format, address)), padding)
 
     def _read(
-        self, walker: Walker, op: ir.Operation, format: Format, slot: int, offset: Index, site: Site
+        self,
+        walker: Walker,
+        op: ir.Operation,
+        format: Format,
+        slot: int,
+        offset: Index,
+        scope: Scope,
     ) -> Expr:
         """What an element holds when `op` reads it: as before the launch, or as last stored."""
-        value = expr.load(format, slot, offset, self._guards(slot, format, offset, site.facts))
-        latest: Site | None = None
+        value = expr.load(format, slot, offset, self._guards(slot, format, offset, scope.facts))
+        latest: Scope | None = None
         for store in (store for store in self.stores if store.buffer == slot):
             written = store.placement.offset
             if store.format.bytes != format.bytes:
                 if ranges_meet(byte_range(written, store.format), byte_range(offset, format)):
                     raise RACE("it reads what it writes, as elements of another size")
                 continue
-            if overlap := locate(store.placement.axes, written, offset, site.facts):
-                facts = site.given(overlap.conditions).facts
-                if not self.comes_first(store, overlap.position, op, site, facts):
+            if overlap := locate(store.placement.axes, written, offset, scope.facts):
+                facts = scope.given(overlap.conditions).facts
+                if not self.comes_first(store, overlap.position, op, scope, facts):
                     continue
                 # Any repeat will do: a store whose value differs between them is refused.
                 first = dict.fromkeys(store.placement.repeats, ZERO)
@@ -225,7 +232,7 @@ class Memory:
         store: Store,
         position: Mapping[Axis, Index],
         op: ir.Operation,
-        site: Site,
+        scope: Scope,
         facts: Conditions,
     ) -> bool:
         """Whether a store precedes another access of its element. Refuses if that varies."""
@@ -234,10 +241,10 @@ class Memory:
         def gap(first: Index, second: Index) -> tuple[int, int]:
             return extent(tidy(first - second), facts)
 
-        programs = zip(writer.program, site.program, strict=True)
+        programs = zip(writer.program, scope.program, strict=True)
         if store.is_atomic or any(gap(*pair) != (0, 0) for pair in programs):
             raise RACE("one program may touch an element that another writes", op)
-        for own, other in zip(writer.frames, site.frames, strict=False):
+        for own, other in zip(writer.frames, scope.frames, strict=False):
             if own.op != other.op:
                 break
             low, high = gap(own.counter, other.counter)
@@ -245,5 +252,5 @@ class Memory:
                 return False
             if (low, high) != (0, 0):
                 raise CARRIED_IN_MEMORY("one iteration may touch what an earlier one stores", op)
-        caller = next((frame.op for frame in site.frames if frame.op.name == "tt.call"), op)
+        caller = next((frame.op for frame in scope.frames if frame.op.name == "tt.call"), op)
         return self._order[store.op] < self._order[caller]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from opt_fuse.passes.raising.scope import Frame, Scope
+
 from opt_fuse.dialects_ext.attributes import IntPredicate
 from opt_fuse.dialects_ext.bindings import ir, ops_in
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
@@ -9,7 +11,6 @@ from opt_fuse.dialects_ext.expr.index import ZERO, Axis, Index, ceil_div, choice
 from opt_fuse.dialects_ext.expr.ranges import extent, lies_in
 from opt_fuse.dialects_ext.numerics.formats import format_of, is_pointer
 from opt_fuse.passes.raising.reasons import UNSUPPORTED_OP
-from opt_fuse.passes.raising.site import Frame, Site
 from opt_fuse.passes.raising.walk import Walker
 
 _SIGNED_ORDERS = (IntPredicate.SLT, IntPredicate.SLE, IntPredicate.SGT, IntPredicate.SGE)
@@ -27,17 +28,17 @@ def forwarded(loop: ir.Operation) -> list[ir.Value]:
 
 
 class Loop:
-    """A counted loop, as seen from the site around it: it runs while `counter * step < span`."""
+    """A counted loop, as seen from the scope around it: it runs while `counter * step < span`."""
 
-    def __init__(self, walker: Walker, op: ir.Operation, site: Site) -> None:
-        self.op, self.site = op, site
+    def __init__(self, walker: Walker, op: ir.Operation, scope: Scope) -> None:
+        self.op, self.scope = op, scope
         self.yielded = list(ops_in(op.regions[len(op.regions) - 1].blocks[0])[-1].operands)
         self.initial = list(op.operands)[len(op.operands) - len(self.yielded) :]
         self._span, step = self._while(walker) if op.name == "scf.while" else self._for(walker)
         if step.value is None or step.value <= 0 or "unsignedCmp" in op.attributes:
             raise UNSUPPORTED_OP("a loop does not count towards its end in equal steps", op)
         self.step = step.value
-        self.most_trips = max(0, ceil_div(extent(self._span, site.facts)[1], self.step))
+        self.most_trips = max(0, ceil_div(extent(self._span, scope.facts)[1], self.step))
 
     def runs(self, counter: Index) -> Index:
         """The condition for an iteration to take place."""
@@ -48,7 +49,7 @@ class Loop:
         return choice(self._span, (self._span + (self.step - 1)) // self.step, ZERO)
 
     def _for(self, walker: Walker) -> tuple[Index, Index]:
-        start, stop, step = (walker.number(value, (), self.site) for value in self.op.operands[:3])
+        start, stop, step = (walker.number(value, (), self.scope) for value in self.op.operands[:3])
         return stop - start, step
 
     def _while(self, walker: Walker) -> tuple[Index, Index]:
@@ -61,13 +62,13 @@ class Loop:
         unknowns = [unknown_number(walker) for _ in self.initial]
         assumed = tuple((number, (), index) for number, (_, index) in enumerate(unknowns))
         counter = walker.new_axis(1 << bits)
-        inside = self.site.enter(Frame(self.op, counter.index, assumed))
+        inside = self.scope.enter(Frame(self.op, counter.index, assumed))
         sides = [walker.index(value, (), inside) for value in test.operands]
         for (axis, index), first, later in zip(unknowns, self.initial, self.yielded, strict=True):
             if any(axis in side.grains for side in sides):
                 if (step := (walker.index(later, (), inside) - index).value) is None:
                     raise refusal
-                now = walker.index(first, (), self.site) + counter.index * step
+                now = walker.index(first, (), self.scope) + counter.index * step
                 sides = [side.substitute({axis: now - index.constant}) for side in sides]
         left, right = sides if kind.relation in ("lt", "le") else sides[::-1]
         step = (left - right).terms.get(counter, 0)

@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
+from opt_fuse.passes.raising.scope import Found, Frame, Lanes, Scope
+
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attribute
@@ -30,7 +32,6 @@ from opt_fuse.passes.analysis.shuffles import can_shuffle, shuffle
 from opt_fuse.passes.raising import integers
 from opt_fuse.passes.raising.assembly import OPAQUE_ASSEMBLY, why_not_lanewise
 from opt_fuse.passes.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
-from opt_fuse.passes.raising.site import Found, Frame, Lanes, Site
 from opt_fuse.passes.remarks import Refusal
 
 _MOST_LANES = 12_000
@@ -47,7 +48,7 @@ class Query:
 
     value: ir.Value
     lanes: Lanes
-    site: Site
+    scope: Scope
     as_index: bool
 
 
@@ -82,7 +83,7 @@ class Walker:
         self._numbers = itertools.count()
         self._placing = True
         self._lanes_seen = 0
-        self.reached: dict[tuple[ir.Operation, Site], Expr | None] = {}
+        self.reached: dict[tuple[ir.Operation, Scope], Expr | None] = {}
         """When each block runs, by its terminator. None while that is being worked out."""
 
     def new_axis(self, size: int) -> Axis:
@@ -94,22 +95,22 @@ class Walker:
         self._answers.clear()
         self.reached.clear()
 
-    def index(self, value: ir.Value, lanes: Lanes, site: Site) -> Index:
-        return cast(Index, self.find(value, lanes, site, as_index=True))
+    def index(self, value: ir.Value, lanes: Lanes, scope: Scope) -> Index:
+        return cast(Index, self.find(value, lanes, scope, as_index=True))
 
-    def number(self, value: ir.Value, lanes: Lanes, site: Site) -> Index:
+    def number(self, value: ir.Value, lanes: Lanes, scope: Scope) -> Index:
         """An integer as the kernel sees it, signed."""
-        index = self.index(value, lanes, site)
-        return integers.observed(index, _integer_format(value).bits, site.facts)
+        index = self.index(value, lanes, scope)
+        return integers.observed(index, _integer_format(value).bits, scope.facts)
 
-    def data(self, value: ir.Value, lanes: Lanes, site: Site) -> Expr:
-        return cast(Expr, self.find(value, lanes, site, as_index=False))
+    def data(self, value: ir.Value, lanes: Lanes, scope: Scope) -> Expr:
+        return cast(Expr, self.find(value, lanes, scope, as_index=False))
 
-    def find(self, value: ir.Value, lanes: Lanes, site: Site, as_index: bool) -> Found:
+    def find(self, value: ir.Value, lanes: Lanes, scope: Scope, as_index: bool) -> Found:
         op = defining_op(value)
         owner = op if op is not None else value.owner.owner.operation
-        depth = site.call_depth + self._depth(owner) + (op is None and traits_of(owner).is_loop)
-        query = Query(value, lanes if shape_of(value.type) else (), site.outer(depth), as_index)
+        depth = scope.call_depth + self._depth(owner) + (op is None and traits_of(owner).is_loop)
+        query = Query(value, lanes if shape_of(value.type) else (), scope.outer(depth), as_index)
         if (answer := self._answers.get(query)) is None:
             self._lanes_seen += not as_index
             if self._lanes_seen > _MOST_LANES:
@@ -127,14 +128,14 @@ class Walker:
             raise answer.with_traceback(None)
         return answer
 
-    def choose(self, mask: Expr, site: Site, *sides: Callable[[Site], Found]) -> Found:
+    def choose(self, mask: Expr, scope: Scope, *sides: Callable[[Scope], Found]) -> Found:
         """Select between two values, each looked at only where it is chosen."""
-        mask = integers.assuming(mask, site.facts)
+        mask = integers.assuming(mask, scope.facts)
         if isinstance(mask, Const):
-            only = sides[1 - mask.bits](site)
+            only = sides[1 - mask.bits](scope)
             return expr.opaque(only) if isinstance(only, Expr) else only
-        chosen = sides[0](site.given(integers.implied(mask)[0]))
-        otherwise = sides[1](site.given(integers.implied(integers.negation(mask))[0]))
+        chosen = sides[0](scope.given(integers.implied(mask)[0]))
+        otherwise = sides[1](scope.given(integers.implied(integers.negation(mask))[0]))
         if isinstance(chosen, Index):
             return integers.choose_index(mask, chosen, cast(Index, otherwise))
         return expr.select(mask, chosen, cast(Expr, otherwise))
@@ -143,7 +144,7 @@ class Walker:
         self, mask: Expr, values: Sequence[ir.Value], lanes: Lanes, query: Query
     ) -> Found:
         sides = (partial(self.find, value, lanes, as_index=query.as_index) for value in values)
-        return self.choose(mask, query.site, *sides)
+        return self.choose(mask, query.scope, *sides)
 
     def _depth(self, op: ir.Operation) -> int:
         """How many loops enclose an op."""
@@ -154,18 +155,18 @@ class Walker:
         return self._depths[op]
 
     def _answer(self, owner: ir.Operation, is_argument: bool, query: Query) -> Found:
-        value, lanes, site = query.value, query.lanes, query.site
+        value, lanes, scope = query.value, query.lanes, query.scope
         format = _integer_format(value)
         if query.as_index and format.is_float:
             raise DATA_DEPENDENT("an address or a mask depends on floating-point data")
         if query.as_index and format is I1:
-            return integers.truth(self.data(value, lanes, site))
+            return integers.truth(self.data(value, lanes, scope))
         if not query.as_index and is_pointer(value.type):
             raise DATA_DEPENDENT("a pointer is used as data")
         if not query.as_index and not format.is_float and format is not I1:
             try:
                 if _is_emittable(
-                    index := tidy(self.index(value, lanes, site).wrapped(format.bits))
+                    index := tidy(self.index(value, lanes, scope).wrapped(format.bits))
                 ):
                     return _as_data(index, format)
             except Refusal:
@@ -179,7 +180,7 @@ class Walker:
         if is_argument:
             raise UNSUPPORTED_OP(f"a value is carried by '{owner.name}'")
         if moved := self._source_lane(owner, query):
-            return self.find(*moved, site, query.as_index)
+            return self.find(*moved, scope, query.as_index)
         found = self._leaf_or_elementwise(owner, query)
         if isinstance(found, Index) and not query.as_index:
             return _as_data(found, format)
@@ -196,7 +197,7 @@ class Walker:
 
     def _shuffled(self, query: Query) -> Expr | None:
         """A lane of a value that is picked from, as a shuffle of the window of lanes around it."""
-        value, site, shape = query.value, query.site, shape_of(query.value.type)
+        value, scope, shape = query.value, query.scope, shape_of(query.value.type)
         picked = (use.operand_number == 0 and picks(use.owner) for use in value.uses)
         if query.as_index or query in self._windows or not any(picked):
             return None
@@ -204,12 +205,12 @@ class Walker:
         position = tidy(place % size)
         if not (can_shuffle(format_of(value.type), size) and position.terms):
             return None
-        axis = self._window_axes.setdefault((value, site.frames), self.new_axis(size))
+        axis = self._window_axes.setdefault((value, scope.frames), self.new_axis(size))
         lanes = tuple(split_digits(tidy(place // size) * size + axis.index, shape))
         # The facts are those of one reader, and all readers must share the window.
-        window = Query(value, lanes, replace(site, facts=()), as_index=False)
+        window = Query(value, lanes, replace(scope, facts=()), as_index=False)
         self._windows.add(window)
-        return shuffle(self.data(value, lanes, window.site), axis, position)
+        return shuffle(self.data(value, lanes, window.scope), axis, position)
 
     def _source_lane(self, op: ir.Operation, query: Query) -> tuple[ir.Value, Lanes] | None:
         """Where a lane comes from, for the ops that only move lanes."""
@@ -234,9 +235,9 @@ class Walker:
                 lanes = (*lanes, Index.of(query.value.result_number))
             case "tt.gather":
                 # A lane that is right only under some facts could lie in another window elsewhere.
-                site = replace(query.site, facts=()) if self._window else query.site
-                axis, picked = get_attribute(op, "axis"), self.number(op.operands[1], lanes, site)
-                if not lies_in(picked, 0, shape_of(op.operands[0].type)[axis] - 1, site.facts):
+                scope = replace(query.scope, facts=()) if self._window else query.scope
+                axis, picked = get_attribute(op, "axis"), self.number(op.operands[1], lanes, scope)
+                if not lies_in(picked, 0, shape_of(op.operands[0].type)[axis] - 1, scope.facts):
                     raise UNSUPPORTED_OP("a 'tt.gather' may pick a lane that does not exist")
                 lanes = (*lanes[:axis], picked, *lanes[axis + 1 :])
             case "tt.bitcast" | "tt.ptr_to_int" | "tt.int_to_ptr" if query.as_index:
@@ -246,7 +247,7 @@ class Walker:
         return op.operands[0], lanes
 
     def _leaf_or_elementwise(self, op: ir.Operation, query: Query) -> Found:
-        lanes, site, operands = query.lanes, query.site, list(op.operands)
+        lanes, scope, operands = query.lanes, query.scope, list(op.operands)
         format = _integer_format(query.value)
         match op.name:
             case "arith.constant" if (number := constant_value(query.value)) is not None:
@@ -256,32 +257,32 @@ class Walker:
             case "tt.make_range":
                 return lanes[0] + int(get_attribute(op, "start"))
             case "tt.get_program_id":
-                return site.program[int(get_attribute(op, "axis"))]
+                return scope.program[int(get_attribute(op, "axis"))]
             case "tt.get_num_programs":
                 return Index.of(self._grid[get_attribute(op, "axis")])
             case "tt.addptr":
-                step = self.number(operands[1], lanes, site) * format_of(query.value.type).bytes
-                return self.index(operands[0], lanes, site) + step
+                step = self.number(operands[1], lanes, scope) * format_of(query.value.type).bytes
+                return self.index(operands[0], lanes, scope) + step
             case "tt.join":
                 return self.choose_value(expr.within([-lanes[-1]]), operands, lanes[:-1], query)
             case "arith.select":
-                mask = self.data(operands[0], lanes, site)
+                mask = self.data(operands[0], lanes, scope)
                 return self.choose_value(mask, operands[1:], lanes, query)
             case "arith.cmpi" if (bits := _integer_format(operands[0]).bits) > 1:
                 try:
-                    left, right = (self.index(value, lanes, site) for value in operands)
+                    left, right = (self.index(value, lanes, scope) for value in operands)
                     predicate = get_attribute(op, "predicate")
                     # Placing undoes a swizzle. A table that is left, such as a hash, stays as ops.
                     excess = left - right
                     if self._placing or not (has_table(excess) and has_table(tidy(excess))):
-                        mask = integers.comparison(predicate, left, right, bits, site.facts)
+                        mask = integers.comparison(predicate, left, right, bits, scope.facts)
                         sides = (index for node in expr.nodes([mask]) for index in node.indices)
                         if self._placing or all(_is_emittable(tidy(side)) for side in sides):
                             return mask
                 except Refusal:
                     pass
             case "arith.fptosi" | "arith.fptoui" if query.as_index:
-                source = self.data(operands[0], lanes, site)
+                source = self.data(operands[0], lanes, scope)
                 return integers.computed_index(expr.op(op.name, [source], format))
             case "tt.elementwise_inline_asm" if obstacle := _obstacle_in_assembly(op):
                 raise OPAQUE_ASSEMBLY(obstacle)
@@ -290,14 +291,14 @@ class Walker:
         if not is_elementwise(op):
             raise UNSUPPORTED_OP(f"it holds '{op.name}'")
         if not query.as_index:
-            return self._scalar_op(op, format, [self.data(v, lanes, site) for v in operands])
-        indices = [self.index(value, lanes, site) for value in operands]
+            return self._scalar_op(op, format, [self.data(v, lanes, scope) for v in operands])
+        indices = [self.index(value, lanes, scope) for value in operands]
         if attributes_of(op):
             raise DATA_DEPENDENT(f"an address or a mask depends on '{op.name}'")
         formats = [_integer_format(value) for value in operands]
         if sum(index.length for index in indices) > _LONGEST_INDEX:
             raise ANALYSIS_LIMIT(f"an index spells out to over {_LONGEST_INDEX} terms")
-        return integers.integer_op(op.name, indices, formats, format, site.facts)
+        return integers.integer_op(op.name, indices, formats, format, scope.facts)
 
     def _scalar_op(self, op: ir.Operation, format: Format, operands: list[Expr]) -> Expr:
         if format.is_float:

@@ -12,7 +12,7 @@ from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.conversions import Array, unsigned
 from opt_fuse.dialects_ext.numerics.formats import I1, Format
 from opt_fuse.runtime.evaluator.batch import Batch
-from opt_fuse.runtime.evaluator.code import Handler, Step, handles
+from opt_fuse.runtime.evaluator.code import Handler, Instruction, handles, runs
 from opt_fuse.runtime.evaluator.errors import EvaluationError, OutOfBounds, RaceError
 from opt_fuse.runtime.evaluator.memory import Cells, Memory
 from opt_fuse.runtime.evaluator.values import (
@@ -22,6 +22,8 @@ from opt_fuse.runtime.evaluator.values import (
     either_poison,
     select,
 )
+
+_ACQUIRING = (MemoryOrder.ACQUIRE, MemoryOrder.ACQUIRE_RELEASE)
 
 
 @dataclass
@@ -112,26 +114,31 @@ class _Access:
             )
 
 
+@runs("tt.load")
 def load(
-    batch: Batch, step: Step, pointer: Value, mask: Value | None, other: Value | None
+    inst: Instruction,
+    batch: Batch,
+    pointer: Value,
+    mask: Value | None = None,
+    other: Value | None = None,
 ) -> Value:
-    launch, format_ = batch.launch, step.type.held
+    launch, format_ = batch.launch, inst.type.held
     enabled = batch.enabled(mask, "the mask of a load")
     access = _Access(batch, format_, pointer, enabled)
     bits = np.zeros(access.shape, f"u{format_.bytes}")
     assert access.outside is not None
-    poisons = [launch.poison(access.outside, step, "a load out of bounds")]
+    poisons = [launch.poison(access.outside, inst, "a load out of bounds")]
     for part in access.parts:
         part.place(bits, part.cells.read(part.memory.data))
         found = []
         if (unwritten := part.cells.undefined(part.memory)) is not None:
-            found.append(launch.poison(unwritten, step, "a load of unwritten memory"))
+            found.append(launch.poison(unwritten, inst, "a load of unwritten memory"))
         watched = part.memory in launch.may_write or part.memory in launch.histories
         history = launch.history(part.memory, access.size) if watched else None
         if history and not batch.is_synchronised:
             racy = history.read(part.cells, access.owners(part))
             what = "a race: a load of what another program writes"
-            found.append(launch.poison(racy, step, what, RaceError))
+            found.append(launch.poison(racy, inst, what, RaceError))
         if (poison := either_poison(found, part.cells.offsets.shape)) is not None:
             poisons.append(whole := np.zeros(access.shape, CAUSE))
             part.place(whole, poison)
@@ -214,33 +221,25 @@ def _exchange(old: Array, new: Array) -> Array:
     return new
 
 
-@handles("tt.load")
-def _load(step: Step) -> Handler:
-    return lambda batch, pointer, mask=None, other=None: load(batch, step, pointer, mask, other)
-
-
 @handles("tt.store")
-def _store(step: Step) -> Handler:
-    format_ = step.operand_types[1].held
+def _store(inst: Instruction) -> Handler:
+    format_ = inst.operand_types[1].held
     return lambda batch, pointer, value, mask=None: store(batch, format_, pointer, value, mask)
 
 
-_ACQUIRING = (MemoryOrder.ACQUIRE, MemoryOrder.ACQUIRE_RELEASE)
-
-
 @handles("tt.atomic_rmw", "tt.atomic_cas")
-def _atomic(step: Step) -> Handler:
-    format_, kind = step.type.held, step.attributes.get("atomic_rmw_op")
+def _atomic(inst: Instruction) -> Handler:
+    format_, kind = inst.type.held, inst.attributes.get("atomic_rmw_op")
     combine: Callable[..., Array] = _compare_and_swap if kind is None else _exchange
     if kind is not None and kind.combiner:
         combine = scalar_ops.bind(kind.combiner, {}, format_)
-    is_looked_at = any(True for _ in step.op.result.uses)
-    synchronises = is_looked_at and step.attributes["sem"] in _ACQUIRING
+    is_used = any(True for _ in inst.op.result.uses)
+    synchronises = is_used and inst.attributes["sem"] in _ACQUIRING
     count = 2 if kind is None else 1
 
     def run(batch: Batch, pointer: Value, *rest: Value) -> Value:
         mask = rest[count] if len(rest) > count else None
-        old = update(batch, format_, combine, pointer, rest[:count], mask, step.type.shape)
+        old = update(batch, format_, combine, pointer, rest[:count], mask, inst.type.shape)
         batch.is_synchronised |= synchronises
         return old
 

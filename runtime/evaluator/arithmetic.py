@@ -7,12 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.conversions import Array, round_float, wrap
 from opt_fuse.dialects_ext.numerics.formats import F32, I1, Format
 from opt_fuse.runtime.evaluator.batch import Batch
-from opt_fuse.runtime.evaluator.code import Handler, Step, handles
+from opt_fuse.runtime.evaluator.code import Handler, Instruction, handles, runs
 from opt_fuse.runtime.evaluator.deviations import on_target
 from opt_fuse.runtime.evaluator.errors import Unsupported
 from opt_fuse.runtime.evaluator.values import Value, align, either_poison, lanewise, select
@@ -28,70 +27,58 @@ def number_as(number: float, format_: Format) -> Array:
 
 
 @handles("arith.constant")
-def _constant(step: Step) -> Handler:
-    literal, type_ = step.attributes["value"], step.type
+def _constant(inst: Instruction) -> Handler:
+    literal, type_ = inst.attributes["value"], inst.type
     if not type_.shape:
         value = Value(number_as(literal, type_.format))
     elif literal.is_splat:
         value = Value(number_as(literal.get_splat_value().value, type_.format))
+    elif type_.format.is_numpy_builtin:
+        value = Value(np.array(literal).astype(type_.format.numpy).reshape(1, *type_.shape))
     else:
-        value = Value(_dense_elements(literal, type_.format).reshape(1, *type_.shape))
+        raise Unsupported(f"a {type_.format} constant whose lanes differ")
     value = value.with_rank(len(type_.shape))
     return lambda batch: value
 
 
-def _dense_elements(literal: ir.Attribute, format_: Format) -> Array:
-    if not format_.is_numpy_builtin:
-        raise Unsupported(f"a {format_} constant whose lanes differ")
-    return np.array(literal).astype(format_.numpy)
-
-
-@handles("ub.poison")
-def _poison(step: Step) -> Handler:
-    def run(batch: Batch) -> Value:
-        poison = batch.launch.poison(np.ones(1, np.bool_), step, "an undefined value")
-        zero = Value(np.zeros(1, step.type.held.numpy), None, poison)
-        return zero.with_rank(len(step.type.shape))
-
-    if step.type.is_descriptor:
-        return lambda batch: (Value.of(0, np.int64),) * (2 * len(step.type.shape) + 2)
-    return run
+@runs("ub.poison")
+def _poison(inst: Instruction, batch: Batch) -> Value | tuple[Value, ...]:
+    rank = len(inst.type.shape)
+    if inst.type.is_descriptor:
+        return (Value.of(0, np.int64),) * (2 * rank + 2)
+    poison = batch.launch.poison(np.ones(1, np.bool_), inst, "an undefined value")
+    return Value(np.zeros(1, inst.type.held.numpy), None, poison).with_rank(rank)
 
 
 @handles("tt.make_range")
-def _range(step: Step) -> Handler:
-    value = Value(np.arange(step.attributes["start"], step.attributes["end"], dtype=np.int32)[None])
+def _range(inst: Instruction) -> Handler:
+    value = Value(np.arange(inst.attributes["start"], inst.attributes["end"], dtype=np.int32)[None])
     return lambda batch: value
 
 
-@handles("tt.get_program_id")
-def _program_id(step: Step) -> Handler:
-    axis = step.attributes["axis"]
-
-    def run(batch: Batch) -> Value:
-        grid = batch.launch.grid
-        ids = batch.programs // math.prod(grid[:axis]) % grid[axis]
-        return Value(ids.astype(np.int32), batch.unshared).deduplicated()
-
-    return run
+@runs("tt.get_program_id")
+def _program_id(inst: Instruction, batch: Batch) -> Value:
+    axis, grid = inst.attributes["axis"], batch.launch.grid
+    ids = batch.programs // math.prod(grid[:axis]) % grid[axis]
+    return Value(ids.astype(np.int32), batch.unshared).deduplicated()
 
 
-@handles("tt.get_num_programs")
-def _program_count(step: Step) -> Handler:
-    return lambda batch: Value.of(batch.launch.grid[step.attributes["axis"]], np.int32)
+@runs("tt.get_num_programs")
+def _program_count(inst: Instruction, batch: Batch) -> Value:
+    return Value.of(batch.launch.grid[inst.attributes["axis"]], np.int32)
 
 
 @handles(*scalar_ops.SCALAR_OPS)
-def _scalar_op(step: Step) -> Handler:
-    if step.name == "arith.select":
+def _scalar_op(inst: Instruction) -> Handler:
+    if inst.name == "arith.select":
         return _select
-    if step.type.is_pointer:  # A bitcast, which keeps the address.
+    if inst.type.is_pointer:  # A bitcast, which keeps the address.
         return lambda batch, pointer: pointer
-    function = on_target(step, scalar_ops.bind(step.name, step.attributes, step.type.format))
-    undefined = scalar_ops.SCALAR_OPS[step.name].undefined
-    what = "a shift by the width or more" if "sh" in step.name else "an integer division by zero"
-    is_index = not step.type.shape and not step.type.format.is_float
-    is_approximate = step.name == "arith.divf" and step.type.format is F32
+    function = on_target(inst, scalar_ops.bind(inst.name, inst.attributes, inst.type.format))
+    undefined = scalar_ops.SCALAR_OPS[inst.name].undefined
+    what = "a shift by the width or more" if "sh" in inst.name else "an integer division by zero"
+    is_index = not inst.type.shape and not inst.type.format.is_float
+    is_approximate = inst.name == "arith.divf" and inst.type.format is F32
 
     def run(batch: Batch, *values: Value) -> Value:
         sharing, operands = align(values)
@@ -99,11 +86,11 @@ def _scalar_op(step: Step) -> Handler:
         if is_approximate and batch.launch.divide_error:
             data = _off_by(batch.launch.divide_error, data, operands)
         poisons = [operand.poison for operand in operands if operand.poison is not None]
-        if poisons and step.name in _ABSORBING:
-            poisons = [poison * ~_decided(step, operands) for poison in poisons]
+        if poisons and inst.name in _ABSORBING:
+            poisons = [poison * ~_decided(inst, operands) for poison in poisons]
         if undefined is not None:
             lanes = undefined(operands[0].data, operands[1].data)
-            if (poison := batch.launch.poison(lanes, step, what)) is not None:
+            if (poison := batch.launch.poison(lanes, inst, what)) is not None:
                 poisons.append(poison)
         result = Value(data, sharing, either_poison(poisons, data.shape) if poisons else None)
         return result.deduplicated() if is_index and data.ndim == 1 else result
@@ -119,9 +106,9 @@ def _select(batch: Batch, condition: Value, if_true: Value, if_false: Value) -> 
     return result.deduplicated() if is_index else result
 
 
-def _decided(step: Step, operands: Sequence[Value]) -> Array:
-    absorbing = _ABSORBING[step.name]
-    target = bool(absorbing) if step.type.format is I1 else absorbing
+def _decided(inst: Instruction, operands: Sequence[Value]) -> Array:
+    absorbing = _ABSORBING[inst.name]
+    target = bool(absorbing) if inst.type.format is I1 else absorbing
     left, right = (
         (operand.data == target) & (True if operand.poison is None else operand.poison == 0)
         for operand in operands
@@ -139,18 +126,14 @@ def _off_by(ulps: int, quotient: Array, operands: Sequence[Value]) -> Array:
     return np.where(ordinary, moved, bits).view(np.float32)
 
 
-@handles("tt.addptr")
-def _add_pointer(step: Step) -> Handler:
-    size = np.int64(step.type.format.bytes)
-
-    def run(batch: Batch, pointer: Value, offset: Value) -> Value:
-        moved = lanewise(np.add, pointer, offset.holding(offset.data * size))
-        moved.memory = pointer.memory
-        return moved
-
-    return run
+@runs("tt.addptr")
+def _add_pointer(inst: Instruction, batch: Batch, pointer: Value, offset: Value) -> Value:
+    size = np.int64(inst.type.format.bytes)
+    moved = lanewise(np.add, pointer, offset.holding(offset.data * size))
+    moved.memory = pointer.memory
+    return moved
 
 
-@handles("tt.int_to_ptr", "tt.ptr_to_int")
-def _address(step: Step) -> Handler:
-    return lambda batch, value: value.holding(value.data)
+@runs("tt.int_to_ptr", "tt.ptr_to_int")
+def _address(inst: Instruction, batch: Batch, value: Value) -> Value:
+    return value.holding(value.data)

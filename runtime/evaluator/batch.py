@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opt_fuse.dialects_ext.numerics.conversions import Array
-from opt_fuse.runtime.evaluator.code import Block, Step
+from opt_fuse.runtime.evaluator.code import Block, Instruction
 from opt_fuse.runtime.evaluator.errors import EvaluationError, MemoryLimit, PoisonError
 from opt_fuse.runtime.evaluator.memory import Memory
 from opt_fuse.runtime.evaluator.races import SEVERAL, History
@@ -28,7 +28,7 @@ class LaunchState:
     divide_error: int
     check_races: bool
     histories: dict[Memory, History] = field(default_factory=dict)
-    causes: list[tuple[Step, type[EvaluationError], str]] = field(default_factory=list)
+    causes: list[tuple[Instruction, type[EvaluationError], str]] = field(default_factory=list)
     changes: int = 0
     """Grows whenever memory changes."""
     is_second_run: bool = False
@@ -51,14 +51,14 @@ class LaunchState:
             history.undo()
 
     def poison(
-        self, lanes: Array, step: Step, what: str, error: type[EvaluationError] = PoisonError
+        self, lanes: Array, inst: Instruction, what: str, error: type[EvaluationError] = PoisonError
     ) -> Array | None:
         """Poison for these lanes, which remembers where it came from."""
         if not lanes.any():
             return None
-        if (step, error, what) not in self.causes:
-            self.causes.append((step, error, what))
-        return lanes * CAUSE(self.causes.index((step, error, what)) + 1)
+        if (inst, error, what) not in self.causes:
+            self.causes.append((inst, error, what))
+        return lanes * CAUSE(self.causes.index((inst, error, what)) + 1)
 
 
 class Batch:
@@ -72,25 +72,25 @@ class Batch:
         self.active: Value | None = None
         """None where all are. Inside a combiner it differs from lane to lane."""
         self.is_synchronised = False
-        """Whether programs have looked at an acquiring atomic, and so may be ordered by it."""
+        """Whether programs have used the result of an acquiring atomic, which may order them."""
 
     def run(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
         """Run a block, and return the operands of its terminator."""
         slots = self.slots
         for slot, value in zip(block.arguments, arguments, strict=True):
             slots[slot] = value
-        for step in block.steps:
+        for inst in block.instructions:
             try:
-                result = step.run(self, *[slots[slot] for slot in step.operands])
+                result = inst.run(self, *[slots[slot] for slot in inst.operands])
             except EvaluationError as error:
-                raise type(error)(error.message, error.where or step.where) from None
-            for slot in step.dead:
+                raise type(error)(error.message, error.where or inst.where) from None
+            for slot in inst.dead:
                 slots[slot] = None
             if type(result) is list:
-                for slot, value in zip(step.results, result, strict=True):
+                for slot, value in zip(inst.results, result, strict=True):
                     slots[slot] = value
             elif result is not None:
-                slots[step.results[0]] = result
+                slots[inst.results[0]] = result
         return [slots[slot] for slot in block.terminator.operands]
 
     @contextmanager
@@ -122,8 +122,8 @@ class Batch:
             poison = causes.data * lanes.data
         if poison.any():
             place = np.unravel_index(np.argmax(poison > 0), poison.shape)
-            step, error, what = self.launch.causes[poison[place] - 1]
-            origin = f" at {step.where}" if step.where else ""
+            inst, error, what = self.launch.causes[poison[place] - 1]
+            origin = f" at {inst.where}" if inst.where else ""
             program = self.describe(self.first_programs(sharing)[place[0]])
             raise error(f"in {program}, {role} depends on {what}{origin}")
 
@@ -132,7 +132,7 @@ class Batch:
         return self.programs[:1] if sharing is None else self.programs[sharing.first_program]
 
     def owners(self, sharing: Sharing | None) -> Array:
-        """For each row, who is to be recorded as touching what it touches."""
+        """For each row, the owner that the race check records for its accesses."""
         sizes = len(self.programs) if sharing is None else sharing.sizes
         return np.where(sizes == 1, self.first_programs(sharing) + 1, SEVERAL).astype(np.int32)
 

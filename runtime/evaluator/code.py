@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, tt
@@ -36,7 +37,7 @@ Handler = Callable[..., Any]
 
 
 @dataclass(eq=False)
-class Step:
+class Instruction:
     """One op. Values are numbered slots of the batch."""
 
     op: ir.Operation
@@ -51,7 +52,7 @@ class Step:
     is_beside_fp8: bool
     """Whether its kernel converts to fp8."""
     dead: list[int] = field(default_factory=list)
-    """The slots that nothing reads after this step."""
+    """The slots that nothing reads after this instruction."""
     run: Handler = field(init=False)
 
     @property
@@ -67,13 +68,13 @@ class Step:
 class Block:
     arguments: list[int]
     argument_types: list[Type]
-    steps: list[Step]
-    terminator: Step
+    instructions: list[Instruction]
+    terminator: Instruction
     successors: list[int]
     """Positions in the region."""
 
 
-Preparer = Callable[[Step], Handler]
+Preparer = Callable[[Instruction], Handler]
 _PREPARERS: dict[str, Preparer] = {}
 
 
@@ -83,6 +84,16 @@ def handles(*names: str) -> Callable[[Preparer], Preparer]:
     def register(prepare: Preparer) -> Preparer:
         _PREPARERS.update(dict.fromkeys(names, prepare))
         return prepare
+
+    return register
+
+
+def runs(*names: str) -> Callable[[Handler], Handler]:
+    """Register a function that needs no preparation. It takes the instruction before the batch."""
+
+    def register(run: Handler) -> Handler:
+        handles(*names)(lambda inst: partial(run, inst))
+        return run
 
     return register
 
@@ -121,17 +132,17 @@ class Code:
     def _block(self, block: ir.Block, siblings: list[ir.Block]) -> Block:
         arguments = [self._slot(value) for value in block.arguments]
         ops = ops_in(block)
-        steps = [self._step(op, op is ops[-1]) for op in ops]
+        instructions = [self._instruction(op, op is ops[-1]) for op in ops]
         successors = [siblings.index(target) for target in ops[-1].successors]
         types = [self._slot_types[slot] for slot in arguments]
-        return Block(arguments, types, steps[:-1], steps[-1], successors)
+        return Block(arguments, types, instructions[:-1], instructions[-1], successors)
 
-    def _step(self, op: ir.Operation, is_terminator: bool) -> Step:
+    def _instruction(self, op: ir.Operation, is_terminator: bool) -> Instruction:
         try:
             name = op.name
             operands = [self._slot(value) for value in op.operands]
             results = [self._slot(value) for value in op.results]
-            step = Step(
+            inst = Instruction(
                 op,
                 name,
                 operands,
@@ -146,10 +157,10 @@ class Code:
             if not is_terminator:
                 if name not in _PREPARERS:
                     raise Unsupported(f"the evaluator cannot run '{name}'")
-                step.run = _PREPARERS[name](step)
+                inst.run = _PREPARERS[name](inst)
         except OptFuseError as error:
             raise Unsupported(error.message, error.where or source_line(op.location)) from None
-        return step
+        return inst
 
     def _callee(self, call: ir.Operation) -> list[Block]:
         name = call.attributes["callee"].value
@@ -165,20 +176,20 @@ class Code:
 
 def _mark_dead_values(block: Block, siblings: list[Block]) -> None:
     """Let each array go after its last use, so that memory holds a few tiles and not all."""
-    defined = {slot for step in block.steps for slot in step.results}
+    defined = {slot for inst in block.instructions for slot in inst.results}
     defined.difference_update(block.terminator.operands, *map(_slots_read_in, siblings))
-    for step in reversed(block.steps):
-        step.dead = [*defined.intersection(_slots_read(step))]
-        defined.difference_update(step.dead)
+    for inst in reversed(block.instructions):
+        inst.dead = [*defined.intersection(_slots_read(inst))]
+        defined.difference_update(inst.dead)
 
 
-def _slots_read(step: Step) -> set[int]:
-    nested = [_slots_read_in(block) for region in step.regions for block in region]
-    return set(step.operands).union(*nested)
+def _slots_read(inst: Instruction) -> set[int]:
+    nested = [_slots_read_in(block) for region in inst.regions for block in region]
+    return set(inst.operands).union(*nested)
 
 
 def _slots_read_in(block: Block) -> set[int]:
-    return set(block.terminator.operands).union(*map(_slots_read, block.steps))
+    return set(block.terminator.operands).union(*map(_slots_read, block.instructions))
 
 
 def _read_type(type_: ir.Type) -> Type:

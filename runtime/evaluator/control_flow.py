@@ -11,7 +11,7 @@ import numpy as np
 from opt_fuse.dialects_ext.numerics.conversions import unsigned
 from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.runtime.evaluator.batch import Batch
-from opt_fuse.runtime.evaluator.code import Block, Handler, Step, handles
+from opt_fuse.runtime.evaluator.code import Block, Handler, Instruction, handles, runs
 from opt_fuse.runtime.evaluator.errors import (
     AssertionFailed,
     EvaluationError,
@@ -101,56 +101,52 @@ def _departures(batch: Batch, block: Block, values: list[Any]) -> list[tuple[int
     return [(block.successors[side], (active, passed[side])) for side, active in sides]
 
 
-@handles("tt.call", "scf.execute_region")
-def _call(step: Step) -> Handler:
-    return lambda batch, *arguments: run_region(batch, step.regions[0], arguments)
+@runs("tt.call", "scf.execute_region")
+def _call(inst: Instruction, batch: Batch, *arguments: Any) -> list[Any]:
+    return run_region(batch, inst.regions[0], arguments)
 
 
-@handles("scf.if")
-def _if(step: Step) -> Handler:
-    def run(batch: Batch, condition: Value) -> list[Any]:
-        paths: list[Path] = []
-        for side, active in _sides(batch, condition):
-            with batch.only(active):
-                region = step.regions[side]
-                paths.append((active, batch.run(region[0], []) if region else []))
-        return _join(paths)[1]
-
-    return run
+@runs("scf.if")
+def _if(inst: Instruction, batch: Batch, condition: Value) -> list[Any]:
+    paths: list[Path] = []
+    for side, active in _sides(batch, condition):
+        with batch.only(active):
+            region = inst.regions[side]
+            paths.append((active, batch.run(region[0], []) if region else []))
+    return _join(paths)[1]
 
 
-@handles("scf.for")
-def _for(step: Step) -> Handler:
+@runs("scf.for")
+def _for(
+    inst: Instruction, batch: Batch, start: Value, stop: Value, stride: Value, *initial: Any
+) -> list[Any]:
     def widened(bound: Value) -> Value:
-        data = unsigned(bound.data) if "unsignedCmp" in step.attributes else bound.data
+        data = unsigned(bound.data) if "unsignedCmp" in inst.attributes else bound.data
         return Value(data.astype(np.int64), bound.sharing)
 
-    def run(batch: Batch, start: Value, stop: Value, stride: Value, *initial: Any) -> list[Any]:
-        for bound in (start, stop, stride):
-            batch.require_defined(bound, batch.active, "a loop's bound")
-        dtype, carried = start.data.dtype, list(initial)
-        counter, stop, stride = widened(start), widened(stop), widened(stride)
-        endless = lanewise(lambda i, n, by: (i < n) & (by <= 0), counter, stop, stride)
-        if not _nobody(batch.enabled(endless, "a loop's bound")):
-            raise EvaluationError("this loop never ends, since its step is not positive")
-        while not _nobody(active := batch.enabled(lanewise(np.less, counter, stop), "a loop")):
-            with batch.only(active):
-                index = counter.holding(counter.data.astype(dtype))
-                yielded = batch.run(step.regions[0][0], [index, *carried])
-            carried = yielded if active is batch.active else _merge(active, yielded, carried)
-            # A program that is done waits for the others. Its counter must not wrap meanwhile.
-            counter = lanewise(
-                lambda i, n, by: np.where(i < n, i + np.maximum(by, 0), i), counter, stop, stride
-            )
-        return carried
-
-    return run
+    for bound in (start, stop, stride):
+        batch.require_defined(bound, batch.active, "a loop's bound")
+    dtype, carried = start.data.dtype, list(initial)
+    counter, stop, stride = widened(start), widened(stop), widened(stride)
+    endless = lanewise(lambda i, n, by: (i < n) & (by <= 0), counter, stop, stride)
+    if not _nobody(batch.enabled(endless, "a loop's bound")):
+        raise EvaluationError("this loop never ends, since its step is not positive")
+    while not _nobody(active := batch.enabled(lanewise(np.less, counter, stop), "a loop")):
+        with batch.only(active):
+            index = counter.holding(counter.data.astype(dtype))
+            yielded = batch.run(inst.regions[0][0], [index, *carried])
+        carried = yielded if active is batch.active else _merge(active, yielded, carried)
+        # A program that is done waits for the others. Its counter must not wrap meanwhile.
+        counter = lanewise(
+            lambda i, n, by: np.where(i < n, i + np.maximum(by, 0), i), counter, stop, stride
+        )
+    return carried
 
 
 @handles("scf.while")
-def _while(step: Step) -> Handler:
-    (before,), (after,) = step.regions
-    polls = _polls_memory(step)
+def _while(inst: Instruction) -> Handler:
+    (before,), (after,) = inst.regions
+    polls = _polls_memory(inst)
 
     def run(batch: Batch, *initial: Any) -> list[Any]:
         active, carried, idle_trips = batch.active, list(initial), 0
@@ -176,12 +172,12 @@ def _while(step: Step) -> Handler:
     return run
 
 
-def _polls_memory(step: Step) -> bool:
-    fetches = step.results and traits_of(step.op).effect is Effect.ATOMIC
-    if fetches or step.attributes.get("isVolatile"):
+def _polls_memory(inst: Instruction) -> bool:
+    fetches = inst.results and traits_of(inst.op).effect is Effect.ATOMIC
+    if fetches or inst.attributes.get("isVolatile"):
         return True
-    inner = [each for region in step.regions for block in region for each in block.steps]
-    return any(map(_polls_memory, inner))
+    blocks = (block for region in inst.regions for block in region)
+    return any(_polls_memory(inner) for block in blocks for inner in block.instructions)
 
 
 def _same(active: Value | None, old: Sequence[Any], new: Sequence[Any]) -> bool:
@@ -196,16 +192,12 @@ def _same(active: Value | None, old: Sequence[Any], new: Sequence[Any]) -> bool:
     return True
 
 
-@handles("tt.assert")
-def _assert(step: Step) -> Handler:
-    def run(batch: Batch, condition: Value) -> None:
-        if not _nobody(batch.enabled(condition.holding(~condition.data), "an assertion")):
-            raise AssertionFailed(f"assertion failed: {step.attributes['message']}")
-
-    return run
+@runs("tt.assert")
+def _assert(inst: Instruction, batch: Batch, condition: Value) -> None:
+    if not _nobody(batch.enabled(condition.holding(~condition.data), "an assertion")):
+        raise AssertionFailed(f"assertion failed: {inst.attributes['message']}")
 
 
-@handles("gpu.barrier", "ttg.barrier", "ttg.local_barrier", "llvm.intr.assume", "tt.print")
-def _no_effect(step: Step) -> Handler:
+@runs("gpu.barrier", "ttg.barrier", "ttg.local_barrier", "llvm.intr.assume", "tt.print")
+def _no_effect(inst: Instruction, batch: Batch, *operands: Value) -> None:
     """A program's lanes already run in lockstep, and hints are not trusted."""
-    return lambda batch, *operands: None

@@ -11,21 +11,17 @@ from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.runtime.evaluator.accesses import load, store, update
 from opt_fuse.runtime.evaluator.arithmetic import number_as
 from opt_fuse.runtime.evaluator.batch import Batch
-from opt_fuse.runtime.evaluator.code import Handler, Step, Type, handles
+from opt_fuse.runtime.evaluator.code import Handler, Instruction, Type, handles, runs
 from opt_fuse.runtime.evaluator.errors import Unsupported
 from opt_fuse.runtime.evaluator.values import Value, lanewise, select
 
 Fields = tuple[Value, ...]
 
 
-@handles("tt.make_tensor_descriptor")
-def _make(step: Step) -> Handler:
-    pads_nan = Value.of(step.attributes.get("padding") is Padding.NAN, np.int64)
-    return lambda batch, base, *layout: (
-        base,
-        *(value.holding(value.data.astype(np.int64)) for value in layout),
-        pads_nan,
-    )
+@runs("tt.make_tensor_descriptor")
+def _make(inst: Instruction, batch: Batch, base: Value, *layout: Value) -> Fields:
+    pads_nan = Value.of(inst.attributes.get("padding") is Padding.NAN, np.int64)
+    return base, *(value.holding(value.data.astype(np.int64)) for value in layout), pads_nan
 
 
 def _block(
@@ -52,30 +48,26 @@ def _block(
 
 
 @handles("tt.descriptor_load", "tt.descriptor_gather")
-def _load(step: Step) -> Handler:
-    format_ = step.type.format
+def _load(inst: Instruction) -> Handler:
+    format_ = inst.type.format
     zero, nan = (Value(number_as(x, format_)) for x in (0, np.nan if format_.is_float else 0))
 
     def run(batch: Batch, fields: Fields, *starts: Value) -> Value:
-        pointer, inside = _block(step.operand_types[0], fields, starts, step.type.shape)
+        pointer, inside = _block(inst.operand_types[0], fields, starts, inst.type.shape)
         padding = select(fields[-1].holding(fields[-1].data != 0), nan, zero)
-        return load(batch, step, pointer, inside, padding)
+        return load(inst, batch, pointer, inside, padding)
 
     return run
 
 
-@handles("tt.descriptor_store", "tt.descriptor_scatter")
-def _store(step: Step) -> Handler:
-    position = 3 if step.name == "tt.descriptor_scatter" else 1
-    type_ = step.operand_types[position]
-
-    def run(batch: Batch, fields: Fields, *operands: Value) -> None:
-        starts = list(operands)
-        value = starts.pop(position - 1)
-        pointer, inside = _block(step.operand_types[0], fields, starts, type_.shape)
-        store(batch, type_.format, pointer, value, inside)
-
-    return run
+@runs("tt.descriptor_store", "tt.descriptor_scatter")
+def _store(inst: Instruction, batch: Batch, fields: Fields, *operands: Value) -> None:
+    position = 3 if inst.name == "tt.descriptor_scatter" else 1
+    type_ = inst.operand_types[position]
+    starts = list(operands)
+    value = starts.pop(position - 1)
+    pointer, inside = _block(inst.operand_types[0], fields, starts, type_.shape)
+    store(batch, type_.format, pointer, value, inside)
 
 
 _REDUCTIONS = {
@@ -90,12 +82,12 @@ _REDUCTIONS = {
 
 
 @handles("tt.descriptor_reduce")
-def _reduce(step: Step) -> Handler:
-    descriptor, type_ = step.operand_types[:2]
-    if step.attributes["kind"] not in _REDUCTIONS:
+def _reduce(inst: Instruction) -> Handler:
+    descriptor, type_ = inst.operand_types[:2]
+    if inst.attributes["kind"] not in _REDUCTIONS:
         raise Unsupported("the evaluator cannot run a descriptor's increment or decrement")
     column = 2 if type_.format.is_float else int(descriptor.format is not type_.format)
-    name = f"arith.{_REDUCTIONS[step.attributes['kind']][column]}"
+    name = f"arith.{_REDUCTIONS[inst.attributes['kind']][column]}"
     combine = scalar_ops.bind(name, {}, type_.format)
 
     def run(batch: Batch, fields: Fields, value: Value, *starts: Value) -> None:

@@ -6,7 +6,6 @@ import re
 
 import numpy as np
 
-from opt_fuse.dialects_ext.numerics import f16_overflow
 from opt_fuse.dialects_ext.numerics.conversions import (
     Array,
     integer_to_float,
@@ -16,41 +15,36 @@ from opt_fuse.dialects_ext.numerics.conversions import (
     widen,
     with_ptx_nan,
 )
+from opt_fuse.dialects_ext.numerics.f16_overflow import LARGEST, SATURATES, may_overflow
 from opt_fuse.dialects_ext.numerics.formats import BF16, F16, F32
 from opt_fuse.dialects_ext.numerics.library_calls import Function, function_name
-from opt_fuse.runtime.evaluator.code import Step
+from opt_fuse.runtime.evaluator.code import Instruction
 
 _CALLS_TO_INTEGER = re.compile(r"llrint|llround|(float|double)2\w+_r[nzud]")
 
 
-def on_target(step: Step, neutral: Function) -> Function:
-    """What a scalar op computes on the step's target, given what it computes on none."""
-    name, result, deviations = step.name, step.type.format, step.deviations
-    operands = [type_.format for type_ in step.operand_types]
+def on_target(inst: Instruction, neutral: Function) -> Function:
+    """What a scalar op computes on the kernel's target, given what it computes on none."""
+    name, result, deviations = inst.name, inst.type.format, inst.deviations
+    operands = [type_.format for type_ in inst.operand_types]
     if name in ("arith.sitofp", "arith.uitofp") and result is BF16 and deviations.bf16_by_f32:
         read = signed if name == "arith.sitofp" else unsigned
         return lambda x: round_float(integer_to_float(read(x), F32), BF16)
     to_fp8 = name == "tt.fp_to_fp" and result.bits == 8
     if to_fp8 and operands[0] is F32 and deviations.fp8_by_truncated_f16:
         return lambda x: neutral(round_float(x, F16, "rz"))
-    # A byte is the low half of an i16, and so is 0 for NaN in any case.
-    if deviations.ptx_nan and result.bits > 8 and _converts_to_integer(step):
+    # PTX converts to a byte by way of an i16, whose low byte is 0 for NaN, as in the neutral table.
+    if deviations.ptx_nan and result.bits > 8 and _converts_to_integer(inst):
         return lambda x: with_ptx_nan(x, neutral(x))
-    saturates = step.attributes.get(f16_overflow.SATURATES, step.is_beside_fp8)
-    if (
-        saturates
-        and deviations.f16_overflow_mode
-        and f16_overflow.may_overflow(name, operands, result)
-    ):
+    saturates = inst.attributes.get(SATURATES, inst.is_beside_fp8)
+    if saturates and deviations.f16_overflow_mode and may_overflow(name, operands, result):
         return lambda *xs: _saturated(name, xs, neutral(*xs))
     return neutral
 
 
-def _converts_to_integer(step: Step) -> bool:
-    symbol = function_name(step.attributes.get("symbol", ""))
-    return step.name in ("arith.fptosi", "arith.fptoui") or bool(
-        _CALLS_TO_INTEGER.fullmatch(symbol)
-    )
+def _converts_to_integer(inst: Instruction) -> bool:
+    call = _CALLS_TO_INTEGER.fullmatch(function_name(inst.attributes.get("symbol", "")))
+    return inst.name in ("arith.fptosi", "arith.fptoui") or bool(call)
 
 
 def _saturated(name: str, operands: tuple[Array, ...], result: Array) -> Array:
@@ -58,4 +52,4 @@ def _saturated(name: str, operands: tuple[Array, ...], result: Array) -> Array:
     overflowed = np.isinf(result)
     for operand in map(widen, (each for each in operands if each.dtype.kind not in "iub")):
         overflowed = overflowed & np.isfinite(operand) & ((operand != 0) | (name == "math.fma"))
-    return np.where(overflowed, np.copysign(np.float16(f16_overflow.LARGEST), result), result)
+    return np.where(overflowed, np.copysign(np.float16(LARGEST), result), result)

@@ -12,21 +12,21 @@ import numpy as np
 from opt_fuse.dialects_ext.numerics.conversions import Array, unsigned
 from opt_fuse.dialects_ext.numerics.formats import Format
 from opt_fuse.runtime.evaluator.batch import Batch
-from opt_fuse.runtime.evaluator.code import Handler, Step, handles
+from opt_fuse.runtime.evaluator.code import Handler, Instruction, handles
 from opt_fuse.runtime.evaluator.errors import Unsupported
-from opt_fuse.runtime.evaluator.ptx import Instruction, instruction_named
+from opt_fuse.runtime.evaluator.ptx import Semantics, semantics_of
 from opt_fuse.runtime.evaluator.values import Value, broadcast_together, either_poison
 
 _OPERAND = re.compile(r"\{[^}]*\}|[^,\s]+")
 _WITHOUT_EFFECT = (".reg", "griddepcontrol.", "membar.", "fence.")
-"""Declarations, and orderings that running one step at a time already gives."""
+"""Declarations, and orderings that running one instruction at a time already gives."""
 Registers = dict[str, Array]
 
 
 @dataclass(frozen=True)
 class _Statement:
     text: str
-    instruction: Instruction
+    semantics: Semantics
     destination: str
     sources: list[str]
     width: int
@@ -34,7 +34,7 @@ class _Statement:
 
     def run(self, registers: Registers) -> None:
         try:
-            bits = self.instruction(*[self._read(source, registers) for source in self.sources])
+            bits = self.semantics(*[self._read(source, registers) for source in self.sources])
         except (TypeError, ValueError):
             raise Unsupported(f"the evaluator cannot run '{self.text}'") from None
         if not self.destination.startswith("{"):
@@ -65,12 +65,12 @@ def _parse(text: str) -> list[_Statement]:
         if not line or line.startswith(_WITHOUT_EFFECT):
             continue
         opcode, _, rest = line.partition(" ")
-        instruction, operands = instruction_named(opcode), _OPERAND.findall(rest)
-        if instruction is None or not operands:
+        semantics, operands = semantics_of(opcode), _OPERAND.findall(rest)
+        if semantics is None or not operands:
             raise Unsupported(f"the evaluator does not know the instruction '{line}'")
         width = re.search(r"\d*$", opcode.removesuffix("x2"))
         bits = int(width[0]) if width and width[0] else 1
-        statements.append(_Statement(line, instruction, operands[0], operands[1:], bits))
+        statements.append(_Statement(line, semantics, operands[0], operands[1:], bits))
     return statements
 
 
@@ -92,18 +92,18 @@ def _from_registers(words: Sequence[Array], format_: Format, lanes: int) -> Arra
 
 
 @handles("tt.elementwise_inline_asm")
-def _inline_assembly(step: Step) -> Handler:
-    statements, lanes = _parse(step.attributes["asm_string"]), step.attributes["packed_element"]
-    formats = [type_.held for type_ in step.result_types]
+def _inline_assembly(inst: Instruction) -> Handler:
+    statements, lanes = _parse(inst.attributes["asm_string"]), inst.attributes["packed_element"]
+    formats = [type_.held for type_ in inst.result_types]
     counts = [lanes // _lanes_per_register(format_, lanes) for format_ in formats]
-    constraints = [each.strip() for each in step.attributes["constraints"].split(",")]
+    constraints = [each.strip() for each in inst.attributes["constraints"].split(",")]
 
     def run(batch: Batch, *values: Value) -> list[Value]:
-        operands = broadcast_together(values or [Value.of(0, np.int8)], step.type.shape)
+        operands = broadcast_together(values or [Value.of(0, np.int8)], inst.type.shape)
         shape, size = operands[0].data.shape, operands[0].data[0].size
         registers: Registers = {}
         position = sum(counts)
-        for operand, type_ in zip(operands, step.operand_types, strict=False):
+        for operand, type_ in zip(operands, inst.operand_types, strict=False):
             # Triton fills up a pack that is short, as that of a scalar is.
             flat = np.pad(
                 unsigned(operand.data).reshape(shape[0], -1), [(0, 0), (0, -size % lanes)]
@@ -121,7 +121,7 @@ def _inline_assembly(step: Step) -> Handler:
         names = [f"${i}" for i in range(sum(counts))]
         if not all(name in registers for name in names):
             what = "an output that its inline assembly never writes"
-            poison = batch.launch.poison(np.ones(shape, np.bool_), step, what)
+            poison = batch.launch.poison(np.ones(shape, np.bool_), inst, what)
         words = shape[0], -(-size // lanes)
         outputs = (np.broadcast_to(registers.get(name, 0), words) for name in names)
         results = [

@@ -28,10 +28,6 @@ class Memory:
         if self.defined is not None:
             self.defined[start:stop] = True
 
-    def written_bytes(self) -> Array:
-        """For each byte, whether anything has written it."""
-        return np.ones(len(self.data), np.bool_) if self.defined is None else self.defined
-
 
 @dataclass(frozen=True)
 class Pointer:

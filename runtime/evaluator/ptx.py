@@ -22,7 +22,7 @@ from opt_fuse.dialects_ext.numerics.conversions import (
 )
 from opt_fuse.dialects_ext.numerics.formats import E2M1, FORMATS, Format
 
-Instruction = Callable[..., Array]
+Semantics = Callable[..., Array]
 """From the bits of the sources to the bits of the destination."""
 
 _FLOATS = {name: FORMATS[name] for name in ("f16", "bf16", "f32", "f64")} | {
@@ -30,14 +30,14 @@ _FLOATS = {name: FORMATS[name] for name in ("f16", "bf16", "f32", "f64")} | {
     "e5m2": FORMATS["f8E5M2"],
 }
 _DIRECTIONS: dict[str, Rounding] = {"rn": "rn", "rz": "rz", "rp": "ru", "rm": "rd"}
-_TO_WHOLE: dict[str, Instruction] = {"rn": np.rint, "rz": np.trunc, "rp": np.ceil, "rm": np.floor}
+_TO_WHOLE: dict[str, Semantics] = {"rn": np.rint, "rz": np.trunc, "rp": np.ceil, "rm": np.floor}
 _INTEGER = r"([bsu](?:8|16|32|64))"
 _FLOAT = r"(f16|bf16|f32|f64)"
 
-_DEFINITIONS: list[tuple[re.Pattern[str], Callable[..., Instruction]]] = []
+_DEFINITIONS: list[tuple[re.Pattern[str], Callable[..., Semantics]]] = []
 
 
-def instruction_named(opcode: str) -> Instruction | None:
+def semantics_of(opcode: str) -> Semantics | None:
     """The meaning of an opcode with all its modifiers, or None if any part is not known."""
     for pattern, define in _DEFINITIONS:
         if match := pattern.fullmatch(opcode):
@@ -45,7 +45,7 @@ def instruction_named(opcode: str) -> Instruction | None:
     return None
 
 
-def _defines(pattern: str) -> Callable[[Callable[..., Instruction]], None]:
+def _defines(pattern: str) -> Callable[[Callable[..., Semantics]], None]:
     return lambda define: _DEFINITIONS.append((re.compile(pattern), define))
 
 
@@ -59,19 +59,19 @@ def _bits(values: Array) -> Array:
     return unsigned(values).astype(np.uint64)
 
 
-def _in_halves(instruction: Instruction, pairs: str | None) -> Instruction:
+def _in_halves(half: Semantics, pairs: str | None) -> Semantics:
     if not pairs:
-        return instruction
-    return lambda *xs: instruction(*xs) | instruction(*[x >> 16 for x in xs]) << 16
+        return half
+    return lambda *xs: half(*xs) | half(*[x >> 16 for x in xs]) << 16
 
 
 @_defines(r"mov\.(?:[bsuf](?:16|32|64)|pred)")
-def _move() -> Instruction:
+def _move() -> Semantics:
     return lambda source: source
 
 
 @_defines(r"cvt\.(r[nzpm])i(?:\.sat)?\.([su])(8|16|32|64)\." + _FLOAT)
-def _to_integer(direction: str, sign: str, width: str, source: str) -> Instruction:
+def _to_integer(direction: str, sign: str, width: str, source: str) -> Semantics:
     def convert(x: Array) -> Array:
         whole = _TO_WHOLE[direction](widen(_read(x, source)))
         number = with_ptx_nan(whole, float_to_integer(whole, FORMATS[f"i{width}"], sign == "s"))
@@ -81,30 +81,30 @@ def _to_integer(direction: str, sign: str, width: str, source: str) -> Instructi
 
 
 @_defines(rf"cvt\.(r[nzpm])i\.{_FLOAT}\.\2")
-def _to_whole(direction: str, type_: str) -> Instruction:
+def _to_whole(direction: str, type_: str) -> Semantics:
     to = _FLOATS[type_]
     return lambda x: _bits(round_float(_TO_WHOLE[direction](widen(_read(x, type_))), to))
 
 
 @_defines(rf"cvt\.(r[nzpm])\.{_FLOAT}\.{_INTEGER}")
-def _from_integer(direction: str, to: str, source: str) -> Instruction:
+def _from_integer(direction: str, to: str, source: str) -> Semantics:
     return lambda x: _bits(integer_to_float(_read(x, source), _FLOATS[to], _DIRECTIONS[direction]))
 
 
 @_defines(rf"cvt\.{_INTEGER}\.{_INTEGER}")
-def _resize_integer(to: str, source: str) -> Instruction:
+def _resize_integer(to: str, source: str) -> Semantics:
     return lambda x: _read(_read(x, source), to).astype(np.uint64)
 
 
 @_defines(rf"cvt(?:\.(r[nzpm]))?\.{_FLOAT}\.{_FLOAT}")
-def _resize_float(direction: str | None, to: str, source: str) -> Instruction:
+def _resize_float(direction: str | None, to: str, source: str) -> Semantics:
     return lambda x: _bits(
         round_float(_read(x, source), _FLOATS[to], _DIRECTIONS[direction or "rn"])
     )
 
 
 @_defines(r"cvt\.(r[nz])(\.satfinite)?\.(f16|bf16|e4m3|e5m2)x2\.f32")
-def _to_pair(direction: str, saturates: str | None, to: str) -> Instruction:
+def _to_pair(direction: str, saturates: str | None, to: str) -> Semantics:
     def narrow(x: Array) -> Array:
         rounding = cast(Rounding, direction)
         return _bits(round_float(_read(x, "f32"), _FLOATS[to], rounding, bool(saturates)))
@@ -113,7 +113,7 @@ def _to_pair(direction: str, saturates: str | None, to: str) -> Instruction:
 
 
 @_defines(r"cvt\.rn\.satfinite\.e2m1x2\.(f32|f16x2|bf16x2)")
-def _to_nibbles(source: str) -> Instruction:
+def _to_nibbles(source: str) -> Semantics:
     def narrow(x: Array) -> Array:
         # NaN becomes the largest positive value.
         finite = np.fmin(np.maximum(widen(_read(x, source.removesuffix("x2"))) * 1, -6), 6)
@@ -125,7 +125,7 @@ def _to_nibbles(source: str) -> Instruction:
 
 
 @_defines(r"cvt\.(r[zp])(\.satfinite)?\.ue8m0x2\.f32")
-def _to_exponents(direction: str, saturates: str | None) -> Instruction:
+def _to_exponents(direction: str, saturates: str | None) -> Semantics:
     """The format holds the powers of two from 2^-127 to 2^127, and 255 is NaN."""
 
     def narrow(x: Array) -> Array:
@@ -138,7 +138,7 @@ def _to_exponents(direction: str, saturates: str | None) -> Instruction:
 
 
 @_defines(r"cvt\.pack\.sat\.([su])([248])\.s32\.b32")
-def _pack(sign: str, width: str) -> Instruction:
+def _pack(sign: str, width: str) -> Semantics:
     size = int(width)
     lowest = -(1 << size - 1) if sign == "s" else 0
 
@@ -149,7 +149,7 @@ def _pack(sign: str, width: str) -> Instruction:
     return lambda a, b, c: (c << 2 * size | field(a) << size | field(b)) & 0xFFFFFFFF
 
 
-_INTEGER_OPS: dict[str, Instruction] = {
+_INTEGER_OPS: dict[str, Semantics] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
@@ -167,12 +167,12 @@ _INTEGER_OPS: dict[str, Instruction] = {
 
 
 @_defines(rf"({'|'.join(map(re.escape, _INTEGER_OPS))})\.{_INTEGER}")
-def _integer_arithmetic(name: str, type_: str) -> Instruction:
+def _integer_arithmetic(name: str, type_: str) -> Semantics:
     return lambda *xs: _bits(_INTEGER_OPS[name](*[_read(x, type_) for x in xs]))
 
 
 @_defines(rf"sh([lr])\.{_INTEGER}")
-def _shift(direction: str, type_: str) -> Instruction:
+def _shift(direction: str, type_: str) -> Semantics:
     """A count beyond the width acts as the width, as it does in NumPy."""
     shift = np.left_shift if direction == "l" else np.right_shift
     return lambda x, by: _bits(
@@ -181,12 +181,12 @@ def _shift(direction: str, type_: str) -> Instruction:
 
 
 @_defines(r"prmt\.b32")
-def _permute() -> Instruction:
+def _permute() -> Semantics:
     return lambda *xs: _bits(elementary.permute_bytes(*[_read(x, "u32") for x in xs]))
 
 
 @_defines(r"lop3\.b32")
-def _truth_table() -> Instruction:
+def _truth_table() -> Semantics:
     def look_up(a: Array, b: Array, c: Array, table: Array) -> Array:
         rows = (
             (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
@@ -198,7 +198,7 @@ def _truth_table() -> Instruction:
 
 
 @_defines(r"setp\.(eq|ne|lt|le|gt|ge)\.(f32|[bsu](?:16|32|64))")
-def _compare(relation: str, type_: str) -> Instruction:
+def _compare(relation: str, type_: str) -> Semantics:
     def holds(a: Array, b: Array) -> Array:
         a, b = _read(a, type_), _read(b, type_)
         less, equal, greater = a < b, a == b, a > b
@@ -209,7 +209,7 @@ def _compare(relation: str, type_: str) -> Instruction:
 
 
 @_defines(r"selp\.[bsuf](?:16|32|64)")
-def _select() -> Instruction:
+def _select() -> Semantics:
     return lambda a, b, predicate: np.asarray(np.where(predicate != 0, a, b))
 
 
@@ -222,7 +222,7 @@ _FLOAT_OPS = {
 
 
 @_defines(rf"({'|'.join(_FLOAT_OPS)})(?:\.(?:rn|approx|full))?(\.ftz)?\.{_FLOAT}(x2)?")
-def _float_arithmetic(name: str, flushes: str | None, type_: str, pairs: str | None) -> Instruction:
+def _float_arithmetic(name: str, flushes: str | None, type_: str, pairs: str | None) -> Semantics:
     """An approximate instruction gives the correctly rounded result, as everywhere here."""
     format_ = _FLOATS[type_]
     function = scalar_ops.bind(_FLOAT_OPS[name], {}, format_)

@@ -44,10 +44,8 @@ class _Owners:
     def _index(self, cells: Cells) -> Array:
         """Cells are as wide as the narrowest access so far."""
         if not self._width:
-            self._table, self._width = (
-                np.zeros(self._size // cells.width + 1, np.int32),
-                cells.width,
-            )
+            self._width = cells.width
+            self._table = np.zeros(self._size // cells.width + 1, np.int32)
         elif cells.width < self._width:
             self._table, self._width = self._table.repeat(self._width // cells.width), cells.width
         return cells.index(self._width)

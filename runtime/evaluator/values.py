@@ -8,14 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from opt_fuse.dialects_ext.numerics.conversions import Array
-
-if TYPE_CHECKING:
-    from opt_fuse.runtime.evaluator.memory import Memory
+from opt_fuse.runtime.evaluator.memory import Memory
 
 CAUSE = np.uint16
 """The type of a poison array: 0 in a defined lane, else the number of what made it undefined."""

@@ -32,12 +32,12 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Site:
+class Scope:
     program: tuple[Index, ...]
     frames: tuple[Frame, ...] = ()
     facts: Conditions = ()
 
-    def enter(self, frame: Frame) -> Site:
+    def enter(self, frame: Frame) -> Scope:
         return replace(self, frames=(*self.frames, frame))
 
     @cached_property
@@ -45,9 +45,9 @@ class Site:
         """How many frames lie outside the function that is running."""
         return max((n + 1 for n, f in enumerate(self.frames) if f.op.name == "tt.call"), default=0)
 
-    def outer(self, depth: int) -> Site:
+    def outer(self, depth: int) -> Scope:
         return self if len(self.frames) == depth else replace(self, frames=self.frames[:depth])
 
-    def given(self, conditions: Iterable[Index]) -> Site:
+    def given(self, conditions: Iterable[Index]) -> Scope:
         added = undecided(conditions, self.facts)
         return replace(self, facts=undecided(self.facts + added) or self.facts) if added else self
