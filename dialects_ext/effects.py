@@ -37,19 +37,16 @@ def effects_of(op: ir.Operation, kernels: Mapping[str, ir.Operation]) -> Effects
 
 def kernel_effects(kernel: ir.Operation) -> Effects:
     """Follow each pointer argument to the loads and stores that it can reach."""
-    reads, writes = set(), set()
-    for position, argument in enumerate(kernel.regions[0].blocks[0].arguments):
-        if is_address(argument.type):
-            read, written = _accesses(argument)
-            if read:
-                reads.add(position)
-            if written:
-                writes.add(position)
-    return Effects(frozenset(reads), frozenset(writes))
+    arguments = enumerate(kernel.regions[0].blocks[0].arguments)
+    found = {position: _accesses(value) for position, value in arguments if is_address(value.type)}
+    return Effects(
+        frozenset(position for position in found if Effect.READ in found[position]),
+        frozenset(position for position in found if Effect.WRITE in found[position]),
+    )
 
 
-def _accesses(pointer: ir.Value) -> tuple[bool, bool]:
-    read = written = False
+def _accesses(pointer: ir.Value) -> set[Effect]:
+    accesses = set()
     seen, pending = {pointer}, [pointer]
     while pending:
         for use in pending.pop().uses:
@@ -58,13 +55,11 @@ def _accesses(pointer: ir.Value) -> tuple[bool, bool]:
             if derived is not None:
                 pending += [value for value in derived if value not in seen]
                 seen.update(derived)
-            elif position == 0 and traits_of(op).effect is Effect.READ:
-                read = True
-            elif position == 0 and traits_of(op).effect is Effect.WRITE:
-                written = True
+            elif position == 0 and traits_of(op).effect in (Effect.READ, Effect.WRITE):
+                accesses.add(traits_of(op).effect)
             else:
-                return True, True
-    return read, written
+                return {Effect.READ, Effect.WRITE}
+    return accesses
 
 
 def _derived(op: ir.Operation, position: int) -> list[ir.Value] | None:

@@ -42,7 +42,8 @@ OPTIONS_DIFFER = Reason(
 
 def value_options(options: Options) -> dict[str, Any]:
     """Those of a launch's options that its replacement must have too. Raises a `Refusal`."""
-    for name in sorted(options.keys() - _SCHEDULING - _IN_THE_IR - _CHANGE_VALUES.keys()):
+    if unknown := options.keys() - _SCHEDULING - _IN_THE_IR - _CHANGE_VALUES.keys():
+        name = min(unknown)
         raise UNKNOWN_OPTION(f"it is launched with {name}={options[name]!r}")
     return {
         name: options[name]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import erase, ir
@@ -43,20 +44,15 @@ class FoldQdq(HostPass):
             if node.group is not None:
                 producers |= _fold_group(host, dependences, node, replaced, report)
         for node in reversed(dependences.nodes):
-            group = node.group
-            if group is None or node not in producers:
+            if (group := node.group) is None or node not in producers:
                 continue
             if not any(dependences.is_needed(node, w, node) for w in group.computation.writes):
                 replaced.update(group.names)
                 dependences.remove(node)
                 erase(node.op)
-        # A kernel that a group may still go back to must stay.
-        kept = {
-            name
-            for s in dependences.nodes
-            if s.group and s.group.has_origin
-            for name in s.group.names
-        }
+        # Keep the kernels of unmerged groups: those run as their authors wrote them.
+        groups = [node.group for node in dependences.nodes if node.group]
+        kept = {name for group in groups if group.has_origin for name in group.names}
         if replaced:
             drop_unused(host, replaced - kept)
 
@@ -107,30 +103,22 @@ class _Operands:
         self._dependences, self._node, self._group = dependences, node, group
         self.storages: list[Storage] = list(group.storages)
         self.producers: set[Node] = set()
-        self._done: dict[tuple[Expr, Dot, Node], Expr] = {}
+        self._inlined = cache(self._look_through)
 
     def inlined(self, dot: Dot) -> Dot:
         """The dot with each wide float that it loads replaced by what was stored there."""
         lhs, rhs = (self._inlined(side, dot, self._node) for side in dot.children)
         return replace(dot, lhs=lhs, rhs=rhs)
 
-    def _inlined(self, value: Expr, dot: Dot, reader: Node) -> Expr:
-        if (key := (value, dot, reader)) not in self._done:
-            self._done[key] = self._look_through(*key)
-        return self._done[key]
-
     def _look_through(self, value: Expr, dot: Dot, reader: Node) -> Expr:
         # Scales stay loads, and so does whatever the codes were made from.
         if not value.format.is_float or value.format.bits == 8 or value.grains.get(dot.axis) != 1:
             return value
         if not isinstance(value, Load):
-            return expr.rebuild(
-                value, [self._inlined(part, dot, reader) for part in value.children]
-            )
-        storage = self.storages[value.buffer]
-        read = {storage: [byte_range(value.offset, value.format, value.guards)]}
-        earlier = self._dependences.before(reader, storage)
-        producer = next((node for node in earlier if meet(node.writes, read)), None)
+            children = [self._inlined(child, dot, reader) for child in value.children]
+            return expr.rebuild(value, children)
+        read = byte_range(value.offset, value.format, value.guards)
+        producer = self._dependences.last_writer(reader, self.storages[value.buffer], read)
         if producer is None or producer.group is None or producer.group.computation.dots:
             return value
         self._check_inputs_survive(producer)

@@ -21,6 +21,6 @@ class FuseEpilogue(FusionPass):
     def takes(self, first: Group, second: Group) -> bool:
         return bool(first.computation.dots)
 
-    def takes_result(self, writes: Sequence[Write], first: Group, second: Group) -> bool:
+    def takes_result(self, writes: Sequence[Write]) -> bool:
         # A reduction along the result's rows does better in the prologue of the next dot.
         return not reductions_of_dots(write.value for write in writes)

@@ -16,9 +16,7 @@ from opt_fuse.passes.legalization.inline_assembly import assemble, fills_packs, 
 from opt_fuse.passes.legalization.lanewise import apply, before, replace, replace_nan, resize
 from opt_fuse.passes.legalization.rounding import Quantization, quantization_around, rounds_to_even
 from opt_fuse.passes.remarks import Refusal, Report
-from opt_fuse.targets.arithmetic import (
-    Arithmetic,
-)
+from opt_fuse.targets.arithmetic import Arithmetic
 
 
 @dataclass(frozen=True)
@@ -89,18 +87,18 @@ def _clamp(value: ir.Value, limits: Quantization, saturation: tuple[int, int] | 
     if limits.nan is None:
         return apply("tt.clampf", value, limits.low, limits.high, propagateNan=PropagateNan.NONE)
     lowest, highest = saturation or (None, None)
-    steps = [("max", limits.low, lowest), ("min", limits.high, highest)]
+    sides = [("max", limits.low, lowest), ("min", limits.high, highest)]
     if saturation and limits.nan == 0:
         kind = "imumf"
     elif limits.nan in (limits.low, limits.high):
         kind = "numf"
         # The first of the two turns NaN into its own limit.
-        first, limit, _ = steps.pop(limits.nan != limits.low)
+        first, limit, _ = sides.pop(limits.nan != limits.low)
         value = apply(f"arith.{first}numf", value, limit)
     else:
         kind = "numf"
         value = replace_nan(value, limits.nan)
-    for side, limit, implied in steps:
+    for side, limit, implied in sides:
         if limit != implied:
             value = apply(f"arith.{side}{kind}", value, limit)
     return value
@@ -119,7 +117,7 @@ def _round_to_bf16(value: ir.Value, arithmetic: Arithmetic) -> ir.Value:
 
 
 def _round_by_adding(value: ir.Value, result: Format) -> ir.Value:
-    """Next to 1.5 * 2^23, f32 numbers are 1 apart: the add rounds, and the low bits count."""
+    """Near 1.5 * 2^23, f32 numbers are 1 apart: adding that rounds, into the sum's low bits."""
     working = format_of(value.type)
     integer, digits = (I64 if working is F64 else I32), working.mantissa_bits or 0
     offset = 1.5 * 2.0**digits

@@ -422,7 +422,7 @@ def substitute_all(roots: Sequence[Expr], mapping: Mapping[Axis, Index]) -> list
 
 
 def opaque(root: Expr) -> Expr:
-    """Keep a value that was not known at compile time unknown, though it turns out constant."""
+    """Pass a constant as an argument: the back end would turn division by it into a multiply."""
     if root.grains or any(isinstance(node, Load | Param) for node in nodes([root])):
         return root
     return rewrite(root, lambda n: Param(n.format, n.bits) if isinstance(n, Const) else n)

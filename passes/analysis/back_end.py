@@ -48,15 +48,12 @@ def with_amd_contractions(writes: Writes) -> Writes:
     """The writes, with a mark on each function that AMD's back end may contract inside."""
 
     def marked(node: Op) -> Op:
+        if node.name in ("arith.addf", "arith.subf"):
+            return node  # Both vendors contract these alike, and raising has marked them.
         is_free = may_contract(node.name, node.symbol, node.operands, on_amd=True)
-        return replace(node, contract=True) if is_free and not _is_sum(node) else node
+        return replace(node, contract=True) if is_free else node
 
     return _with_ops(writes, marked)
-
-
-def _is_sum(node: Op) -> bool:
-    """Both vendors contract these alike, and raising has marked those that may."""
-    return node.name in ("arith.addf", "arith.subf")
 
 
 def move_bounds_to_amd(host: HostFunction) -> None:
@@ -68,10 +65,8 @@ def move_bounds_to_amd(host: HostFunction) -> None:
 
 def keeping_f16_overflow(writes: Sequence[Write]) -> Writes:
     """The writes of a new kernel. If it converts to fp8, its f16 ops say that they overflow."""
-    if not any(
-        isinstance(node, Op) and node.name == "tt.fp_to_fp" and node.format.bits == 8
-        for node in expr.nodes(write.value for write in writes)
-    ):
+    ops = (node for node in expr.nodes(write.value for write in writes) if isinstance(node, Op))
+    if not any(op.name == "tt.fp_to_fp" and op.format.bits == 8 for op in ops):
         return tuple(writes)
     return _with_ops(writes, lambda node: _saturating(node, node.attributes.get(SATURATES) is True))
 
@@ -160,5 +155,6 @@ def _is_small(start: ir.Value) -> bool:
     if (number := constant_value(start)) is not None:
         return abs(number) < 1 << 16
     op = defining_op(start)
-    is_extended = op is not None and op.name in ("arith.extsi", "arith.extui")
-    return op is not None and is_extended and format_of(op.operands[0].type).bits <= 16
+    if op is None or op.name not in ("arith.extsi", "arith.extui"):
+        return False
+    return format_of(op.operands[0].type).bits <= 16

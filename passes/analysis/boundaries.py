@@ -43,7 +43,7 @@ def _is_settled(value: Expr) -> bool:
                 return False
             continue
         if isinstance(node, Op) and node.name == "arith.select" and _has_literal_arm(node):
-            return False  # Its user could be folded for that arm, where the GPU approximates.
+            return False  # A compiler could fold its user for that arm, and so round better.
         pending += set(node.children) - seen
         seen.update(node.children)
     return True
@@ -66,18 +66,18 @@ def _fits(integer: Format, real: Format) -> bool:
 
 
 def sources(value: Expr) -> set[Expr]:
-    """`value`, and each value that a compiler could put in its place by removing idle ops."""
+    """`value`, and each value that a compiler could put in its place by removing no-ops."""
     pending, found = [value], {value}
     while pending:
         node = pending.pop()
-        if _may_be_idle(node):
+        if _may_be_no_op(node):
             operands = {child for child in node.children if child.format.is_float}
             pending += operands - found
             found |= operands
     return found
 
 
-def _may_be_idle(node: Expr) -> bool:
+def _may_be_no_op(node: Expr) -> bool:
     if isinstance(node, Reduce):
         return node.axis not in node.body.grains
     if not isinstance(node, Op):

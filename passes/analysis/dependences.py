@@ -6,6 +6,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
@@ -25,6 +26,8 @@ HAZARD = Reason(
 
 Accesses = Mapping[Storage, list[range]]
 """For each storage, ranges of bytes that hold all that is touched."""
+
+_position = attrgetter("position")
 
 
 @dataclass(eq=False)
@@ -70,10 +73,6 @@ def meet(first: Accesses, second: Accesses) -> bool:
         for other in second.get(storage, ())
         for one in ranges
     )
-
-
-def _position(node: Node) -> int:
-    return node.position
 
 
 class Dependences:
@@ -155,9 +154,8 @@ class Dependences:
             for node in self.after(first, storage):
                 if node.position >= second.position:
                     break
-                if meet(node.writes, moved.reads) or any(
-                    meet(accesses, moved.writes) for accesses in (node.reads, node.writes)
-                ):
+                overwrites = meet(node.writes, moved.reads) or meet(node.writes, moved.writes)
+                if overwrites or meet(node.reads, moved.writes):
                     return node
         return None
 
@@ -167,9 +165,11 @@ class Dependences:
         storage = node.group.storages[write.buffer]
         written = {storage: [byte_range(write.offset, write.value.format)]}
         for later in self.after(node, storage):
-            if later is not ignoring and meet(later.reads, written):
+            if later is ignoring:
+                continue
+            if meet(later.reads, written):
                 return True
-            if later is not ignoring and (group := later.group) is not None:
+            if (group := later.group) is not None:
                 same = (w for w in group.computation.writes if group.storages[w.buffer] == storage)
                 if any(covers(other, write) for other in same):
                     return False
@@ -180,10 +180,10 @@ def _opaque_node(
     host: HostFunction, op: ir.Operation, position: int, kernels: Mapping[str, ir.Operation]
 ) -> Node:
     node, effects = Node(op, position), effects_of(op, kernels)
-    # A kernel can go anywhere from its pointer, and the caller can from a returned view.
-    strays = op.name in ("fuse.launch", "func.return")
+    # A kernel may reach the whole storage from its pointer, and the caller from a returned view.
+    whole = op.name in ("fuse.launch", "func.return")
     for accesses, operands in ((node.reads, effects.reads), (node.writes, effects.writes)):
         for view in filter(None, (host.view(op.operands[n]) for n in sorted(operands))):
-            touched = range(view.storage.bytes) if strays else range(view.offset, view.end)
+            touched = range(view.storage.bytes) if whole else range(view.offset, view.end)
             accesses.setdefault(view.storage, []).append(touched)
     return node

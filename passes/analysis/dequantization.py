@@ -82,7 +82,7 @@ def _after_arithmetic(value: Op, axis: Axis) -> Dequantization | None:
 
 
 def _integer_behind(value: Expr) -> tuple[Expr, Range] | None:
-    """An i32 that equals a float, if one is in sight. Subtracting it loses nothing."""
+    """The i32 that a float was made from, if any. It can be subtracted without rounding."""
     if isinstance(value, Const) and abs(value.number) < 2**15 and value.number == int(value.number):
         return const(value.number, I32), (int(value.number), int(value.number))
     if isinstance(value, Op) and value.name in ("arith.sitofp", "arith.uitofp"):
@@ -121,9 +121,8 @@ def _integer_codes(value: Expr, signed: bool, axis: Axis) -> Dequantization | No
     wraps = (low, high) == _full_range(value.format, signed)
     if value.name == "arith.subi" and not wraps and _is_coarse(value.operands[1], axis):
         inner = _integer_codes(value.operands[0], True, axis)
-        return inner and replace(
-            _shifted(inner, *_as_i32(value.operands[1], True)), magnitude=max(-low, high)
-        )
+        shifted = inner and _shifted(inner, *_as_i32(value.operands[1], True))
+        return shifted and replace(shifted, magnitude=max(-low, high))
     return None
 
 

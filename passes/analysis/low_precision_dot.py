@@ -11,7 +11,7 @@ from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, PRECISION, Precisi
 from opt_fuse.dialects_ext.expr import Dot, Expr, const, op, select, within
 from opt_fuse.dialects_ext.expr.index import Axis, ceil_div
 from opt_fuse.dialects_ext.numerics.bounds import Bound, step_of
-from opt_fuse.dialects_ext.numerics.formats import F16, F32, I8, I32, Format
+from opt_fuse.dialects_ext.numerics.formats import F16, F32, I8, I32
 from opt_fuse.passes.analysis.dequantization import Dequantization, dequantization_of
 from opt_fuse.passes.remarks import Reason
 from opt_fuse.targets.gpus import Gpu
@@ -71,26 +71,20 @@ def fold(dot: Dot, gpu: Gpu) -> Folded:
     outer = Axis(f"{dot.axis.name}.group", ceil_div(length, group))
     inner = Axis(f"{dot.axis.name}.term", group)
     lhs, rhs = (_in_groups(side, dot.axis, outer, inner) for side in (lhs, rhs))
-    is_whole = within([length - (outer.index + 1) * group])
-    count = (
-        const(group, I32)
-        if length % group == 0
-        else select(is_whole, const(group, I32), const(length % group, I32))
-    )
+    count: Expr = const(group, I32)
+    if length % group:
+        is_whole = within([length - (outer.index + 1) * group])
+        count = select(is_whole, count, const(length % group, I32))
     total = expr.reduce("arith.addf", _group_sum(lhs, rhs, inner, count), outer)
 
-    dropped = max((*lhs.dropped, *rhs.dropped, *_formats_of(dot)), key=step_of)
+    own = [dot.format, F16] if dot.is_tf32 else [dot.format]  # tf32 has f16's fraction bits.
+    dropped = max((*lhs.dropped, *rhs.dropped, *own), key=step_of)
     when = f"each {group} terms" if outer.size > 1 else "afterwards"
     return Folded(
         total if dot.format is F32 else op("arith.truncf", [total], dot.format),
         Bound.of("rewrite", 2, dropped) | Bound.of("sum", length, F32),
         f"multiplies {kinds[0]} codes in place of {dot.lhs.format} values, and scales {when}",
     )
-
-
-def _formats_of(dot: Dot) -> list[Format]:
-    """What the dot itself rounded to. tf32 has the fraction bits of f16."""
-    return [dot.format, F16] if dot.is_tf32 else [dot.format]
 
 
 def _in_groups(side: Dequantization, axis: Axis, outer: Axis, inner: Axis) -> Dequantization:
@@ -112,9 +106,8 @@ def _group_sum(lhs: Dequantization, rhs: Dequantization, axis: Axis, count: Expr
     The integer terms may wrap on the way, since their total is known to fit.
     """
     if lhs.codes.format is not I8:
-        return _scaled(
-            expr.dot(lhs.codes, rhs.codes, axis, F32, _FP8_ATTRIBUTES), lhs.scale, rhs.scale
-        )
+        products = expr.dot(lhs.codes, rhs.codes, axis, F32, _FP8_ATTRIBUTES)
+        return _scaled(products, lhs.scale, rhs.scale)
 
     def code_sum(side: Dequantization) -> Expr:
         return expr.reduce("arith.addi", op("arith.extsi", [side.codes], I32), axis)

@@ -1,4 +1,4 @@
-"""One spelling for the axes of a write, whatever tiles or flat indices it came from."""
+"""A canonical form for the axes of a write, whatever tiles or flat indices it came from."""
 
 from __future__ import annotations
 

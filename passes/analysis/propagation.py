@@ -30,9 +30,8 @@ def bounds_written(
 
     Float atomics add a bound of their own, since even the original has no fixed order.
     """
-    if not any(read.values()) and not any(
-        traits_of(op).effect is Effect.ATOMIC for op in walk(kernel)
-    ):
+    effects = (traits_of(op).effect for op in walk(kernel))
+    if not any(read.values()) and Effect.ATOMIC not in effects:
         return {}
     flow = _Flow(kernel, read, programs)
     while flow.changed:

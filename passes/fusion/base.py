@@ -26,8 +26,8 @@ from opt_fuse.support.errors import OptFuseError
 _FIRST_MOST_RESULTS = 8
 """The most results of a merge in the first round. Each round doubles it.
 
-A merge takes time for all that its groups hold, so one that grew a launch at a time would take
-quadratic time.
+A merge takes time in proportion to its groups' size, so growing one group by a launch at a time
+would take quadratic time.
 """
 
 
@@ -44,7 +44,7 @@ class FusionPass(HostPass):
     def takes(self, first: Group, second: Group) -> bool:
         raise NotImplementedError
 
-    def takes_result(self, writes: Sequence[Write], first: Group, second: Group) -> bool:
+    def takes_result(self, writes: Sequence[Write]) -> bool:
         """Whether a merge still belongs to this pass, now that its result is known."""
         return True
 
@@ -98,8 +98,9 @@ class FusionPass(HostPass):
         if not (first.group and second.group and self.takes(first.group, second.group)):
             return None
         parts = first.group, second.group
-        for name in (name for part in parts for name in part.names if name in report.barred):
-            raise report.barred[name]
+        for name in (*parts[0].names, *parts[1].names):
+            if name in report.barred:
+                raise report.barred[name]
         storages = list(dict.fromkeys(parts[0].storages + parts[1].storages))
         slots = {storage: slot for slot, storage in enumerate(storages)}
         needed = tuple(
@@ -116,7 +117,7 @@ class FusionPass(HostPass):
         )
         try:
             writes = merge(early, late, needed)
-            if not writes or not self.takes_result(writes, *parts):
+            if not writes or not self.takes_result(writes):
                 return None
             options = common_options(parts[0].options, parts[1].options)
             place = dependences.meeting_place(first, second)
@@ -155,12 +156,9 @@ def _replace(
         group = create_group(storages, writes, names, options=options)
     if inherited := bounds.union(part.inherited_bound for part in parts):
         group.op.attributes[bounds.ATTRIBUTE] = attribute(bounds.to_attribute({0: inherited}))
+    moved_up = place != parts[-1].op
     for storage in group.storages:
         allocation = defining_op(storage.root)
-        if (
-            allocation is not None
-            and place != parts[-1].op
-            and not allocation.is_before_in_block(group.op)
-        ):
+        if moved_up and allocation is not None and not allocation.is_before_in_block(group.op):
             allocation.move_before(group.op)
     return group

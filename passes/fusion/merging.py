@@ -106,12 +106,12 @@ def _stored(load: Load, writes: Sequence[Write]) -> Expr:
             stored = boundaries.stored(expr.opaque(expr.substitute(write.value, overlap.position)))
             if stored.format is not load.format:
                 stored = expr.op("tt.bitcast", [stored], load.format)
-            whole = not overlap.conditions or (value is load and _tile(writes, load))
+            whole = not overlap.conditions or (value is load and _leave_no_gap(writes, load))
             value = stored if whole else expr.select(expr.within(overlap.conditions), stored, value)
     return value
 
 
-def _tile(writes: Sequence[Write], load: Load) -> bool:
+def _leave_no_gap(writes: Sequence[Write], load: Load) -> bool:
     """Whether the writes, which never overlap, leave no gap where the load reads."""
     low = min(write.offset.bounds[0] for write in writes)
     high = max(write.offset.bounds[1] for write in writes)

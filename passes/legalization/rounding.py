@@ -67,13 +67,11 @@ def rounds_to_even(op: ir.Operation) -> bool:
 
 def quantization_around(rounding: ir.Operation) -> Quantization | None:
     """None where the rounded value is not just converted to an integer. May raise a refusal."""
-    later = _steps_after(rounding)
+    later = _ops_after(rounding)
     last = [rounding, *later][-1]
-    if format_of(last.result.type).is_float:
+    if format_of(last.result.type).is_float or uniform_number(rounding.operands[0]) is not None:
         return None
-    if uniform_number(rounding.operands[0]) is not None:
-        return None
-    source, earlier = _steps_before(rounding)
+    source, earlier = _ops_before(rounding)
     probes = np.array([-np.inf, np.inf, np.nan]).astype(format_of(source.type).numpy)
     symmetric_limit, exact_up_to = None, LARGEST_LIMIT
     for op in [*earlier, rounding, *later]:
@@ -105,8 +103,8 @@ def quantization_around(rounding: ir.Operation) -> Quantization | None:
     )
 
 
-def _steps_after(rounding: ir.Operation) -> list[ir.Operation]:
-    steps: list[ir.Operation] = []
+def _ops_after(rounding: ir.Operation) -> list[ir.Operation]:
+    chain: list[ir.Operation] = []
     value, allowed = rounding.result, {*_FLOAT_LIMITS, *_CONVERSIONS, "arith.extf", "arith.truncf"}
     if not format_of(value.type).is_float:  # `llrint` has converted it already.
         allowed = {"arith.trunci"}
@@ -120,26 +118,26 @@ def _steps_after(rounding: ir.Operation) -> list[ir.Operation]:
             break
         if format_of(op.result.type).bits < (16 if op.name == "arith.truncf" else 8):
             break
-        steps.append(op)
+        chain.append(op)
         if op.name in _CONVERSIONS:
             allowed = {*_INTEGER_LIMITS, "arith.trunci"} if op.name == "arith.fptosi" else set()
         if op.name == "arith.trunci":
             break
         value = op.result
-    return steps
+    return chain
 
 
-def _steps_before(rounding: ir.Operation) -> tuple[ir.Value, list[ir.Operation]]:
-    steps: list[ir.Operation] = []
+def _ops_before(rounding: ir.Operation) -> tuple[ir.Value, list[ir.Operation]]:
+    chain: list[ir.Operation] = []
     value = rounding.operands[0]
     while (op := defining_op(value)) is not None:
         if extends(op):
             operand = op.operands[0]
         elif (operand := _limited(op) if op.name in _FLOAT_LIMITS else _nan_replaced(op)) is None:
             break
-        steps.insert(0, op)
+        chain.insert(0, op)
         value = operand
-    return value, steps
+    return value, chain
 
 
 def _limited(op: ir.Operation) -> ir.Value | None:
@@ -172,11 +170,8 @@ def _check_range(op: ir.Operation, probes: Array) -> None:
     result = format_of(op.result.type)
     if op.name not in (*_CONVERSIONS, "arith.trunci"):
         return
-    if (
-        op.name == "arith.fptosi"
-        and result.bits == 32
-        and format_of(op.operands[0].type) is not F64
-    ):
+    source = format_of(op.operands[0].type)
+    if op.name == "arith.fptosi" and result.bits == 32 and source is not F64:
         return
     half = 2 ** (result.bits - 1)
     lowest = 0 if op.name == "arith.fptoui" else -half
@@ -191,10 +186,5 @@ def _run(op: ir.Operation, probes: Array) -> Array:
     operands = [probes if number is None else np.array(number) for number in numbers]
     if op.name == "arith.select":
         operands[0] = np.isnan(probes)
-    return scalar_ops.evaluate(
-        op.name,
-        get_attributes(op),
-        operands,
-        [format_of(operand.type) for operand in op.operands],
-        format_of(op.result.type),
-    )
+    formats, result = [format_of(each.type) for each in op.operands], format_of(op.result.type)
+    return scalar_ops.evaluate(op.name, get_attributes(op), operands, formats, result)

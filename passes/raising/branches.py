@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial, reduce
-
-from opt_fuse.passes.raising.scope import Found, Frame, Scope
+from functools import partial
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir, ops_in
@@ -13,6 +11,7 @@ from opt_fuse.dialects_ext.expr import FALSE, TRUE, Expr
 from opt_fuse.dialects_ext.expr.index import ZERO
 from opt_fuse.passes.raising import integers
 from opt_fuse.passes.raising.reasons import UNSUPPORTED_OP
+from opt_fuse.passes.raising.scope import Found, Frame, Scope
 from opt_fuse.passes.raising.walk import Query, Rule, Walker
 
 
@@ -26,10 +25,10 @@ def reached(walker: Walker, block: ir.Block, scope: Scope) -> Expr:
         return TRUE
     if (key := (ops_in(block)[-1], scope)) not in walker.reached:
         walker.reached[key] = None
-        masks = (mask for mask, _ in _edges(walker, block, scope))
-        walker.reached[key] = reduce(
-            lambda one, other: expr.op("arith.ori", [one, other]), masks, FALSE
-        )
+        any_edge = FALSE
+        for mask, _ in _edges(walker, block, scope):
+            any_edge = expr.op("arith.ori", [any_edge, mask])
+        walker.reached[key] = any_edge
     if (known := walker.reached[key]) is None:
         raise UNSUPPORTED_OP("it branches backwards", key[0])
     return known
@@ -46,9 +45,8 @@ def _edges(walker: Walker, block: ir.Block, scope: Scope) -> list[tuple[Expr, li
             mask, operands = reached(walker, source, scope), list(branch.operands)
             if branch.name == "cf.cond_br":
                 taken = walker.data(operands[0], (), scope)
-                mask = expr.op(
-                    "arith.andi", [mask, integers.negation(taken) if position else taken]
-                )
+                taken = integers.negation(taken) if position else taken
+                mask = expr.op("arith.andi", [mask, taken])
                 first = 1 + position * len(branch.successors[0].arguments)
                 operands = operands[first : first + len(block.arguments)]
             edges.append((mask, operands))
@@ -58,10 +56,8 @@ def _edges(walker: Walker, block: ir.Block, scope: Scope) -> list[tuple[Expr, li
 def _block_argument(walker: Walker, op: ir.Operation, query: Query) -> Found:
     number, scope = query.value.arg_number, query.scope
     if query.value.owner == op.regions[0].blocks[0]:
-        argument = scope.frames[-1].op.operands[number]
-        return walker.find(
-            argument, query.lanes, scope.outer(len(scope.frames) - 1), query.as_index
-        )
+        call, caller = scope.frames[-1].op, scope.outer(len(scope.frames) - 1)
+        return walker.find(call.operands[number], query.lanes, caller, query.as_index)
     edges = _edges(walker, query.value.owner, scope)
     return _one_of(walker, [(mask, values[number]) for mask, values in edges], query, scope)
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 
-from opt_fuse.passes.raising.scope import Lanes
-
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS
 from opt_fuse.dialects_ext.bindings import ir, ops_in
@@ -28,6 +26,7 @@ from opt_fuse.dialects_ext.numerics.formats import (
     shape_of,
 )
 from opt_fuse.passes.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
+from opt_fuse.passes.raising.scope import Lanes
 from opt_fuse.passes.raising.walk import Query, Rule, Walker, is_elementwise, picks
 
 
@@ -65,18 +64,21 @@ def _combiner(block: ir.Block, number: int) -> str | None:
             if (literal := constant_value(value)) is not None:
                 values[value] = const(literal, format)
             elif source is not None and source.block == block and is_elementwise(source):
-                values[value] = op(
-                    source.name, list(map(read, source.operands)), format, attributes_of(source)
-                )
+                operands = list(map(read, source.operands))
+                values[value] = op(source.name, operands, format, attributes_of(source))
             else:
                 raise SCAN("a reduction's combiner uses more than its two arguments")
         return values[value]
 
     total, term = (values[block.arguments[n]] for n in (number, number + len(block.arguments) // 2))
-    step = read(ops_in(block)[-1].operands[number])
-    if isinstance(step, Op) and step.name in COMBINERS and set(step.operands) == {total, term}:
-        return step.name
-    return selecting_combiner(step, total, term)
+    result = read(ops_in(block)[-1].operands[number])
+    if (
+        isinstance(result, Op)
+        and result.name in COMBINERS
+        and set(result.operands) == {total, term}
+    ):
+        return result.name
+    return selecting_combiner(result, total, term)
 
 
 def _dot(walker: Walker, dot: ir.Operation, query: Query) -> Expr:
@@ -179,7 +181,7 @@ def _bits(name: str, value: Expr, number: int) -> Expr:
 
 
 def _e2m1(byte: Expr, half: Index) -> Expr:
-    """Its exponent and fraction bits, put at the foot of an f16's, give the value times 2^-14."""
+    """Its exponent and fraction bits, shifted into an f16's, give the value times 2^-14."""
     code = op("arith.shrui", [op("arith.extui", [byte], I16), expr.iota(half * 4, I16)])
     size = _bits("arith.shli", _bits("arith.andi", code, 7), 9)
     sign = _bits("arith.shli", _bits("arith.andi", code, 8), 12)

@@ -30,7 +30,7 @@ from opt_fuse.passes.raising.reasons import DATA_DEPENDENT
 
 _READS_UNSIGNED = ("divui", "remui", "shrui", "minui", "maxui", "extui")
 _MIXING = ("xori", "tt.mulhiui")
-"""What random number generators repeat. Evaluating their rounds would find no formula."""
+"""The ops of a hash or a random number generator. A table of their values has no formula."""
 
 
 def observed(index: Index, bits: int, facts: Conditions, signed: bool = True) -> Index:

@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from opt_fuse.passes.raising.scope import Found, Frame, Scope
-
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import DescriptorReduction
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
@@ -36,6 +34,7 @@ from opt_fuse.passes.raising.reasons import (
     UNSUPPORTED_OP,
 )
 from opt_fuse.passes.raising.reductions import simplify_reductions
+from opt_fuse.passes.raising.scope import Found, Frame, Scope
 from opt_fuse.passes.raising.trips import Loop
 from opt_fuse.passes.raising.walk import Walker, picks
 from opt_fuse.passes.remarks import Refusal
@@ -59,7 +58,7 @@ class HostDescriptor:
 
 @dataclass(frozen=True)
 class LaunchShape:
-    """All that raising needs to know of a launch beside its kernel. Equal layers share one."""
+    """All that raising needs to know of a launch beside its kernel. Equal launches share one."""
 
     grid: tuple[int, int, int]
     buffers: tuple[Buffer, ...]
@@ -93,7 +92,7 @@ def _as_butterfly(kernel: ir.Operation, shape: LaunchShape) -> tuple[Write, ...]
         values = [write.value for write in found]
         if expr.nesting(values, as_shuffle) >= _FEWEST_STAGES:
             writes = found
-            # The author's tile may hold many windows, and the next tile need not.
+            # Try the shortest window too, so that an emitted tile may be smaller than the author's.
             writes = _Raiser(kernel, shape, shortest_window(values)).writes()
     return writes
 
@@ -102,10 +101,8 @@ class _Raiser:
     def __init__(self, kernel: ir.Operation, shape: LaunchShape, window: int = 0) -> None:
         self._kernel, self._buffers = kernel, shape.buffers
         arguments: dict[ir.Value, Found] = {}
-        descriptors = {}
-        for value, given in zip(
-            kernel.regions[0].blocks[0].arguments, shape.arguments, strict=True
-        ):
+        descriptors, body = {}, kernel.regions[0].blocks[0]
+        for value, given in zip(body.arguments, shape.arguments, strict=True):
             if isinstance(given, HostDescriptor):
                 sizes = tuple(map(Index.of, given.shape))
                 address = self._address(given.address)
@@ -121,20 +118,17 @@ class _Raiser:
         self._walker = Walker(arguments, shape.grid, shape.may_contract, rules, window)
         self._program = tuple(map(self._walker.new_axis, shape.grid))
         self._redundant: list[tuple[Store, Write]] = []
-        """The stores that only repeat an earlier one. Their place in the order still counts."""
+        """The stores that only repeat an earlier one. Later stores must still come after them."""
 
     def _address(self, address: Address) -> Index:
         return base_address(address.buffer, self._buffers[address.buffer]) + address.offset
 
     def writes(self) -> tuple[Write, ...]:
+        if any(axis.size == 0 for axis in self._program):
+            return ()
         scope = Scope(tuple(axis.index for axis in self._program))
-        stores = (
-            []
-            if 0 in (axis.size for axis in self._program)
-            else self._stores(self._kernel, scope, (), ())
-        )
-        self._memory.stores = list(stores)
-        # Whatever was loaded on the way was found without the stores.
+        self._memory.stores = list(self._stores(self._kernel, scope, (), ()))
+        # The loads that were answered so far did not see these stores, so drop those answers.
         self._walker.forget()
         done: list[tuple[Store, Write]] = []
         for store in self._memory.stores:
@@ -163,10 +157,8 @@ class _Raiser:
                     loop = Loop(self._walker, op, scope)
                     if loop.most_trips:
                         counter = self._walker.new_axis(loop.most_trips)
-                        inside, runs = (
-                            scope.enter(Frame(op, counter.index)),
-                            loop.runs(counter.index),
-                        )
+                        inside = scope.enter(Frame(op, counter.index))
+                        runs = loop.runs(counter.index)
                         yield from self._stores(op, inside, (*counters, counter), (*here, runs))
                 elif _is_store(op):
                     yield from self._place(op, scope, counters, here)
@@ -226,11 +218,9 @@ class _Raiser:
             same_type = earlier.format is store.format
             inside = same_type and locate(written.axes, written.offset, write.offset, ())
             covered = same_type and locate(write.axes, write.offset, written.offset, ())
-            previous = (
-                expr.substitute(written.value, inside.position)
-                if inside and not inside.conditions
-                else None
-            )
+            previous = None
+            if inside and not inside.conditions:
+                previous = expr.substitute(written.value, inside.position)
             if previous is value and not (earlier.is_atomic or store.is_atomic):
                 self._redundant.append((store, write))
                 return done
@@ -278,10 +268,8 @@ class _Raiser:
             if isinstance(node, Load):
                 count = self._buffers[node.buffer].bytes // node.format.bytes
                 if not lies_in(node.offset, 0, count - 1, node.guards):
-                    message = (
-                        f"an access behind this store may leave its buffer of {count:,} elements"
-                    )
-                    raise OUT_OF_BOUNDS(message, store.op)
+                    buffer = f"its buffer of {count:,} elements"
+                    raise OUT_OF_BOUNDS(f"an access behind this store may leave {buffer}", store.op)
         return write
 
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import cast
 
 import numpy as np
-from opt_fuse.passes.raising.scope import Found, Frame, Scope
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir
@@ -24,6 +23,7 @@ from opt_fuse.dialects_ext.numerics.formats import I1, format_of
 from opt_fuse.dialects_ext.traits import TRAITS
 from opt_fuse.passes.raising import integers
 from opt_fuse.passes.raising.reasons import DATA_DEPENDENT, SCAN
+from opt_fuse.passes.raising.scope import Found, Frame, Scope
 from opt_fuse.passes.raising.trips import Loop, forwarded, unknown_number
 from opt_fuse.passes.raising.walk import Query, Rule, Walker
 from opt_fuse.passes.remarks import Refusal
@@ -49,9 +49,9 @@ class _Carried:
         if trips.value == 0 or most == 0:
             return self._initial
         if trips.value is not None and self._asker and self._asker.unrolled:
-            return self._step(trips.value - 1)
+            return self._unrolled(trips.value - 1)
         if most == 1:
-            sides = (lambda _: self._step(0)), (lambda _: self._initial)
+            sides = (lambda _: self._unrolled(0)), (lambda _: self._initial)
             return self._walker.choose(expr.within([trips - 1]), self._loop.scope, *sides)
         trip, done = self._walker.new_axis(most), self._walker.new_axis(most + 1)
         try:
@@ -63,7 +63,7 @@ class _Carried:
                 raise
             if trips.value is None and not as_index:
                 raise
-        values = [self._initial, *map(self._step, range(most))]
+        values = [self._initial, *map(self._unrolled, range(most))]
         if trips.value is not None:
             return values[min(max(trips.value, 0), most)]
         return _stack(cast(list[Index], values), trips)
@@ -74,7 +74,7 @@ class _Carried:
     def _yielded(self, frame: Frame, scope: Scope) -> Found:
         return self._find(self._loop.yielded[self._number], scope.enter(frame))
 
-    def _step(self, trip: int) -> Found:
+    def _unrolled(self, trip: int) -> Found:
         return self._yielded(Frame(self._loop.op, Index.of(trip), unrolled=True), self._loop.scope)
 
     def _update(self, counter: Index, before: Found, only_live: bool = False) -> Found:
@@ -139,7 +139,7 @@ class _Carried:
         initial = cast(Expr, self._initial)
         later = cast(Expr, self._update(done.index - 1, before))
         if before not in expr.nodes([later]) and expr.substitute(later, {done: ZERO}) is initial:
-            return later  # A prefetch has one formula from the start.
+            return later  # The initial value fits the same formula, as that of a prefetch does.
         later = cast(Expr, self._update(done.index - 1, before, only_live=True))
         if before in expr.nodes([later]):
             raise SCAN("a carried value is replaced on some trips only")

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from opt_fuse.passes.raising.scope import Found, Frame, Lanes, Scope
-
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import Padding
 from opt_fuse.dialects_ext.bindings import ir
@@ -30,6 +28,7 @@ from opt_fuse.passes.raising.reasons import (
     RACE,
     UNSUPPORTED_OP,
 )
+from opt_fuse.passes.raising.scope import Found, Frame, Lanes, Scope
 from opt_fuse.passes.raising.walk import Query, Rule, Walker
 
 
@@ -114,7 +113,7 @@ class Memory:
         if (traits := traits_of(op)).starts is not None:
             descriptor = self._descriptor(walker, op.operands[0], scope)
             starts = [walker.number(v, (), scope) for v in op.operands[traits.starts :]]
-            padded = [Index.of(0)] * (len(starts) - len(lanes)) + list(lanes)
+            padded = [ZERO] * (len(starts) - len(lanes)) + list(lanes)
             position = [start + lane for start, lane in zip(starts, padded, strict=True)]
             limits = [size - 1 - at for at, size in zip(position, descriptor.shape, strict=True)]
             mask = expr.within([*position, *limits])
@@ -128,7 +127,7 @@ class Memory:
         return address, mask
 
     def targets(self, op: ir.Operation, format: Format, address: Index) -> list[Target]:
-        """The buffers that an address may point into. At each point, one's conditions hold."""
+        """The buffers that an address may point into. Exactly one applies at each point."""
         bases = {_base_axis(slot) for slot in range(len(self._buffers))}
         for atom in address.terms:
             if isinstance(atom, Choice) and not bases.isdisjoint(atom.grains):
@@ -169,10 +168,9 @@ class Memory:
         def read(targets: Sequence[Target], scope: Scope) -> Found:
             first, *others = targets
             own = partial(self._read, walker, op, format, first.buffer, first.offset)
-            chosen = expr.within(first.conditions) if others else TRUE
-            return walker.choose(
-                chosen, scope.given(() if others else first.conditions), own, partial(read, others)
-            )
+            if not others:
+                return expr.opaque(own(scope.given(first.conditions)))
+            return walker.choose(expr.within(first.conditions), scope, own, partial(read, others))
 
         def padding(scope: Scope) -> Expr:
             if op.name == "tt.descriptor_load":
@@ -218,7 +216,7 @@ class Memory:
         return value
 
     def _guards(self, slot: int, format: Format, offset: Index, facts: Conditions) -> Conditions:
-        """The facts that keep a load in its buffer; if they suffice, those on its own axes."""
+        """A load's guards: the facts on its own axes if those keep it in its buffer, else all."""
         own = tuple(
             fact
             for fact in facts

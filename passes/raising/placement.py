@@ -1,6 +1,6 @@
 """Turns the lanes of a store into the coordinates of a strided view.
 
-A store is first seen over the machine's axes: program ids, loop counters and lanes. Each step here
+A store is first seen over the machine's axes: program ids, loop counters and lanes. Each rewrite
 is a one-to-one change of variables on the live points. When the mask is gone and the offset is
 affine, the variables left are the coordinates, and each element is proven to be stored once.
 """
@@ -36,7 +36,7 @@ from opt_fuse.dialects_ext.expr.tables import (
 )
 from opt_fuse.passes.raising.reasons import IRREGULAR_ACCESS, RACE
 
-_MOST_STEPS = 200
+_MOST_REWRITES = 200
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,8 @@ class Placement:
         """The points where a condition holds, or those where it fails."""
         conditions = [c.settle(condition, holds) for c in self.conditions]
         conditions.append(condition if holds else -1 - condition)
-        return replace(
-            self, offset=self.offset.settle(condition, holds), conditions=tuple(conditions)
-        )
+        offset = self.offset.settle(condition, holds)
+        return replace(self, offset=offset, conditions=tuple(conditions))
 
 
 class Placer:
@@ -90,7 +89,7 @@ class Placer:
         variables = tuple(axis for axis in machine if axis.size > 1)
         start = Placement(machine, variables, tidy(offset), tuple(map(tidy, conditions)))
         pending, done = self._renumber_tiles(start, set(scalars)), list[Placement]()
-        for _ in range(_MOST_STEPS):
+        for _ in range(_MOST_REWRITES):
             if not pending:
                 return done
             state = pending.pop()
@@ -99,13 +98,13 @@ class Placer:
             state = replace(state, conditions=left)
             if not left and state.offset.is_affine:
                 done.append(_ascending(state))
-            elif (following := next(self._steps(state), None)) is not None:
+            elif (following := next(self._rewrites(state), None)) is not None:
                 pending += reversed(following)
             else:
                 break
         raise IRREGULAR_ACCESS("the elements that a store writes are not a strided view")
 
-    def _steps(self, state: Placement) -> Iterator[list[Placement]]:
+    def _rewrites(self, state: Placement) -> Iterator[list[Placement]]:
         for condition in state.conditions:
             if merged := self._merge(state, condition):
                 yield self._restrict(*merged)
@@ -159,9 +158,8 @@ class Placer:
         position = (value - inner.constant) * inner.terms[axis]
         split = state.change({axis: position}, [upper, lower])
         split = replace(split, conditions=(*split.conditions, position, axis.size - 1 - position))
-        return self._cut(
-            split, upper, {1 if low % radix else 0, (high + 1) // radix - low // radix}
-        )
+        cuts = {1 if low % radix else 0, (high + 1) // radix - low // radix}
+        return self._cut(split, upper, cuts)
 
     def _peel(self, state: Placement, condition: Index) -> list[Placement]:
         """Cut the leading variable where a condition stops holding for all the others."""
@@ -169,9 +167,9 @@ class Placer:
         weight = condition.terms[axis]
         ends = (condition - axis.index * weight).bounds
         cuts = {ceil_div(-end, weight) if weight > 0 else end // -weight + 1 for end in ends}
-        return self._cut(
-            state, axis, cuts if any(0 < c < axis.size for c in cuts) else {axis.size // 2}
-        )
+        if not any(0 < cut < axis.size for cut in cuts):
+            cuts = {axis.size // 2}
+        return self._cut(state, axis, cuts)
 
     def _cut(self, state: Placement, axis: Axis, cuts: set[int]) -> list[Placement]:
         inside = sorted(cut for cut in cuts if 0 < cut < axis.size)
@@ -180,32 +178,25 @@ class Placer:
 
     def _renumber_tiles(self, state: Placement, scalars: set[Axis]) -> list[Placement]:
         """Undo a swizzle: number the live programs by where their tiles start."""
-        indices = [state.offset, *state.conditions]
-        for atom in (atom for index in indices for atom in index.atoms()):
-            # A long grid that is only taken apart evenly needs no table.
+        atoms = [atom for index in (state.offset, *state.conditions) for atom in index.atoms()]
+        for atom in atoms:
+            # Split a long axis that `//` or `%` divides evenly, so that it needs no table.
             if isinstance(atom, Quotient | Remainder) and (axis := atom.inner.atom) in scalars:
                 assert isinstance(axis, Axis)
                 radix = atom.divisor if isinstance(atom, Quotient) else atom.modulus
                 if axis.size > FEW_POINTS and axis.size % radix == 0:
-                    upper, lower = digits = (
-                        self._new_axis(axis.size // radix),
-                        self._new_axis(radix),
-                    )
-                    split = state.change({axis: upper.index * radix + lower.index}, digits)
-                    return self._renumber_tiles(split, scalars - {axis} | set(digits))
+                    upper, lower = self._new_axis(axis.size // radix), self._new_axis(radix)
+                    split = state.change({axis: upper.index * radix + lower.index}, [upper, lower])
+                    return self._renumber_tiles(split, scalars - {axis} | {upper, lower})
         tangled = {
             axis
-            for index in indices
-            for atom in index.atoms()
+            for atom in atoms
             if not isinstance(atom, Axis) and scalars.issuperset(atom.grains)
             for axis in atom.grains
         }
         if not tangled:
             return [state]
-        for index in [
-            *state.conditions,
-            *(o for i in indices for a in i.atoms() for o in a.operands),
-        ]:
+        for index in [*state.conditions, *(each for atom in atoms for each in atom.operands)]:
             if not tangled.isdisjoint(index.grains):
                 tangled |= scalars.intersection(index.grains)
         points = all_points(dict.fromkeys(tangled, 1))

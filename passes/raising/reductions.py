@@ -74,14 +74,14 @@ def _join(node: Reduce | Dot) -> Reduce | Dot:
             break
         node = inner
         axes.append(node.axis)
-    steps = _steps(node, axes)
-    if len(axes) == 1 and steps[axes[0]] >= 0:
+    strides = _strides(node, axes)
+    if len(axes) == 1 and strides[axes[0]] >= 0:
         return node
-    axes.sort(key=lambda axis: -abs(steps[axis]))
+    axes.sort(key=lambda axis: -abs(strides[axis]))
     joined = Axis(f"{node.axis.name}.joined", math.prod(axis.size for axis in axes))
     digits = split_digits(joined.index, [axis.size for axis in axes])
     mapping = {
-        axis: digit if steps[axis] >= 0 else axis.size - 1 - digit
+        axis: digit if strides[axis] >= 0 else axis.size - 1 - digit
         for axis, digit in zip(axes, digits, strict=True)
     }
     return _over(node, joined, mapping)
@@ -124,20 +124,20 @@ def _kind(node: Reduction) -> tuple[object, ...]:
     return node.axis, attributes, *(child.format for child in node.children)
 
 
-def _steps(node: Reduction, axes: list[Axis]) -> dict[Axis, int]:
+def _strides(node: Reduction, axes: list[Axis]) -> dict[Axis, int]:
     """How far one step along each axis moves the load that depends on the most of them."""
     loads = [leaf.offset for leaf in expr.nodes(node.children) if isinstance(leaf, Load)]
     offset = max(loads, key=lambda o: sum(o.grains.get(axis) == 1 for axis in axes), default=ZERO)
     origin = dict.fromkeys(offset.grains, 0)
 
-    def step(axis: Axis) -> int:
+    def stride(axis: Axis) -> int:
         # The middle step of three, since a clamp or a wrap at either end bends the others.
         points = np.unique([0, (axis.size - 1) // 2, axis.size - 2]).clip(0)
         before, after = (values_at(offset, origin | {axis: points + n}) for n in (0, 1))
         moves = after - before
         return int(np.ravel(moves)[0] or np.median(moves))
 
-    return {axis: step(axis) for axis in axes}
+    return {axis: stride(axis) for axis in axes}
 
 
 def _trim(node: Reduce | Dot) -> tuple[Reduce | Dot, Expr]:

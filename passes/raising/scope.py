@@ -1,4 +1,4 @@
-"""Where in a launch a value is looked at: which program, which iterations, under which facts."""
+"""The scope in which a value is evaluated: one program, its loop iterations and known facts."""
 
 from __future__ import annotations
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from opt_fuse.passes.raising.scope import Frame, Scope
-
 from opt_fuse.dialects_ext.attributes import IntPredicate
 from opt_fuse.dialects_ext.bindings import ir, ops_in
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
@@ -11,6 +9,7 @@ from opt_fuse.dialects_ext.expr.index import ZERO, Axis, Index, ceil_div, choice
 from opt_fuse.dialects_ext.expr.ranges import extent, lies_in
 from opt_fuse.dialects_ext.numerics.formats import format_of, is_pointer
 from opt_fuse.passes.raising.reasons import UNSUPPORTED_OP
+from opt_fuse.passes.raising.scope import Frame, Scope
 from opt_fuse.passes.raising.walk import Walker
 
 _SIGNED_ORDERS = (IntPredicate.SLT, IntPredicate.SLE, IntPredicate.SGT, IntPredicate.SGE)

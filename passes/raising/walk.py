@@ -13,8 +13,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
-from opt_fuse.passes.raising.scope import Found, Frame, Lanes, Scope
-
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.builder import constant_value, defining_op, get_attribute
@@ -32,6 +30,7 @@ from opt_fuse.passes.analysis.shuffles import can_shuffle, shuffle
 from opt_fuse.passes.raising import integers
 from opt_fuse.passes.raising.assembly import OPAQUE_ASSEMBLY, why_not_lanewise
 from opt_fuse.passes.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
+from opt_fuse.passes.raising.scope import Found, Frame, Lanes, Scope
 from opt_fuse.passes.remarks import Refusal
 
 _MOST_LANES = 12_000
@@ -39,7 +38,7 @@ _MOST_LANES = 12_000
 _LONGEST_INDEX = 256
 """Each round of `//` and `%` may double the length of an index."""
 _LARGEST_NUMBER = 1 << 48
-"""Indices hold no more as data, so that merging and padding leave them far inside 64 bits."""
+"""The limit on an index that is used as data. Merging and padding must keep it inside 64 bits."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class Walker:
         return Axis(f"a{next(self._numbers):04}", size)
 
     def forget(self) -> None:
-        """Start again, now that the stores are placed."""
+        """Drop the answers that were found while the stores were being placed."""
         self._placing = False
         self._answers.clear()
         self.reached.clear()
@@ -122,7 +121,7 @@ class Walker:
                 answer = refusal
             self._answers[query] = answer
             if owner.name == "tt.reduce" and isinstance(answer, Expr):
-                # Binding the axis went through all that is inside again.
+                # Binding the reduced axis rebuilt every node inside, so count that work too.
                 self._lanes_seen += sum(1 for _ in expr.nodes([answer]))
         if isinstance(answer, Refusal):
             raise answer.with_traceback(None)
@@ -165,9 +164,8 @@ class Walker:
             raise DATA_DEPENDENT("a pointer is used as data")
         if not query.as_index and not format.is_float and format is not I1:
             try:
-                if _is_emittable(
-                    index := tidy(self.index(value, lanes, scope).wrapped(format.bits))
-                ):
+                index = tidy(self.index(value, lanes, scope).wrapped(format.bits))
+                if _is_emittable(index):
                     return _as_data(index, format)
             except Refusal:
                 pass  # It depends on data, so its ops are kept as they are.
@@ -191,7 +189,7 @@ class Walker:
         return bool(self._window)
 
     def pair(self, combiner: str, operands: list[Expr]) -> Expr:
-        """A reduction of two values, which has only one order."""
+        """A reduction of two values as a plain op, since their order cannot matter."""
         contract = self._may_contract and may_contract(combiner, None, operands)
         return expr.op(combiner, operands, contract=contract)
 
@@ -207,7 +205,7 @@ class Walker:
             return None
         axis = self._window_axes.setdefault((value, scope.frames), self.new_axis(size))
         lanes = tuple(split_digits(tidy(place // size) * size + axis.index, shape))
-        # The facts are those of one reader, and all readers must share the window.
+        # Drop the facts: they hold for this reader only, and all readers share the window.
         window = Query(value, lanes, replace(scope, facts=()), as_index=False)
         self._windows.add(window)
         return shuffle(self.data(value, lanes, window.scope), axis, position)
@@ -225,16 +223,15 @@ class Walker:
                 axis = get_attribute(op, "axis")
                 lanes = lanes[:axis] + lanes[axis + 1 :]
             case "tt.trans":
-                lanes = tuple(
-                    lane for _, lane in sorted(zip(op.attributes["order"], lanes, strict=True))
-                )
+                order = get_attribute(op, "order")
+                lanes = tuple(lanes[order.index(axis)] for axis in range(len(order)))
             case "tt.reshape":
                 position = join_digits(lanes, shape_of(query.value.type))
                 lanes = tuple(split_digits(position, shape_of(op.operands[0].type)))
             case "tt.split":
                 lanes = (*lanes, Index.of(query.value.result_number))
             case "tt.gather":
-                # A lane that is right only under some facts could lie in another window elsewhere.
+                # With windows, the index must be right for every reader, so assume no facts.
                 scope = replace(query.scope, facts=()) if self._window else query.scope
                 axis, picked = get_attribute(op, "axis"), self.number(op.operands[1], lanes, scope)
                 if not lies_in(picked, 0, shape_of(op.operands[0].type)[axis] - 1, scope.facts):
@@ -311,9 +308,8 @@ class Walker:
             ]
         symbol = get_attribute(op, "symbol")
         contract = self._may_contract and may_contract(op.name, symbol, operands)
-        contract |= any(
-            map(is_constant_once_unrolled, approximated(op.name, symbol, list(op.operands)))
-        )
+        sensitive = approximated(op.name, symbol, list(op.operands))
+        contract |= any(map(is_constant_once_unrolled, sensitive))
         return expr.op(op.name, operands, format, attributes_of(op), contract)
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, tt
 from opt_fuse.dialects_ext.builder import get_attributes
@@ -76,6 +76,7 @@ class Block:
 
 Preparer = Callable[[Instruction], Handler]
 _PREPARERS: dict[str, Preparer] = {}
+_Run = TypeVar("_Run", bound=Handler)
 
 
 def handles(*names: str) -> Callable[[Preparer], Preparer]:
@@ -88,10 +89,10 @@ def handles(*names: str) -> Callable[[Preparer], Preparer]:
     return register
 
 
-def runs(*names: str) -> Callable[[Handler], Handler]:
+def runs(*names: str) -> Callable[[_Run], _Run]:
     """Register a function that needs no preparation. It takes the instruction before the batch."""
 
-    def register(run: Handler) -> Handler:
+    def register(run: _Run) -> _Run:
         handles(*names)(lambda inst: partial(run, inst))
         return run
 

@@ -41,10 +41,8 @@ def _block(
         pointer = lanewise(np.add, pointer, offset)
         inside = lanewise(lambda so_far, i, n: so_far & (i >= 0) & (i < n), inside, index, size)
     pointer.memory = fields[0].memory
-    pointer, inside = (
-        value.rearranged(lambda array: array.reshape(-1, *shape)) for value in (pointer, inside)
-    )
-    return pointer, inside
+    pointer = pointer.rearranged(lambda array: array.reshape(-1, *shape))
+    return pointer, inside.rearranged(lambda array: array.reshape(-1, *shape))
 
 
 @handles("tt.descriptor_load", "tt.descriptor_gather")

@@ -34,9 +34,8 @@ def _widened(values: Array, left: Type) -> Array:
         return as_f64(values)
     # BLAS is many times faster than integer loops, and exact while every sum fits the mantissa.
     largest = left.shape[-1] << (2 * left.format.bits - 2)
-    return values.astype(
-        np.float32 if largest <= 2**24 else float if largest <= 2**53 else np.int64
-    )
+    dtype = np.float32 if largest <= 2**24 else float if largest <= 2**53 else np.int64
+    return values.astype(dtype)
 
 
 def _saturates(inst: Instruction) -> bool:

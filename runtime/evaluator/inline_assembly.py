@@ -105,10 +105,8 @@ def _inline_assembly(inst: Instruction) -> Handler:
         position = sum(counts)
         for operand, type_ in zip(operands, inst.operand_types, strict=False):
             # Triton fills up a pack that is short, as that of a scalar is.
-            flat = np.pad(
-                unsigned(operand.data).reshape(shape[0], -1), [(0, 0), (0, -size % lanes)]
-            )
-            packs = flat.reshape(shape[0], -1, lanes)
+            flat = unsigned(operand.data).reshape(shape[0], -1)
+            packs = np.pad(flat, [(0, 0), (0, -size % lanes)]).reshape(shape[0], -1, lanes)
             for word in _to_registers(packs, type_.held):
                 tied = constraints[position] if position < len(constraints) else ""
                 registers[f"${tied if tied.isdigit() else position}"] = word
