@@ -187,7 +187,7 @@ def _check_rows(
             if not 0 <= row < count:
                 raise ValueError(f"{name}[{position}] = {row} is out of range: {limit}")
     first_use: dict[int, int] = {}
-    for position, row in enumerate(listed):
+    for position, row in enumerate(listed):  # The rows of `new`, which came last.
         if (earlier := first_use.setdefault(row, position)) != position:
             raise ValueError(
                 f"duplicate destination: new[{earlier}] and new[{position}] are both {row}"

@@ -119,9 +119,8 @@ def _axes(a: Any, b: Any, out: torch.Tensor) -> list[Axis]:
     """The collapsed axes, innermost first, with the strides of a and b."""
     strides = list(zip(*(_broadcast_strides(x, out.ndim) for x in (a, b)), strict=True))
     order = sorted(range(out.ndim), key=lambda axis: -out.stride(axis))
-    return collapse([Axis(out.shape[axis], strides[axis]) for axis in order])[::-1] or [
-        Axis(1, (1, 0))
-    ]
+    axes = collapse([Axis(out.shape[axis], strides[axis]) for axis in order])
+    return axes[::-1] or [Axis(1, (1, 0))]
 
 
 def _kernel_number(number: Any, dtype: torch.dtype) -> int | float:

@@ -54,7 +54,7 @@ def _where_magnitude(value: ir.Value, predicate: FloatPredicate, limit: float) -
 
 
 def _overflowed(value: ir.Value) -> ir.Value:
-    """The mode leaves an infinity alone."""
+    """Make a value that overflows infinite already: the saturating mode keeps an infinity."""
     infinite = build("arith.mulf", [value, constant(math.inf, value.type)], value.type)
     too_large = _where_magnitude(value, FloatPredicate.OGE, OVERFLOWS_FROM)
     return build("arith.select", [too_large, infinite, value], value.type)

@@ -68,8 +68,6 @@ _ASSEMBLY = {
     "cuda": re.compile(r"\b[a-z][a-z0-9]*(\.[\w:]+)+\s[^;]*;"),
     "hip": re.compile(r"\b(v|s|ds|buffer|global)_[a-z0-9_]+\b(?![.,;:])"),
 }
-_FP8_WITHOUT_HARDWARE = {"cuda": ("float8_e5m2",), "hip": None}
-"""The fp8 types that a back end converts in software. None stands for all of them."""
 
 
 def retarget(kernel: ir.Operation, gpu: Gpu) -> None:
@@ -124,10 +122,12 @@ def _check_assembly(op: ir.Operation, gpu: Gpu) -> None:
 
 
 def _check_fp8(op: ir.Operation, gpu: Gpu) -> None:
-    emulated = _FP8_WITHOUT_HARDWARE[gpu.arch.backend]
+    """AMD's back end converts every fp8 type in software if it must, and NVIDIA's only e5m2."""
+    if gpu.arch.backend == "hip":
+        return
     for value in (*op.operands, *op.results):
         name = format_of(value.type).torch_name
-        if emulated and name.startswith("float8") and name not in emulated + gpu.arch.fp8_formats:
+        if name.startswith("float8") and name not in ("float8_e5m2", *gpu.arch.fp8_formats):
             raise _unsupported(name, op, gpu)
 
 

@@ -98,15 +98,15 @@ def encode(
 def _round(numbers: Array, kind: FloatType, rounding: Rounding, saturate: bool) -> Array:
     lowest, negative = 1 - kind.bias, np.signbit(numbers)
     exponent = np.frexp(np.maximum(abs(numbers), kind.smallest_normal))[1] - 1
-    steps = abs(TO_WHOLE[rounding](np.ldexp(numbers, kind.fraction_bits - exponent)))
-    # The leading bit is counted in `steps`, so a carry out of the fraction raises the exponent.
-    codes = np.ldexp((exponent - lowest) * 1.0, kind.fraction_bits) + steps
+    units = abs(TO_WHOLE[rounding](np.ldexp(numbers, kind.fraction_bits - exponent)))
+    # The leading bit is counted in `units`, so a carry out of the fraction raises the exponent.
+    codes = np.ldexp((exponent - lowest) * 1.0, kind.fraction_bits) + units
     limit: Any = kind.largest + (not saturate)
     if rounding != "nearest":
         inward = {"zero": True, "down": ~negative, "up": negative}[rounding]
         limit = np.where(inward & np.isfinite(numbers), kind.largest, limit)
     sizes = np.fmin(codes, limit).astype(kind.storage)
-    if kind.nan == kind.sign:  # These types spend the negative zero on NaN.
+    if kind.nan == kind.sign:  # In these types the code of -0 is the NaN.
         negative = negative & (sizes != 0)
     signed: Array = sizes | negative.astype(kind.storage) << kind.bits - 1
     return signed

@@ -17,7 +17,7 @@ from opt_fuse.support.errors import SourceLine
 
 _BATCH_THREADS = 1 << 15
 _BATCH_SHARED_BYTES = 1 << 23
-"""Finding races takes 16 bytes or more for each of these."""
+"""Bounds the memory that finding races takes: 16 bytes or more for each shared byte."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +72,11 @@ def emulate(
         )
     memory = GlobalMemory(buffers, settings.stray_loads)
     count = math.prod(launch.grid)
-    step = min(_BATCH_THREADS // launch.threads, _BATCH_SHARED_BYTES // (launch.shared_bytes + 1))
+    size = min(_BATCH_THREADS // launch.threads, _BATCH_SHARED_BYTES // (launch.shared_bytes + 1))
     try:
         with np.errstate(all="ignore"):
-            for first in range(0, count, step):
-                programs = np.arange(first, min(count, first + step))
+            for first in range(0, count, size):
+                programs = np.arange(first, min(count, first + size))
                 kernel.run(Batch(launch, programs, memory, settings))
     except BaseException:
         memory.undo()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -47,28 +48,26 @@ class GlobalMemory:
     def __init__(self, buffers: Iterable[Array], stray_loads: bool = False) -> None:
         self.stray_loads = stray_loads
         self.changes = 0
-        """Grows whenever memory may have changed, so that a wait for nothing can be told."""
+        """Grows whenever memory may have changed, which shows that a loop makes progress."""
         self.polled: set[int] = set()
         """Grows when a poll looks somewhere new. A loop that does so is working, not waiting."""
-        self._buffers: list[Array] = []
-        self._saved: list[tuple[Array, Array]] = []
-        self._is_saved: set[int] = set()
-        self.add(allocate(1), *buffers)
+        self._buffers = [allocate(1), *buffers]
+        self._saved: dict[int, tuple[Array, Array]] = {}
+        """By address, each buffer that was written, and what it held before."""
+        self._map(self._buffers)
 
-    def add(self, *buffers: Array) -> None:
-        """Make more bytes reachable, such as a kernel's constants or its threads' stacks."""
-        self._buffers += [each for each in buffers if len(each)]
-        self._map()
+    @contextmanager
+    def including(self, *buffers: Array) -> Iterator[None]:
+        """Make more bytes reachable for a while, such as a kernel's parameters and constants."""
+        self._map([*self._buffers, *buffers])
+        yield
+        for buffer in buffers:
+            self._saved.pop(buffer.ctypes.data, None)
+        self._map(self._buffers)
 
-    def remove(self, buffer: Array) -> None:
-        self._buffers = [each for each in self._buffers if each is not buffer]
-        self._saved = [pair for pair in self._saved if pair[0].ctypes.data != buffer.ctypes.data]
-        self._is_saved.discard(buffer.ctypes.data)
-        self._map()
-
-    def _map(self) -> None:
+    def _map(self, buffers: list[Array]) -> None:
         extents: list[list[int]] = []
-        for start, size in sorted((each.ctypes.data, len(each)) for each in self._buffers):
+        for start, size in sorted((each.ctypes.data, len(each)) for each in buffers if len(each)):
             if extents and start < extents[-1][1]:
                 extents[-1][1] = max(extents[-1][1], start + size)
             else:
@@ -80,11 +79,11 @@ class GlobalMemory:
         self._bytes = np.ctypeslib.as_array(span.from_address(self._origin))
 
     def changed_bytes(self) -> Changes:
-        return Changes(self._saved)
+        return Changes(self._saved.values())
 
     def undo(self) -> None:
         """Put back all that was written."""
-        for buffer, before in reversed(self._saved):
+        for buffer, before in reversed(self._saved.values()):
             buffer[...] = before
 
     def note_poll(self, addresses: Array) -> None:
@@ -168,10 +167,9 @@ class GlobalMemory:
             raise StrayAccess(f"a store {self._describe(addresses[~inside][0], width)}")
         for owner in np.flatnonzero(np.bincount(self._owners(addresses))):
             start, end = int(self._starts[owner]), int(self._ends[owner])
-            if start not in self._is_saved:
-                self._is_saved.add(start)
+            if start not in self._saved:
                 buffer = self._bytes[start - self._origin : end - self._origin]
-                self._saved.append((buffer, buffer.copy()))
+                self._saved[start] = buffer, buffer.copy()
 
     def _describe(self, address: int, width: int) -> str:
         distances = np.minimum(abs(self._starts - address), abs(self._ends - address))

@@ -19,7 +19,7 @@ from opt_fuse.runtime.emulator.memory import JUNK, turns
 _IN_FLIGHT = np.iinfo(np.uint32).max
 """The time of an asynchronous write that nothing has waited for."""
 _TEAM = 4
-"""So many warps share one record of reads. Warp specialization moves such teams apart in time."""
+"""Warps to a record of reads. Under warp specialization, such teams run at different times."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,22 +171,22 @@ class SharedMemory:
     def check_read(self, access: Access) -> None:
         """Raise unless these warps have seen all that was written there."""
         self._check_atomics(access)
-        if (found := self._unseen(self._writes, access)) is not None:
-            times, writers, unseen = found
-            if (times == _IN_FLIGHT).any():
-                raise MissingWait("it reads shared memory before the wait for a copy into it")
-            if ((unseen != 0) & (unseen == writers)).any():
-                raise Race("it reads shared memory that another warp wrote since the last barrier")
+        self._check_earlier_writes(access, "reads", np.True_)
+
+    def _check_earlier_writes(self, access: Access, verb: str, chosen: Array | np.bool_) -> None:
+        if (found := self._unseen(self._writes, access)) is None:
+            return
+        times, writers, unseen = found
+        if (times == _IN_FLIGHT).any():
+            raise MissingWait(f"it {verb} shared memory before the wait for a copy into it")
+        # Warps that wrote together wrote equal values, so it is enough to have seen one.
+        if ((unseen != 0) & (unseen == writers) & chosen).any():
+            raise Race(f"it {verb} shared memory that another warp wrote since the last barrier")
 
     def _check_write(self, access: Access, changes: Array | np.bool_) -> None:
         if any(_overlap(access, other) for other in self._reads_in_flight):
             raise MissingWait("it writes shared memory before the wait for what is reading it")
-        if (found := self._unseen(self._writes, access)) is not None:
-            times, writers, unseen = found
-            if (times == _IN_FLIGHT).any():
-                raise MissingWait("it writes shared memory before the wait for a copy into it")
-            if ((unseen != 0) & (unseen == writers) & changes).any():
-                raise Race("it writes shared memory that another warp wrote since the last barrier")
+        self._check_earlier_writes(access, "writes", changes)
         for read, time in self._recent_reads:
             teams = read.warps % self._warps // _TEAM
             for team, record in enumerate(self._reads):

@@ -49,7 +49,7 @@ class Bench:
         else:
             inputs = torch_data.seeded_inputs(original, site.device if site else "cpu", 0, indices)
         self._inputs = inputs
-        # Every candidate pays for each kind of data, so only the harshest joins the given one.
+        # Each kind of data costs a run of every candidate, so add only the harshest kind.
         harshest = kinds_of_values(original.parameters, indices)[-1]
         trials = [inputs, torch_data.with_random_floats(original.parameters, inputs, harshest)]
         execute = on_device(site.device) if site else on_executor("evaluator")
@@ -58,9 +58,7 @@ class Bench:
     def time_original(self) -> float:
         try:
             return self._clock(self._original)
-        except (
-            CompileError
-        ):  # Stock Triton has no bf16 division, and the legalize passes supply it.
+        except CompileError:  # Stock Triton has no bf16 division. The legalize passes supply it.
             return self._clock(self._original.optimize("never", self.gpu.name))
 
     def time(self, candidate: Program, tile: Tile | None) -> float:

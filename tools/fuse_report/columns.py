@@ -57,10 +57,6 @@ def labelled(time: Time) -> str:
     return f"{duration(time)} {time.kind}" + (f" ({time.on})" if time.kind == "measured" else "")
 
 
-def short_source(source: str) -> str:
-    return os.path.basename(source)
-
-
 @dataclass(frozen=True)
 class Column:
     title: str
@@ -96,7 +92,7 @@ _MEASURED = Column("measured", "measured_time", _measured, meaning="time: a prof
 
 NAME = Column("kernel", "name", is_text=True)
 LAUNCH_COLUMNS = (
-    Column("source", "source", short_source, is_text=True),
+    Column("source", "source", os.path.basename, is_text=True),
     Column("tile", "tile", is_text=True, meaning="M x N x K or the largest block; warps; stages"),
     Column("grid", "grid", _grid),
 )
@@ -154,7 +150,7 @@ def stage_title(target: Target, when: str, stage: Stage) -> str:
     return ", ".join([f"{target.name}, {when} fusion: {launches}", *times])
 
 
-def note_text(note: Note, spell_source: Callable[[str], str] = short_source) -> str:
+def note_text(note: Note, spell_source: Callable[[str], str] = os.path.basename) -> str:
     place = f"{spell_source(note.source)}: " if note.source else ""
     times = f" ({note.count} times)" if note.count > 1 else ""
     remedy = f". {note.remedy}" if note.remedy else ""

@@ -14,7 +14,6 @@ Position = tuple[float, float]
 @dataclass(frozen=True)
 class Point:
     when: str
-    row: int
     kernel: Kernel
     time: Time
     intensity: float
@@ -43,9 +42,9 @@ class Roofline:
     def __init__(self, target: Target) -> None:
         self.bandwidth = target.bytes_per_second
         self.points = [
-            Point(when, row, kernel, time, kernel.intensity, kernel.operations / time.seconds)
+            Point(when, kernel, time, kernel.intensity, kernel.operations / time.seconds)
             for when, stage in target.stages.items()
-            for row, kernel in enumerate(stage.kernels)
+            for kernel in stage.kernels
             if kernel.operations and kernel.intensity
             for time in dict.fromkeys((kernel.predicted_time, kernel.gpu_time))
             if time and time.value

@@ -11,7 +11,7 @@ import numpy as np
 from opt_fuse.runtime.emulator.amdgcn.formats import U32, Mode
 from opt_fuse.runtime.emulator.amdgcn.instruction import Decoder, Instruction, integer
 from opt_fuse.runtime.emulator.amdgcn.listing import CODE_ADDRESS, INSTRUCTION_BYTES, code_address
-from opt_fuse.runtime.emulator.amdgcn.waves import EXEC, SCC, VCC, Step, Waves
+from opt_fuse.runtime.emulator.amdgcn.waves import EXEC, SCC, VCC, Action, Waves
 from opt_fuse.runtime.emulator.errors import StrayAccess, Trap, UnknownInstruction
 from opt_fuse.runtime.emulator.floats import Array
 
@@ -27,7 +27,7 @@ _CONDITIONS: dict[str, Callable[[Waves], Array]] = {
 _NO_EFFECT = ("s_nop", "v_nop", "s_setprio", "s_sleep", "s_wakeup", "s_icache_inv", "s_dcache_inv")
 
 
-def _branch(instruction: Instruction) -> Step:
+def _branch(instruction: Instruction) -> Action:
     instruction.expect(1)
     label, is_taken = instruction.operands[0], _CONDITIONS[instruction.opcode]
     if (target := instruction.listing.labels.get(label)) is None:
@@ -35,12 +35,12 @@ def _branch(instruction: Instruction) -> Step:
     return lambda waves: np.where(is_taken(waves)[:, 0], target, instruction.index + 1)
 
 
-def _use_pc(saves: bool, jumps: bool, instruction: Instruction) -> Step:
+def _use_pc(saves: bool, jumps: bool, instruction: Instruction) -> Action:
     instruction.expect(saves + jumps)
-    saved, source = instruction.register(0, 2, False), instruction.register(-1, 2, False)
+    saved, source = instruction.sgpr(0, 2), instruction.sgpr(-1, 2)
     following = np.full((1, 1), code_address(instruction.index + 1), np.uint64)
 
-    def step(waves: Waves) -> Array | None:
+    def run(waves: Waves) -> Array | None:
         targets = None
         if jumps:
             offsets = waves.read_pair(source)[:, 0].astype(np.int64) - CODE_ADDRESS
@@ -52,30 +52,30 @@ def _use_pc(saves: bool, jumps: bool, instruction: Instruction) -> Step:
             waves.write_bits(saved, following)
         return targets
 
-    return step
+    return run
 
 
-def _end(instruction: Instruction) -> Step:
-    def step(waves: Waves) -> int:
+def _end(instruction: Instruction) -> Action:
+    def run(waves: Waves) -> int:
         waves.has_ended |= waves.active[:, 0]
         return instruction.index
 
-    return step
+    return run
 
 
-def _barrier(instruction: Instruction) -> Step:
-    def step(waves: Waves) -> int:
+def _barrier(instruction: Instruction) -> Action:
+    def run(waves: Waves) -> int:
         waves.at_barrier |= waves.active[:, 0]
         return instruction.index + 1
 
-    return step
+    return run
 
 
 def _trap(waves: Waves) -> None:
     raise Trap("the kernel stopped itself")
 
 
-def _wait(instruction: Instruction) -> Step:
+def _wait(instruction: Instruction) -> Action:
     instruction.modifiers.clear()
     counts: dict[str, int] = {}
     for word in instruction.words:
@@ -85,11 +85,11 @@ def _wait(instruction: Instruction) -> Step:
             packed = integer(word)
             counts = {"vmcnt": packed & 15 | packed >> 10 & 48, "lgkmcnt": packed >> 8 & 15}
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         for counter, left in counts.items():
             waves.counters.wait(counter, left, waves.active)
 
-    return step
+    return run
 
 
 def _mode_field(text: str) -> tuple[int, int]:
@@ -101,23 +101,23 @@ def _mode_field(text: str) -> tuple[int, int]:
     return offset, (1 << int(found[2] or 32)) - 1 << offset
 
 
-def _set_mode(instruction: Instruction) -> Step:
+def _set_mode(instruction: Instruction) -> Action:
     instruction.expect(2)
     (offset, mask), source = _mode_field(instruction.operands[0]), instruction.source(1, U32)
 
-    def step(waves: Waves) -> int:
+    def run(waves: Waves) -> int:
         changed = waves.modes & ~mask | source(waves)[:, 0].astype(np.int64) << offset & mask
         waves.modes = np.where(waves.active[:, 0], changed, waves.modes)
         if unknown := int(np.bitwise_or.reduce(waves.modes)) & ~Mode.KNOWN_BITS:
             raise UnknownInstruction(f"the bits {unknown:#x} of MODE are not emulated")
         return instruction.index + 1
 
-    return step
+    return run
 
 
-def _get_mode(instruction: Instruction) -> Step:
+def _get_mode(instruction: Instruction) -> Action:
     instruction.expect(2)
-    (offset, mask), result = _mode_field(instruction.operands[1]), instruction.register(0, 1, False)
+    (offset, mask), result = _mode_field(instruction.operands[1]), instruction.sgpr(0)
     return lambda waves: waves.write(result, U32.of((waves.modes[:, None] & mask) >> offset))
 
 

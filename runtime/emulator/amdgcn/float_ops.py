@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from opt_fuse.runtime.emulator import floats
-from opt_fuse.runtime.emulator.amdgcn import approximate, bits, division, formats
+from opt_fuse.runtime.emulator import bits, floats
+from opt_fuse.runtime.emulator.amdgcn import approximate, division, formats
 from opt_fuse.runtime.emulator.amdgcn.formats import FORMATS, Mode
 from opt_fuse.runtime.emulator.amdgcn.operation import Table
 from opt_fuse.runtime.emulator.floats import F16, F32, F64, Array, FloatType
@@ -24,23 +24,16 @@ _TESTS: dict[str, bits.Function] = {
     "f": lambda a, b: np.zeros((1, 1), bool),
 }
 _OPPOSITES = {"o": "u", "f": "tru"}
+_TO_WHOLE = {"trunc": np.trunc, "floor": np.floor, "ceil": np.ceil, "rndne": np.rint}
 
 
-def _add(kind: FloatType, mode: Mode, a: Array, b: Array) -> Array:
-    return floats.add(a, b, kind, mode.rounding(kind))
-
-
-def _multiply(kind: FloatType, mode: Mode, a: Array, b: Array) -> Array:
-    return floats.multiply(a, b, kind, mode.rounding(kind))
-
-
-def fma(kind: FloatType, mode: Mode, a: Array, b: Array, c: Array) -> Array:
-    return floats.fma(a, b, c, kind, mode.rounding(kind))
+def _rounding_by_mode(function: bits.Function, kind: FloatType) -> bits.Function:
+    return lambda mode, *numbers: function(*numbers, kind, mode.rounding(kind))
 
 
 def _rounding_twice(mode: Mode, a: Array, b: Array, c: Array) -> Array:
     product = floats.flush(floats.rounded(a * b, F16, mode.rounding(F16)), F16)
-    return _add(F16, mode, product, c)
+    return floats.add(product, c, F16, mode.rounding(F16))
 
 
 def _extreme(wins: bits.Function, kind: FloatType, mode: Mode, *codes: Array) -> Array:
@@ -78,16 +71,14 @@ def _is_of_class(kind: FloatType, codes: Array, classes: Array) -> Array:
     size = formats.magnitude(codes, kind)
     rank = (size > 0) * 1 + (size >> kind.fraction_bits > 0) + (size > kind.largest)
     bit = np.where(codes & kind.sign, 5 - rank, 6 + rank)
-    bit = np.where(
-        formats.is_nan(codes, kind), size >= kind.largest + 1 + formats.quiet_bit(kind), bit
-    )
+    bit = np.where(formats.is_nan(codes, kind), size & formats.quiet_bit(kind) != 0, bit)
     is_set: Array = classes >> bit & 1 != 0
     return is_set
 
 
 def _fraction(kind: FloatType, mode: Mode, a: Array) -> Array:
     below_one = 1 - 2.0 ** -(kind.fraction_bits + 1)
-    fraction: Array = np.minimum(_add(kind, mode, a, -np.floor(a)), below_one)
+    fraction: Array = np.minimum(floats.add(a, -np.floor(a), kind, mode.rounding(kind)), below_one)
     return fraction
 
 
@@ -101,22 +92,18 @@ def _to_integer(name: str, to_whole: bits.Function, a: Array) -> Array:
     return floats.to_integer(to_whole(a), FORMATS[name].dtype)
 
 
-def _pack(low: Array, high: Array) -> Array:
-    packed: Array = low | high.astype(np.uint32) << 8 * high.itemsize
-    return packed
-
-
 def _to_fp8(kind: FloatType, mode: Mode, a: Array, b: Array) -> Array:
-    return _pack(*(floats.encode(each, kind, saturate=mode.saturates) for each in (a, b)))
+    return bits.pack([floats.encode(each, kind, saturate=mode.saturates) for each in (a, b)])
 
 
 def _from_fp8(kind: FloatType, count: int, codes: Array) -> Array:
-    words: Array = np.zeros((1, 1), np.uint64)
-    for index in range(count):
-        numbers = floats.decode(codes >> 8 * index, kind)
-        word = np.where(np.isnan(numbers), formats.default_nan(F32), floats.encode(numbers, F32))
-        words = words | word.astype(np.uint64) << 32 * index
-    return words
+    numbers = [floats.decode(codes >> 8 * index, kind) for index in range(count)]
+    nan = formats.default_nan(F32)
+    return bits.pack([np.where(np.isnan(each), nan, floats.encode(each, F32)) for each in numbers])
+
+
+def _to_halves_toward_zero(a: Array, b: Array) -> Array:
+    return bits.pack([floats.encode(each, F16, "zero") for each in (a, b)])
 
 
 def _dot_halves(a: Array, b: Array, total: Array) -> Array:
@@ -132,10 +119,10 @@ def _define_type(kind: FloatType) -> None:
     f = f"f{kind.bits}"
     unary, binary, ternary = (f"{f} =" + f" {f}" * count for count in (1, 2, 3))
     integer = "i16" if kind is F16 else "i32"
-    add, fused = partial(_add, kind), partial(fma, kind)
+    add, fused = _rounding_by_mode(floats.add, kind), _rounding_by_mode(floats.fma, kind)
 
     _define(f"add_{f}", binary, add, takes_mode=True)
-    _define(f"mul_{f}", binary, partial(_multiply, kind), takes_mode=True)
+    _define(f"mul_{f}", binary, _rounding_by_mode(floats.multiply, kind), takes_mode=True)
     _define(f"fma_{f}", ternary, fused, takes_mode=True, keeps_half=True)
     _define(f"fract_{f}", unary, partial(_fraction, kind), takes_mode=True)
     _define(f"ldexp_{f}", f"{f} = {f} {integer}", partial(_load_exponent, kind))
@@ -144,9 +131,8 @@ def _define_type(kind: FloatType) -> None:
         f"frexp_exp_{integer}_{f}", f"{integer} = {f}", lambda a: np.frexp(a)[1] * np.isfinite(a)
     )
     _define(f"div_fixup_{f}", ternary, partial(division.fix_up, kind), keeps_half=True)
-    for name, whole in (("trunc", np.trunc), ("floor", np.floor), ("ceil", np.ceil)):
-        _define(f"{name}_{f}", unary, whole)
-    _define(f"rndne_{f}", unary, np.rint)
+    for name, to_whole in _TO_WHOLE.items():
+        _define(f"{name}_{f}", unary, to_whole)
 
     for name, test in _TESTS.items():
         _define(f"cmp_{name}_{f}", f"mask = {f} {f}", test)
@@ -189,12 +175,8 @@ def _define_conversions() -> None:
     _define("cvt_flr_i32_f32", "i32 = f32", partial(_to_integer, "i32", np.floor))
     _define("cvt_rpi_i32_f32", "i32 = f32", lambda a: _to_integer("i32", np.floor, a + 0.5))
     _define("cvt_off_f32_i4", "f32 = i32", lambda a: (a << 28 >> 28) / 16)
-    _define("pack_b32_f16", "u32 = f16 f16", _pack, on_codes=True)
-    _define(
-        "cvt_pkrtz_f16_f32",
-        "u32 = f32 f32",
-        lambda a, b: _pack(floats.encode(a, F16, "zero"), floats.encode(b, F16, "zero")),
-    )
+    _define("pack_b32_f16", "u32 = f16 f16", lambda a, b: bits.pack([a, b]), on_codes=True)
+    _define("cvt_pkrtz_f16_f32", "u32 = f32 f32", _to_halves_toward_zero)
     for name, kind in FP8_KINDS.items():
         to_fp8 = partial(_to_fp8, kind)
         _define(f"cvt_pk_{name}_f32", "u16 = f32 f32", to_fp8, takes_mode=True, keeps_half=True)
@@ -210,7 +192,7 @@ def _define_all() -> None:
     for alias, name in (("fmaak", "fma"), ("fmamk", "fma"), ("rcp_iflag", "rcp")):
         OPERATIONS[f"v_{alias}_f32"] = OPERATIONS[f"v_{name}_f32"]
     halves = "f16 = f16 f16 f16"
-    _define("fma_legacy_f16", halves, partial(fma, F16), takes_mode=True)
+    _define("fma_legacy_f16", halves, _rounding_by_mode(floats.fma, F16), takes_mode=True)
     _define("div_fixup_legacy_f16", halves, partial(division.fix_up, F16))
     unfused = partial(_define, takes_mode=True, subnormals="flushed")
     for name in ("mad_legacy", "madak", "madmk"):

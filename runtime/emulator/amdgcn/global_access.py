@@ -11,7 +11,7 @@ from opt_fuse.runtime.emulator.amdgcn import transfers
 from opt_fuse.runtime.emulator.amdgcn.formats import U32, U64
 from opt_fuse.runtime.emulator.amdgcn.instruction import Decoder, Instruction, Reader
 from opt_fuse.runtime.emulator.amdgcn.transfers import Atomic, Width
-from opt_fuse.runtime.emulator.amdgcn.waves import LANE_IDS, LANES, Step, Waves
+from opt_fuse.runtime.emulator.amdgcn.waves import LANE_IDS, LANES, Action, Waves
 from opt_fuse.runtime.emulator.errors import StrayAccess, StrayLoad, Trap, UnknownInstruction
 from opt_fuse.runtime.emulator.floats import Array
 
@@ -54,7 +54,7 @@ def _buffer_locator(instruction: Instruction) -> _Locator:
     if instruction.flag("offen") == (instruction.operands[1] == "off"):
         raise UnknownInstruction("only offen is emulated for the vector operand of a buffer")
     vector, constant = _optional(instruction, 1), instruction.number("offset")
-    descriptor, scalar = instruction.register(2, 4, False), instruction.source(3, U32)
+    descriptor, scalar = instruction.sgpr(2, 4), instruction.source(3, U32)
 
     def locate(waves: Waves) -> tuple[Array, Array]:
         words = [waves.read(descriptor + index) for index in range(4)]
@@ -84,7 +84,7 @@ def _locator(instruction: Instruction, position: int) -> _Locator:
 
 
 def _expect(instruction: Instruction, values: int) -> bool:
-    """Check the number of operands, take the policy for caches, and say if it passes one by."""
+    """Check the number of operands and take the cache flags. True if it bypasses a cache."""
     addresses = {"buffer": 3, "flat": 1}.get(instruction.opcode.partition("_")[0], 2)
     instruction.expect(values + addresses)
     instruction.flag("nt")
@@ -96,11 +96,11 @@ def _pieces(waves: Waves, locate: _Locator, size: int) -> list[tuple[Array, Arra
     addresses, room = locate(waves)
     if room is None:
         return [(waves.gather(addresses, waves.lanes), waves.lanes, slice(0, size))]
-    step = 4 if ((room > 0) & (room <= size - 4)).any() else size
+    length = 4 if ((room > 0) & (room <= size - 4)).any() else size
     pieces = []
-    for start in range(0, size, step):
+    for start in range(0, size, length):
         lanes = waves.lanes & (room > start)
-        pieces.append((waves.gather(addresses + start, lanes), lanes, slice(start, start + step)))
+        pieces.append((waves.gather(addresses + start, lanes), lanes, slice(start, start + length)))
     return pieces
 
 
@@ -118,11 +118,11 @@ def _stop_host_calls(addresses: Array) -> None:
         raise Trap("the kernel prints, as tl.device_print and a failing tl.device_assert do")
 
 
-def _load(width: Width, instruction: Instruction) -> Step:
+def _load(width: Width, instruction: Instruction) -> Action:
     polls, is_private = _expect(instruction, 1), instruction.opcode.startswith("scratch")
-    result, locate = instruction.register(0, width.registers, True), _locator(instruction, 1)
+    result, locate = instruction.vgpr(0, width.registers), _locator(instruction, 1)
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         parts = []
         for addresses, lanes, part in _pieces(waves, locate, width.size):
             size = part.stop - part.start
@@ -137,18 +137,16 @@ def _load(width: Width, instruction: Instruction) -> Step:
         width.deliver(waves, "vector", result, np.concatenate(parts, axis=2))
         waves.has_polled |= polls
 
-    return step
+    return run
 
 
-def _store(width: Width, instruction: Instruction) -> Step:
+def _store(width: Width, instruction: Instruction) -> Action:
     _expect(instruction, 1)
     is_private = instruction.opcode.startswith("scratch")
-    source = instruction.register(
-        not instruction.opcode.startswith("buffer"), width.registers, True
-    )
-    locate = _locator(instruction, 0)
+    position = 0 if instruction.opcode.startswith("buffer") else 1
+    source, locate = instruction.vgpr(position, width.registers), _locator(instruction, 0)
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         data = width.stored(waves, source)
         for addresses, lanes, part in _pieces(waves, locate, width.size):
             rows = waves.gather(data[..., part], lanes)
@@ -158,53 +156,48 @@ def _store(width: Width, instruction: Instruction) -> Step:
                 waves.memory.store(addresses, rows, alignment=1)
         waves.counters.issue("vector", waves.active)
 
-    return step
+    return run
 
 
-def _atomic(atomic: Atomic, instruction: Instruction) -> Step:
+def _atomic(atomic: Atomic, instruction: Instruction) -> Action:
     returns, is_buffer = instruction.flag("sc0"), instruction.opcode.startswith("buffer")
     _expect(instruction, 1 + (returns and not is_buffer))
     width, operands = Width(atomic.size), Width(atomic.size * atomic.operands)
-    source = result = instruction.register(
-        0 if is_buffer else returns + 1, operands.registers, True
-    )
+    source = result = instruction.vgpr(0 if is_buffer else returns + 1, operands.registers)
     if returns and not is_buffer:
-        result = instruction.register(0, width.registers, True)
+        result = instruction.vgpr(0, width.registers)
     locate = _locator(instruction, returns)
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         addresses, room = locate(waves)
         lanes = waves.lanes if room is None else waves.lanes & (room > width.size - 4)
         data = waves.gather(operands.stored(waves, source), lanes)
-        old = waves.memory.update(
-            waves.gather(addresses, lanes),
-            width.size,
-            lambda old, at: atomic.combine(old, data[at]),
-        )
+        chosen = waves.gather(addresses, lanes)
+        old = waves.memory.update(chosen, width.size, lambda old, at: atomic.combine(old, data[at]))
         if returns:
             width.deliver(waves, "vector", result, waves.scatter(old, lanes))
             waves.has_polled = True
         else:
             waves.counters.issue("vector", waves.active)
 
-    return step
+    return run
 
 
-def _cache_control(instruction: Instruction) -> Step:
+def _cache_control(instruction: Instruction) -> Action:
     if not set(instruction.words) <= {"sc0", "sc1"}:
         raise UnknownInstruction(f"the modifiers {' '.join(instruction.words)} are not emulated")
     instruction.modifiers.clear()
     return lambda waves: waves.counters.issue("vector", waves.active)
 
 
-def _load_scalars(count: int, instruction: Instruction) -> Step:
+def _load_scalars(count: int, instruction: Instruction) -> Action:
     instruction.expect(3)
-    result, polls = instruction.register(0, count, False), instruction.flag("glc")
+    result, polls = instruction.sgpr(0, count), instruction.flag("glc")
     base, offset = instruction.source(1, U64), instruction.source(2, U32)
     constant = instruction.number("offset")
     offset_type = np.uint32 if instruction.operands[2][0].isalpha() else np.int32
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         addresses = base(waves).view(np.int64) + offset(waves).view(offset_type) + constant
         chosen = np.broadcast_to(addresses, waves.active.shape)[waves.active]
         _stop_host_calls(chosen)
@@ -215,7 +208,7 @@ def _load_scalars(count: int, instruction: Instruction) -> Step:
         waves.deliver("scalar", result, list(words))
         waves.has_polled |= polls
 
-    return step
+    return run
 
 
 def _load_widened(waves: Waves, addresses: Array, size: int) -> Array:

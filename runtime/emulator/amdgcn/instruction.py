@@ -10,7 +10,7 @@ import numpy as np
 
 from opt_fuse.runtime.emulator.amdgcn.formats import FORMATS, MASK, Format
 from opt_fuse.runtime.emulator.amdgcn.listing import Listing, code_address
-from opt_fuse.runtime.emulator.amdgcn.waves import A0, EXEC, M0, SCC, V0, VCC, Step, Waves
+from opt_fuse.runtime.emulator.amdgcn.waves import A0, EXEC, M0, SCC, V0, VCC, Action, Waves
 from opt_fuse.runtime.emulator.errors import UnknownInstruction
 from opt_fuse.runtime.emulator.floats import Array, encode
 
@@ -93,8 +93,14 @@ class Instruction:
             raise UnknownInstruction(f"the modifier {name}:{text} has more than {count} entries")
         return given + [default] * (count - len(given))
 
+    def sgpr(self, position: int, count: int = 1) -> int:
+        return self.register(position, count, is_vector=False)
+
+    def vgpr(self, position: int, count: int = 1) -> int:
+        return self.register(position, count, is_vector=True)
+
     def register(self, position: int, count: int, is_vector: bool) -> int:
-        """The first register of an operand that must name so many, of this file."""
+        """The first register of an operand that must name `count` vector or scalar ones."""
         text = self.operands[position]
         found = Operand(text).registers
         if not found or found[1] != count or (found[0] >= V0) != is_vector:
@@ -137,7 +143,7 @@ class Instruction:
         return value << 32 if is_high_half else value
 
 
-Decoder = Callable[[Instruction], Step]
+Decoder = Callable[[Instruction], Action]
 
 
 def integer(text: str) -> int:

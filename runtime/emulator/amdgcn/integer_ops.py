@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from opt_fuse.runtime.emulator.amdgcn import bits
-from opt_fuse.runtime.emulator.amdgcn.bits import Function, shift_left, shift_right
+from opt_fuse.runtime.emulator import bits
 from opt_fuse.runtime.emulator.amdgcn.operation import Table
 from opt_fuse.runtime.emulator.amdgcn.waves import LANE_IDS, join
+from opt_fuse.runtime.emulator.bits import Function, shift_left, shift_right
 from opt_fuse.runtime.emulator.floats import Array
 
 OPERATIONS = Table()
@@ -18,7 +20,7 @@ _define = OPERATIONS.define
 _LOWER_LANES = (np.uint64(1) << LANE_IDS.astype(np.uint64))[None] - 1
 
 
-def _reversed(function: Function) -> Function:
+def _reversed(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda a, b, *rest: function(b, a, *rest)
 
 
@@ -87,11 +89,9 @@ def _pack_saturated(dtype: str, low: Array, high: Array) -> Array:
 
 def _define_ordered(name: str) -> None:
     """What every integer type has."""
-    always = {"f": np.False_, "t": np.True_}
-    for test, compare in {**bits.ORDERS, "ne": operator.ne}.items():
+    constant = {"f": lambda a, b: np.False_, "t": lambda a, b: np.True_}
+    for test, compare in {**bits.ORDERS, "ne": operator.ne, **constant}.items():
         _define(f"cmp_{test}_{name}", f"mask = {name} {name}", compare)
-    for test, truth in always.items():
-        _define(f"cmp_{test}_{name}", f"mask = {name} {name}", lambda a, b, truth=truth: truth)
     width, is_signed = name[1:], name[0] == "i"
     shift = f"{name} = u32 {name}"
     if is_signed:
@@ -142,11 +142,10 @@ def _define_products(sign: str) -> None:
 
 
 def _define_carries() -> None:
-    subtract = bits.subtract_with_borrow
     for plain, chained, function in (
         ("add", "addc", bits.add_with_carry),
-        ("sub", "subb", subtract),
-        ("subrev", "subbrev", lambda a, b, *borrow: subtract(b, a, *borrow)),
+        ("sub", "subb", bits.subtract_with_borrow),
+        ("subrev", "subbrev", _reversed(bits.subtract_with_borrow)),
     ):
         _define(f"{plain}_co_u32", "u32 mask = u32 u32", function, saturates=True)
         _define(f"{chained}_co_u32", "u32 mask = u32 u32 mask", function, saturates=True)
@@ -154,9 +153,7 @@ def _define_carries() -> None:
 
 _ON_WORDS: dict[int, dict[str, Function]] = {
     1: {
-        "accvgpr_read_b32": lambda a: a,
-        "accvgpr_write_b32": lambda a: a,
-        "accvgpr_mov_b32": lambda a: a,
+        **{f"accvgpr_{verb}_b32": lambda a: a for verb in ("read", "write", "mov")},
         "not_b32": operator.invert,
         "bfrev_b32": bits.reverse,
         "ffbh_u32": bits.leading_zeros,
@@ -167,9 +164,9 @@ _ON_WORDS: dict[int, dict[str, Function]] = {
     2: {
         **{f"{name}_b32": bits.LOGIC[name] for name in ("and", "or", "xor", "xnor")},
         "bfm_b32": lambda a, b: bits.field_mask(a, b, "u4"),
-        "bcnt_u32_b32": lambda a, b: bits.ones(a) + b,
-        "mbcnt_lo_u32_b32": lambda a, b: bits.ones(a & _LOWER_LANES) + b,
-        "mbcnt_hi_u32_b32": lambda a, b: bits.ones(a & _LOWER_LANES >> 32) + b,
+        "bcnt_u32_b32": lambda a, b: np.bitwise_count(a) + b,
+        "mbcnt_lo_u32_b32": lambda a, b: np.bitwise_count(a & _LOWER_LANES) + b,
+        "mbcnt_hi_u32_b32": lambda a, b: np.bitwise_count(a & _LOWER_LANES >> 32) + b,
     },
     3: {
         "add3_u32": lambda a, b, c: a + b + c,

@@ -19,7 +19,7 @@ from opt_fuse.runtime.emulator.amdgcn import (
 from opt_fuse.runtime.emulator.amdgcn.instruction import Decoder, Instruction
 from opt_fuse.runtime.emulator.amdgcn.listing import Listing
 from opt_fuse.runtime.emulator.amdgcn.scheduler import Scheduler, flow_order
-from opt_fuse.runtime.emulator.amdgcn.waves import EXEC, LANE_IDS, LANES, V0, Step, Waves
+from opt_fuse.runtime.emulator.amdgcn.waves import EXEC, LANE_IDS, LANES, V0, Action, Waves
 from opt_fuse.runtime.emulator.errors import EmulationError, StrayAccess, UnknownInstruction
 from opt_fuse.runtime.emulator.floats import Array
 from opt_fuse.runtime.emulator.launch import Batch, Launch, at_instruction
@@ -56,8 +56,8 @@ class AmdgcnKernel:
             for name, (place, default) in _MODE_FIELDS.items()
         )
         self._ranks = flow_order(listing)
-        self._steps: dict[int, Step] = {}
-        self._may_be_joined = {
+        self._actions: dict[int, Action] = {}
+        self._branch_targets = {
             index for label, index in listing.labels.items() if not label.startswith(".Ltmp")
         }
 
@@ -71,12 +71,8 @@ class AmdgcnKernel:
         arguments = self._arguments(launch)
         packet = _dispatch_packet(launch, private_bytes, shared_bytes, arguments)
         self._start(waves, batch, arguments, packet)
-        batch.memory.add(arguments, packet, listing.constants)
-        try:
+        with batch.memory.including(arguments, packet, listing.constants):
             self._execute(waves)
-        finally:
-            for buffer in (arguments, packet, listing.constants):
-                batch.memory.remove(buffer)
 
     def _arguments(self, launch: Launch) -> Array:
         """The launch's parameters, and those that the runtime adds."""
@@ -131,26 +127,30 @@ class AmdgcnKernel:
         try:
             while (start := scheduler.choose()) is not None:
                 index = start
-                while (targets := (self._steps.get(index) or self._decode(index))(waves)) is None:
-                    if not waves.all_active and index + 1 in self._may_be_joined:
-                        targets = index + 1
-                        break
+                while (targets := self._run_line(index, waves)) is None:
                     index += 1
                 scheduler.move(index, targets)
         except EmulationError as error:
             line = lines[min(index, len(lines) - 1)]
             raise at_instruction(error, self.name, line.text, line.where) from None
 
-    def _decode(self, index: int) -> Step:
+    def _run_line(self, index: int, waves: Waves) -> Array | int | None:
+        targets = (self._actions.get(index) or self._decode(index))(waves)
+        if targets is None and not waves.all_active and index + 1 in self._branch_targets:
+            return index + 1  # Other waves may be waiting there to join these.
+        return targets
+
+    def _decode(self, index: int) -> Action:
         if index == len(self._listing.lines):
             raise StrayAccess("it runs past the end of the code")
         instruction = Instruction(self._listing, index)
         if (decode := DECODERS.get(instruction.opcode)) is None:
             raise UnknownInstruction(f"the instruction {instruction.opcode} is not emulated")
-        step = decode(instruction)
-        for name in instruction.modifiers:
+        action = decode(instruction)
+        if instruction.modifiers:
+            name = next(iter(instruction.modifiers))
             raise UnknownInstruction(f"the modifier {name} of {instruction.opcode} is not emulated")
-        return self._steps.setdefault(index, step)
+        return self._actions.setdefault(index, action)
 
 
 def _dispatch_packet(launch: Launch, private: int, shared: int, arguments: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from opt_fuse.runtime.emulator.amdgcn.formats import U32
 from opt_fuse.runtime.emulator.amdgcn.instruction import Decoder, Instruction, integer
-from opt_fuse.runtime.emulator.amdgcn.waves import LANE_IDS, LANES, Step, Waves
+from opt_fuse.runtime.emulator.amdgcn.waves import LANE_IDS, LANES, Action, Waves
 from opt_fuse.runtime.emulator.errors import UnknownInstruction
 from opt_fuse.runtime.emulator.floats import Array
 
@@ -71,51 +71,51 @@ def _pick(waves: Waves, values: Array, lanes: Array) -> Array:
     return np.take_along_axis(np.broadcast_to(values, waves.shape), lanes % LANES, axis=1)
 
 
-def _read_lane(instruction: Instruction) -> Step:
+def _read_lane(instruction: Instruction) -> Action:
     instruction.expect(3)
-    result, source = instruction.register(0, 1, False), instruction.source(1, U32)
+    result, source = instruction.sgpr(0), instruction.source(1, U32)
     lane = instruction.source(2, U32)
     return lambda waves: waves.write(result, _pick(waves, source(waves), lane(waves)))
 
 
-def _read_first_lane(instruction: Instruction) -> Step:
+def _read_first_lane(instruction: Instruction) -> Action:
     instruction.expect(2)
-    result, source = instruction.register(0, 1, False), instruction.source(1, U32)
+    result, source = instruction.sgpr(0), instruction.source(1, U32)
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         waves.write(result, _pick(waves, source(waves), waves.lanes.argmax(axis=1)[:, None]))
 
-    return step
+    return run
 
 
-def _write_lane(instruction: Instruction) -> Step:
+def _write_lane(instruction: Instruction) -> Action:
     instruction.expect(3)
-    result, source = instruction.register(0, 1, True), instruction.source(1, U32)
+    result, source = instruction.vgpr(0), instruction.source(1, U32)
     lane = instruction.source(2, U32)
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         waves.write(result, source(waves), waves.active & (lane(waves) % LANES == LANE_IDS))
 
-    return step
+    return run
 
 
-def _swap(instruction: Instruction) -> Step:
+def _swap(instruction: Instruction) -> Action:
     instruction.expect(2)
-    registers = [instruction.register(position, 1, True) for position in (0, 1)]
+    registers = [instruction.vgpr(position) for position in (0, 1)]
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         for register, value in zip(registers[::-1], list(map(waves.read, registers)), strict=True):
             waves.write(register, value)
 
-    return step
+    return run
 
 
-def _permute(pulls: bool, instruction: Instruction) -> Step:
+def _permute(pulls: bool, instruction: Instruction) -> Action:
     instruction.expect(3)
-    result, offset = instruction.register(0, 1, True), instruction.number("offset")
+    result, offset = instruction.vgpr(0), instruction.number("offset")
     address, source = instruction.source(1, U32), instruction.source(2, U32)
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         others, lanes = (address(waves) + offset) // 4 % LANES, waves.lanes
         if pulls:
             moved = _pick(waves, source(waves) * lanes, others)
@@ -125,7 +125,7 @@ def _permute(pulls: bool, instruction: Instruction) -> Step:
             moved.put(places, waves.gather(source(waves), lanes))  # The last lane wins.
         waves.deliver("lds", result, [moved])
 
-    return step
+    return run
 
 
 def _swizzle_sources(text: str) -> Array:
@@ -154,9 +154,9 @@ def _swizzle_sources(text: str) -> Array:
     raise UnknownInstruction(f"the pattern {text} is not emulated")
 
 
-def _swizzle(instruction: Instruction) -> Step:
+def _swizzle(instruction: Instruction) -> Action:
     instruction.expect(2)
-    result, source = instruction.register(0, 1, True), instruction.source(1, U32)
+    result, source = instruction.vgpr(0), instruction.source(1, U32)
     sources = _swizzle_sources(instruction.modifiers.pop("offset", "0"))
     return lambda waves: waves.deliver("lds", result, [(source(waves) * waves.lanes)[:, sources]])
 

@@ -11,7 +11,7 @@ import numpy as np
 from opt_fuse.runtime.emulator.amdgcn import transfers
 from opt_fuse.runtime.emulator.amdgcn.instruction import Decoder, Instruction
 from opt_fuse.runtime.emulator.amdgcn.transfers import Atomic, Width
-from opt_fuse.runtime.emulator.amdgcn.waves import Step, Waves
+from opt_fuse.runtime.emulator.amdgcn.waves import Action, Waves
 from opt_fuse.runtime.emulator.floats import F32
 from opt_fuse.runtime.emulator.shared import Access
 
@@ -55,50 +55,47 @@ def _offsets(instruction: Instruction, stride: int | None) -> Sequence[int]:
     return [instruction.number(name) * stride for name in ("offset0", "offset1")]
 
 
-def _read(width: Width, stride: int | None, instruction: Instruction) -> Step:
+def _read(width: Width, stride: int | None, instruction: Instruction) -> Action:
     instruction.expect(2)
     offsets = _offsets(instruction, stride)
     whole = width if stride is None else Width(2 * width.size)
-    result, address = (
-        instruction.register(0, whole.registers, True),
-        instruction.register(1, 1, True),
-    )
+    result, address = instruction.vgpr(0, whole.registers), instruction.vgpr(1)
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         accesses = (_locate(waves, address, offset, width.size) for offset in offsets)
         rows = np.hstack([waves.shared.read(each).reshape(-1, width.size) for each in accesses])
         whole.deliver(waves, "lds", result, waves.scatter(rows, waves.lanes))
 
-    return step
+    return run
 
 
-def _write(width: Width, stride: int | None, instruction: Instruction) -> Step:
+def _write(width: Width, stride: int | None, instruction: Instruction) -> Action:
     offsets = _offsets(instruction, stride)
     instruction.expect(1 + len(offsets))
-    address = instruction.register(0, 1, True)
+    address = instruction.vgpr(0)
     sources: dict[int, int] = {}
     for position, offset in enumerate(offsets, 1):  # Equal offsets store only the first data.
-        sources.setdefault(offset, instruction.register(position, width.registers, True))
+        sources.setdefault(offset, instruction.vgpr(position, width.registers))
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         for offset, source in sources.items():
             access = _locate(waves, address, offset, width.size)
             rows = waves.gather(width.stored(waves, source), waves.lanes)
             waves.shared.write(access, rows.reshape(-1, access.width))
         waves.counters.issue("lds", waves.active)
 
-    return step
+    return run
 
 
-def _atomic(atomic: Atomic, returns: bool, instruction: Instruction) -> Step:
+def _atomic(atomic: Atomic, returns: bool, instruction: Instruction) -> Action:
     instruction.expect(returns + 1 + atomic.operands)
     width, offset = Width(atomic.size), instruction.number("offset")
-    result = instruction.register(0, width.registers, True) if returns else None
-    address = instruction.register(returns, 1, True)
-    # What a swap expects comes first here, and last for global memory.
-    sources = [instruction.register(~at, width.registers, True) for at in range(atomic.operands)]
+    result = instruction.vgpr(0, width.registers) if returns else None
+    address = instruction.vgpr(returns)
+    # Read from the end: a compare-and-swap has its operands in the opposite order to `Atomic`'s.
+    sources = [instruction.vgpr(-1 - at, width.registers) for at in range(atomic.operands)]
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         access = _locate(waves, address, offset, width.size, is_atomic=True)
         data = np.hstack([waves.gather(width.stored(waves, at), waves.lanes) for at in sources])
         old = waves.shared.update(access, lambda before, at: atomic.combine(before, data[at]))
@@ -107,7 +104,7 @@ def _atomic(atomic: Atomic, returns: bool, instruction: Instruction) -> Step:
         else:
             width.deliver(waves, "lds", result, waves.scatter(old, waves.lanes))
 
-    return step
+    return run
 
 
 def _decoders() -> dict[str, Decoder]:

@@ -14,9 +14,9 @@ from opt_fuse.runtime.emulator.memory import allocate
 from opt_fuse.support.errors import SourceLine
 
 CODE_ADDRESS = 1 << 56
-"""Where the code seems to lie. No buffer can."""
+"""The address that the code is given. No buffer of this process can lie there."""
 INSTRUCTION_BYTES = 8
-"""Only the addends of relocations show a size, and they are in instructions of this one."""
+"""Taken for every instruction: only relocations depend on a size, and theirs have 8 bytes."""
 
 _DATA_BYTES = {".byte": 1, ".short": 2, ".long": 4, ".quad": 8}
 _LABEL = re.compile(r'("[^"]+"|[\w.$]+):\s*')

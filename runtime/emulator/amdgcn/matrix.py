@@ -12,7 +12,7 @@ from opt_fuse.runtime.emulator import floats
 from opt_fuse.runtime.emulator.amdgcn.float_ops import FP8_KINDS
 from opt_fuse.runtime.emulator.amdgcn.formats import FORMATS, default_nan
 from opt_fuse.runtime.emulator.amdgcn.instruction import Decoder, Instruction, Operand
-from opt_fuse.runtime.emulator.amdgcn.waves import LANE_IDS, LANES, Step, Waves, join
+from opt_fuse.runtime.emulator.amdgcn.waves import LANE_IDS, LANES, Action, Waves, join
 from opt_fuse.runtime.emulator.errors import UnknownInstruction
 from opt_fuse.runtime.emulator.floats import BF16, F16, F32, F64, Array, FloatType, Rounding
 
@@ -37,13 +37,13 @@ _LANE_GROUP_PATTERNS = (
 
 @dataclass(frozen=True)
 class _Shape:
-    """So many blocks, each a square of `size` that sums `depth` products."""
+    """Each of the `blocks` is a square of `size`, whose elements sum `depth` products."""
 
     size: int
     depth: int
     blocks: int
-    height: int
-    """So many consecutive rows of a result lie in one lane."""
+    run_length: int
+    """How many consecutive rows of a result lie in one lane."""
 
     @property
     def items(self) -> int:
@@ -57,10 +57,11 @@ class _Shape:
 
     def output(self, blocks: Array) -> Array:
         """From waves × blocks × size × size to items × waves × lanes."""
-        side_by_side = -(-LANES * self.height // self.size**2)
+        side_by_side = -(-LANES * self.run_length // self.size**2)
         rows = LANES // side_by_side // self.size
-        groups = self.size // (self.height * rows)
-        split = blocks.reshape(len(blocks), -1, side_by_side, groups, rows, self.height, self.size)
+        groups = self.size // (self.run_length * rows)
+        axes = side_by_side, groups, rows, self.run_length, self.size
+        split = blocks.reshape(len(blocks), -1, *axes)
         return split.transpose(1, 3, 5, 0, 2, 4, 6).reshape(self.items, -1, LANES)
 
 
@@ -70,7 +71,7 @@ def _input(
     """Reads A or B, where each lane takes the items of the lane that `sources` names."""
     kind = _KINDS.get(name)
     count = shape.blocks * shape.size * shape.depth * (kind.bits if kind else 8) // (32 * LANES)
-    first, is_moved = instruction.register(position, count, True), (sources != LANE_IDS).any()
+    first, is_moved = instruction.vgpr(position, count), (sources != LANE_IDS).any()
 
     def read(waves: Waves) -> Array:
         data = waves.read_bytes(first, count)
@@ -93,7 +94,7 @@ def _accumulator(instruction: Instruction, name: str, shape: _Shape) -> Callable
         constant = instruction.source(3, format)
         return lambda waves: constant(waves)[None]
     count = shape.items * format.registers
-    first = instruction.register(3, count, True)
+    first = instruction.vgpr(3, count)
 
     def read(waves: Waves) -> Array:
         words = np.empty((count, *waves.shape), np.uint32)
@@ -104,33 +105,30 @@ def _accumulator(instruction: Instruction, name: str, shape: _Shape) -> Callable
     return read
 
 
-def _sum_floats(
-    shape: _Shape,
-    a: Array,
-    b: Array,
-    total: Array,
-    kind: FloatType,
-    rounding: Rounding,
-    steps: bool,
+def _sum_once(shape: _Shape, a: Array, b: Array, total: Array, rounding: Rounding) -> Array:
+    """Narrow inputs are summed before anything is rounded."""
+    products = shape.output(a @ b.swapaxes(2, 3))
+    return products + total if rounding == "nearest" else floats.sum_to_odd(products, total)
+
+
+def _sum_in_turn(
+    shape: _Shape, a: Array, b: Array, total: Array, kind: FloatType, rounding: Rounding
 ) -> Array:
-    """With `steps` it is a chain of fused multiply-adds. Otherwise it rounds once."""
-    if not steps:
-        products = shape.output(a @ b.swapaxes(2, 3))
-        return products + total if rounding == "nearest" else floats.sum_to_odd(products, total)
+    """Inputs as wide as the result go through a chain of fused multiply-adds."""
     for k in range(shape.depth):
         left, right = map(shape.output, np.broadcast_arrays(a[..., k, None], b[..., None, :, k]))
         total = floats.rounded(floats.fma(left, right, total, kind), kind, rounding)
     return total
 
 
-def _decode(instruction: Instruction) -> Step:
+def _decode(instruction: Instruction) -> Action:
     instruction.expect(4)
     found = _OPCODE.fullmatch(instruction.opcode)
     assert found
     name, size, depth, blocks, left_name, right_name = found.groups()
     format = FORMATS[name]
     shape = _Shape(int(size), int(depth), int(blocks or 1), 1 if name == "f64" else 4)
-    first = instruction.register(0, shape.items * format.registers, True)
+    first = instruction.vgpr(0, shape.items * format.registers)
 
     signs, left_lanes, right_lanes = [1, 1, 1], LANE_IDS, LANE_IDS
     if name == "f64":
@@ -147,26 +145,27 @@ def _decode(instruction: Instruction) -> Step:
     right = _input(instruction, 2, right_name or left_name, shape, right_lanes)
     accumulator = _accumulator(instruction, name, shape)
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         a, b, total = left(waves), right(waves), accumulator(waves)
         if kind := format.kind:
             total = floats.decode(total, kind)
             if -1 in signs:
                 a, b, total = a * signs[0], b * signs[1], total * signs[2]
-            rounding: Rounding = (
-                "zero" if waves.settings.truncate_dots and kind is F32 else "nearest"
-            )
-            total = _sum_floats(shape, a, b, total, kind, rounding, steps=left_name == name)
-            total = np.where(
-                np.isnan(total), default_nan(kind), floats.encode(total, kind, rounding)
-            )
+            truncates = waves.settings.truncate_dots and kind is F32
+            rounding: Rounding = "zero" if truncates else "nearest"
+            if left_name == name:
+                total = _sum_in_turn(shape, a, b, total, kind, rounding)
+            else:
+                total = _sum_once(shape, a, b, total, rounding)
+            codes = floats.encode(total, kind, rounding)
+            total = np.where(np.isnan(total), default_nan(kind), codes)
         else:
             total = shape.output(a @ b.swapaxes(2, 3)).astype(np.int32).view(np.uint32) + total
         lanes = None if waves.all_lanes else waves.active  # It ignores EXEC.
         for index, item in enumerate(total):
             waves.write_bits(first + index * format.registers, item, lanes)
 
-    return step
+    return run
 
 
 DECODERS: dict[str, Decoder] = {

@@ -92,9 +92,8 @@ class Operation:
         if clamps:
             zero, one = kind.storage.type(0), kind.storage.type(kind.bias << kind.fraction_bits)
             clamped = np.where(codes & kind.sign, zero, np.minimum(codes, one))
-            codes = np.where(
-                formats.is_nan(codes, kind), zero if mode.clamps_nan else codes, clamped
-            )
+            of_nan = zero if mode.clamps_nan else codes
+            codes = np.where(formats.is_nan(codes, kind), of_nan, clamped)
         return codes
 
 

@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opt_fuse.runtime.emulator.amdgcn import bits
+from opt_fuse.runtime.emulator import bits
 from opt_fuse.runtime.emulator.amdgcn.formats import U64, Format, signature
 from opt_fuse.runtime.emulator.amdgcn.instruction import Decoder, Instruction
-from opt_fuse.runtime.emulator.amdgcn.waves import EXEC, SCC, Step, Waves
+from opt_fuse.runtime.emulator.amdgcn.waves import EXEC, SCC, Action, Waves
 from opt_fuse.runtime.emulator.floats import Array
 
 Condition = Literal["kept", "nonzero", "given"]
@@ -28,21 +28,21 @@ class _Operation:
     sources: tuple[Format, ...]
     function: Callable[..., Any]
     condition: Condition
-    reads_condition: bool
+    reads_condition: bool = False
     """SCC follows the sources."""
-    reads_result: bool
+    reads_result: bool = False
     """The destination is the first source too."""
 
-    def decode(self, instruction: Instruction) -> Step:
+    def decode(self, instruction: Instruction) -> Action:
         skipped = len(self.results) - self.reads_result
         instruction.expect(skipped + len(self.sources))
         readers = [
             (instruction.source(position, format), format)
             for position, format in enumerate(self.sources, skipped)
         ]
-        results = [(instruction.register(0, each.registers, False), each) for each in self.results]
+        results = [(instruction.sgpr(0, each.registers), each) for each in self.results]
 
-        def step(waves: Waves) -> None:
+        def run(waves: Waves) -> None:
             sources = [format.of(read(waves)) for read, format in readers]
             if self.reads_condition:
                 sources.append(waves.read(SCC))
@@ -57,19 +57,14 @@ class _Operation:
             if self.condition != "kept":
                 waves.write(SCC, condition.astype(np.uint32))
 
-        return step
+        return run
 
 
 def _define(
-    name: str,
-    types: str,
-    function: Callable[..., Any],
-    condition: Condition = "kept",
-    reads_condition: bool = False,
-    reads_result: bool = False,
+    name: str, types: str, function: Callable[..., Any], scc: Condition = "kept", **reads: Any
 ) -> None:
-    operation = _Operation(*signature(types), function, condition, reads_condition, reads_result)
-    DECODERS[f"s_{name}"] = operation.decode
+    results, sources = signature(types)
+    DECODERS[f"s_{name}"] = _Operation(results, sources, function, scc, **reads).decode
 
 
 def _overflowing(function: bits.Function) -> Callable[..., tuple[Array, Array]]:
@@ -80,8 +75,8 @@ def _overflowing(function: bits.Function) -> Callable[..., tuple[Array, Array]]:
     return compute
 
 
-def _choosing(first_wins: bits.Function) -> Callable[..., tuple[Array, Array]]:
-    return lambda a, b: (_select(a, b, first_wins(a, b)), first_wins(a, b))
+def _choosing(first_wins: bits.Function) -> Callable[..., Any]:
+    return lambda a, b: (np.where(first_wins(a, b), a, b), first_wins(a, b))
 
 
 def _shift_and_add(count: int, a: Array, b: Array) -> tuple[Array, Array]:
@@ -96,8 +91,8 @@ def _bit(like: Array, index: Array) -> Array:
     return bits.shift_left(np.ones((1, 1), like.dtype), index)
 
 
-def _select(a: Array, b: Array, condition: Array) -> Array:
-    return np.where(condition, a, b)
+def _move_if(old: Array, new: Array, condition: Array) -> Array:
+    return np.where(condition, new, old)
 
 
 def _define_arithmetic() -> None:
@@ -127,7 +122,7 @@ def _define_arithmetic() -> None:
     _define("movk_i32", "i32 = i16", operator.pos)
     _define("mulk_i32", "i32 = i32 i16", operator.mul, reads_result=True)
     _define("addk_i32", "i32 = i32 i16", _overflowing(operator.add), "given", reads_result=True)
-    _define("cmovk_i32", "i32 = i32 i16", lambda a, b, c: _select(b, a, c), "kept", True, True)
+    _define("cmovk_i32", "i32 = i32 i16", _move_if, reads_condition=True, reads_result=True)
 
     for name, compare in {**bits.ORDERS, "lg": operator.ne}.items():
         for sign in "iu":
@@ -143,8 +138,8 @@ def _define_bitwise(width: int) -> None:
     for name, function in bits.LOGIC.items():
         _define(f"{name}_{b}", binary, function, "nonzero")
     _define(f"mov_{b}", unary, lambda a: a)
-    _define(f"cmov_{b}", binary, lambda a, b, c: _select(b, a, c), "kept", True, True)
-    _define(f"cselect_{b}", binary, _select, reads_condition=True)
+    _define(f"cmov_{b}", binary, _move_if, reads_condition=True, reads_result=True)
+    _define(f"cselect_{b}", binary, lambda a, b, scc: np.where(scc, a, b), reads_condition=True)
     _define(f"not_{b}", unary, operator.invert, "nonzero")
     _define(f"brev_{b}", unary, bits.reverse)
     _define(f"lshl_{b}", shift, bits.shift_left, "nonzero")
@@ -153,8 +148,8 @@ def _define_bitwise(width: int) -> None:
     _define(f"bfe_{u}", shift, _field, "nonzero")
     _define(f"bfe_{i}", f"{i} = {i} u32", _field, "nonzero")
     _define(f"bfm_{b}", f"{u} = u32 u32", lambda a, b: bits.field_mask(a, b, f"u{width // 8}"))
-    _define(f"bcnt0_i32_{b}", count, lambda a: bits.ones(~a), "nonzero")
-    _define(f"bcnt1_i32_{b}", count, bits.ones, "nonzero")
+    _define(f"bcnt0_i32_{b}", count, lambda a: np.bitwise_count(~a), "nonzero")
+    _define(f"bcnt1_i32_{b}", count, np.bitwise_count, "nonzero")
     _define(f"ff0_i32_{b}", count, lambda a: bits.trailing_zeros(~a))
     _define(f"ff1_i32_{b}", count, bits.trailing_zeros)
     _define(f"flbit_i32_{b}", count, bits.leading_zeros)
@@ -165,18 +160,18 @@ def _define_bitwise(width: int) -> None:
     _define(f"bitcmp1_{b}", f"= {u} u32", lambda a, b: a & _bit(a, b) != 0, "given")
 
 
-def _change_exec(function: bits.Function, saves_old: bool, instruction: Instruction) -> Step:
+def _change_exec(function: bits.Function, saves_old: bool, instruction: Instruction) -> Action:
     instruction.expect(2)
-    result, source = instruction.register(0, 2, False), instruction.source(1, U64)
+    result, source = instruction.sgpr(0, 2), instruction.source(1, U64)
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         old = waves.read_pair(EXEC)
         new = function(source(waves), old)
         waves.write_bits(result, old if saves_old else new)
         waves.write_bits(EXEC, new)
         waves.write(SCC, (new != 0).astype(np.uint32))
 
-    return step
+    return run
 
 
 def _define_exec_changes() -> None:

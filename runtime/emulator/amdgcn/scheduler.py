@@ -1,13 +1,14 @@
 """Decides which waves run next, so that they stay together and none starves.
 
 Waves that part at a branch meet again because the earliest in the flow of control always runs.
-Those that loop for long, or that poll memory, step aside until every other wave has had a turn.
+Those that loop for long, or that poll memory, stand aside until every other wave has had a turn.
 """
 
 from __future__ import annotations
 
-import heapq
 import re
+from graphlib import TopologicalSorter
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from opt_fuse.runtime.emulator.floats import Array
 
 _TRIPS_IN_A_TURN = 64
 _PATIENCE = 1 << 13
-"""So many turns of polling the same places, in which no wave ends, count as a wait for ever."""
+"""This many turns of polling the same addresses, while no wave ends, count as a deadlock."""
 _JUMP = re.compile(r"s_(cbranch_\w+|branch|setpc_b64|endpgm)\b\s*(\S*)")
 
 
@@ -35,29 +36,29 @@ def _blocks(listing: Listing) -> dict[int, list[int]]:
         {0, end, listing.labels[listing.name], *targets.values(), *(at + 1 for at in jumps)}
     )
     blocks: dict[int, list[int]] = {end: []}
-    for start, following in zip(starts, starts[1:], strict=False):
+    for start, following in pairwise(starts):
         last = following - 1
         falls_through = last not in jumps or jumps[last][1].startswith("cbranch")
         blocks[start] = [following] * falls_through + ([targets[last]] if last in targets else [])
     return blocks
 
 
-def _forward_edges(blocks: dict[int, list[int]], entry: int) -> dict[int, list[int]]:
-    """The graph without the edges that close its loops."""
-    forward: dict[int, list[int]] = {}
+def _predecessors(blocks: dict[int, list[int]], entry: int) -> dict[int, list[int]]:
+    """Of each block, by a depth-first search that leaves out the edges that close loops."""
+    found: dict[int, list[int]] = {}
     for root in (entry, *sorted(blocks)):
-        path = {} if root in forward else {root: iter(blocks[root])}
-        forward.setdefault(root, [])
+        path = {} if root in found else {root: iter(blocks[root])}
+        found.setdefault(root, [])
         while path:
             block = next(reversed(path))
             successor = next(path[block], None)
             if successor is None:
                 del path[block]
             elif successor not in path:
-                forward[block].append(successor)
-                if successor not in forward:
-                    forward[successor], path[successor] = [], iter(blocks[successor])
-    return forward
+                if successor not in found:
+                    path[successor] = iter(blocks[successor])
+                found.setdefault(successor, []).append(block)
+    return found
 
 
 def flow_order(listing: Listing) -> Array:
@@ -66,25 +67,18 @@ def flow_order(listing: Listing) -> Array:
     The order of the text will not do: LLVM moves blocks that it thinks are rare to the end.
     """
     blocks = _blocks(listing)
-    forward = _forward_edges(blocks, listing.labels[listing.name])
-    waiting = dict.fromkeys(blocks, 0)
-    for successors in forward.values():
-        for successor in successors:
-            waiting[successor] += 1
-    ready = sorted(block for block, count in waiting.items() if not count)
-    size = len(listing.lines) + 1
-    ranks = np.zeros(size, np.int64)
-    for position in range(len(blocks)):
-        block = heapq.heappop(ready)
-        ranks[block] = position * size
-        for successor in forward[block]:
-            waiting[successor] -= 1
-            if not waiting[successor]:
-                heapq.heappush(ready, successor)
-    starts = np.array(sorted(blocks))
-    lines = np.arange(size)
-    ordered: Array = ranks[starts[np.searchsorted(starts, lines, "right") - 1]] + lines
-    return ordered
+    sorter = TopologicalSorter(_predecessors(blocks, listing.labels[listing.name]))
+    sorter.prepare()
+    ends = dict(pairwise([*sorted(blocks), len(listing.lines) + 1]))
+    ready: set[int] = set()
+    lines: list[int] = []
+    while sorter.is_active():
+        ready.update(sorter.get_ready())
+        block = min(ready)
+        ready.remove(block)
+        lines += range(block, ends[block])
+        sorter.done(block)
+    return np.argsort(lines)
 
 
 class Scheduler:
@@ -134,7 +128,7 @@ class Scheduler:
             waiting[is_open] = False
 
     def _start_turn(self) -> None:
-        """Every wave that can run has stepped aside. Raise if the state has come full circle."""
+        """Every wave that can run stands aside. Raise if an earlier state has come back."""
         waves = self._waves
         ended = int(waves.has_ended.sum())
         places = len(waves.memory.polled)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from opt_fuse.runtime.emulator import floats
-from opt_fuse.runtime.emulator.amdgcn.bits import Function
 from opt_fuse.runtime.emulator.amdgcn.counters import Queue
 from opt_fuse.runtime.emulator.amdgcn.waves import Waves
+from opt_fuse.runtime.emulator.bits import ATOMICS, Function
 from opt_fuse.runtime.emulator.floats import BF16, F16, F32, F64, Array, FloatType
 
 
@@ -35,9 +35,9 @@ class Width:
             waves.deliver(queue, first, list(words))
             return
         word = data.view(f"{'i' if self.is_signed else 'u'}{self.size}")[..., 0].astype(np.uint32)
-        waves.deliver(
-            queue, first, [word if self.half is None else word << 16 >> 16 - 16 * self.half]
-        )
+        if self.half is not None:
+            word = ((word & 0xFFFF) << 16 * self.half).astype(np.uint32)
+        waves.deliver(queue, first, [word])
 
     def stored(self, waves: Waves, first: int) -> Array:
         start = 2 * (self.half or 0)
@@ -79,24 +79,12 @@ def _compare_and_swap(old: Array, new: Array, expected: Array) -> Array:
 
 def integer_atomics(size: int) -> dict[str, Atomic]:
     """By their names in instructions on global memory."""
-    unsigned: dict[str, Function] = {
-        "swap": lambda old, data: data,
-        "add": operator.add,
-        "sub": operator.sub,
-        "and": operator.and_,
-        "or": operator.or_,
-        "xor": operator.xor,
-        "umin": np.minimum,
-        "umax": np.maximum,
-        "inc": lambda old, limit: (old + 1) * (old < limit),
-        "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
-    }
-    return {
-        **{name: Atomic(f"u{size}", function) for name, function in unsigned.items()},
-        "smin": Atomic(f"i{size}", np.minimum),
-        "smax": Atomic(f"i{size}", np.maximum),
-        "cmpswap": Atomic(f"u{size}", _compare_and_swap, 2),
-    }
+    unsigned, signed = f"u{size}", f"i{size}"
+    atomics = {name: Atomic(unsigned, function) for name, function in ATOMICS.items()}
+    for name in ("min", "max"):
+        atomics[f"u{name}"], atomics[f"s{name}"] = atomics.pop(name), Atomic(signed, ATOMICS[name])
+    atomics["cmpswap"] = Atomic(unsigned, _compare_and_swap, 2)
+    return atomics
 
 
 FLOAT_ATOMICS = {

@@ -13,7 +13,7 @@ from opt_fuse.runtime.emulator.amdgcn.formats import FORMATS, MASK, U32, U64, Fo
 from opt_fuse.runtime.emulator.amdgcn.instruction import Decoder, Instruction, Operand, Reader
 from opt_fuse.runtime.emulator.amdgcn.lanes import Dpp
 from opt_fuse.runtime.emulator.amdgcn.operation import Operation
-from opt_fuse.runtime.emulator.amdgcn.waves import EXEC, Step, Waves
+from opt_fuse.runtime.emulator.amdgcn.waves import EXEC, Action, Waves
 from opt_fuse.runtime.emulator.errors import UnknownInstruction
 from opt_fuse.runtime.emulator.floats import Array
 
@@ -98,7 +98,7 @@ def _clamps(operation: Operation, instruction: Instruction) -> bool:
     return can_clamp and instruction.flag("clamp")
 
 
-def _decode(operation: Operation, instruction: Instruction, writes_exec: bool = False) -> Step:
+def _decode(operation: Operation, instruction: Instruction, writes_exec: bool = False) -> Action:
     operands, result = _source_operands(operation, instruction), operation.results[0]
     registers = [
         instruction.register(position, format.registers, format is not MASK)
@@ -126,7 +126,7 @@ def _decode(operation: Operation, instruction: Instruction, writes_exec: bool = 
     elif is_high[len(operands)]:
         raise UnknownInstruction(f"op_sel of the result of {instruction.opcode} is not emulated")
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         bits, lanes = [source.read(waves) for source in sources], None
         if dpp:
             bits[0], lanes = dpp.move(waves, bits[0])
@@ -144,7 +144,7 @@ def _decode(operation: Operation, instruction: Instruction, writes_exec: bool = 
         for mask in masks:
             waves.write_mask(registers[1], mask if lanes is None else mask & lanes)
 
-    return step
+    return run
 
 
 def _half_of(instruction: Instruction, operand: Operand, format: Format, is_high: int) -> _Source:
@@ -160,9 +160,9 @@ def _half_of(instruction: Instruction, operand: Operand, format: Format, is_high
     return _Source(instruction.reader(operand, format), operand, format)
 
 
-def _decode_packed(operation: Operation, instruction: Instruction) -> Step:
+def _decode_packed(operation: Operation, instruction: Instruction) -> Action:
     operands, format = _source_operands(operation, instruction), operation.results[0]
-    result, count = instruction.register(0, format.bits // 16, True), len(operands)
+    result, count = instruction.vgpr(0, format.bits // 16), len(operands)
     if any(each != Operand(each.text) for each in operands):
         raise UnknownInstruction("a packed operand takes no modifier but neg_lo and neg_hi")
     clamps = _clamps(operation, instruction)
@@ -175,7 +175,7 @@ def _decode_packed(operation: Operation, instruction: Instruction) -> Step:
             [_half_of(instruction, signed[at], format, is_high[at]) for at in range(count)]
         )
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         low, high = (
             operation.compute(waves.mode, [source(waves) for source in half], clamps)[0]
             for half in halves
@@ -186,32 +186,32 @@ def _decode_packed(operation: Operation, instruction: Instruction) -> Step:
             waves.write(result, low)
             waves.write(result + 1, high)
 
-    return step
+    return run
 
 
-def _decode_packed_move(instruction: Instruction) -> Step:
+def _decode_packed_move(instruction: Instruction) -> Action:
     instruction.expect(3)
-    result, is_high = instruction.register(0, 2, True), instruction.numbers("op_sel", 2)
+    result, is_high = instruction.vgpr(0, 2), instruction.numbers("op_sel", 2)
     instruction.numbers("op_sel_hi", 2)  # It has no effect here.
     sources = [
         _half_of(instruction, Operand(text), U32, high)
         for text, high in zip(instruction.operands[1:], is_high, strict=False)
     ]
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         for register, value in enumerate([source(waves) for source in sources], result):
             waves.write(register, value)
 
-    return step
+    return run
 
 
-def _decode_mixed(part: _Part, instruction: Instruction) -> Step:
+def _decode_mixed(part: _Part, instruction: Instruction) -> Action:
     """A fused multiply-add in f32, each of whose sources is an f32 or either f16 of its register.
 
     For a result in half a register it rounds again, as the manual has it and LLVM assumes.
     """
     instruction.expect(4)
-    register, clamps = instruction.register(0, 1, True), instruction.flag("clamp")
+    register, clamps = instruction.vgpr(0), instruction.flag("clamp")
     is_half, is_high = instruction.numbers("op_sel_hi", 3), instruction.numbers("op_sel", 3)
     sources = []
     for text, half, high in zip(instruction.operands[1:], is_half, is_high, strict=False):
@@ -221,14 +221,14 @@ def _decode_mixed(part: _Part, instruction: Instruction) -> Step:
     formats = tuple(source.format for source in sources)
     operation = dataclasses.replace(OPERATIONS["v_fma_f32"], sources=formats)
 
-    def step(waves: Waves) -> None:
+    def run(waves: Waves) -> None:
         [value] = operation.compute(waves.mode, [source(waves) for source in sources], clamps)
         if part is not _WHOLE:
             [value] = OPERATIONS["v_cvt_f16_f32"].compute(waves.mode, [value])
             value = part.insert(value, waves.read(register))
         waves.write(register, value)
 
-    return step
+    return run
 
 
 DECODERS: dict[str, Decoder] = {

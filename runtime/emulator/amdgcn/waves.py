@@ -61,7 +61,7 @@ class Waves:
 
     @property
     def all_lanes(self) -> bool:
-        return self.lanes is not None and self._all_lanes
+        return self.lanes is not None and self._all_lanes  # Reading `lanes` refreshes the flag.
 
     def read(self, register: int) -> Array:
         if register in self.counters.pending:
@@ -132,8 +132,8 @@ class Waves:
             self._lanes = None
 
 
-Step = Callable[[Waves], Array | int | None]
-"""A decoded instruction. It gives the index of each wave's next, or None to run straight on."""
+Action = Callable[[Waves], Array | int | None]
+"""Runs one decoded instruction. It returns each wave's next line, or None to run straight on."""
 
 
 def join(low: Array, high: Array) -> Array:

@@ -29,8 +29,5 @@ class PtxKernel:
 
     def run(self, batch: Batch) -> None:
         threads = Threads(self._code, batch)
-        own = [threads.parameters, *self._code.tables]
-        batch.memory.add(*own)
-        Scheduler(threads).run()
-        for buffer in own:
-            batch.memory.remove(buffer)
+        with batch.memory.including(threads.parameters, *self._code.tables):
+            Scheduler(threads).run()

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from opt_fuse.runtime.emulator import floats
+from opt_fuse.runtime.emulator.bits import ATOMICS, UNSIGNED
 from opt_fuse.runtime.emulator.errors import MisalignedAccess, StrayAccess, UnknownInstruction
 from opt_fuse.runtime.emulator.floats import Array
-from opt_fuse.runtime.emulator.ptx.integers import OPERATIONS
 from opt_fuse.runtime.emulator.ptx.reals import extreme
 from opt_fuse.runtime.emulator.ptx.syntax import Address, Instruction, Operand, bits_of, parts_of
 from opt_fuse.runtime.emulator.ptx.table import instruction
-from opt_fuse.runtime.emulator.ptx.threads import FLOAT_TYPES, UNSIGNED, Threads, dtype_of
+from opt_fuse.runtime.emulator.ptx.threads import FLOAT_TYPES, Threads, dtype_of
 
 _WINDOWS = {"global": 0, "param": 0, "shared": 1 << 60, "local": 2 << 60}
 """Where each state space lies among generic addresses."""
@@ -117,20 +117,14 @@ def combine(operation: str, type_: str, old: Array, given: Array, flushes: bool 
             total = floats.flush(floats.flush(x, kind) + floats.flush(y, kind), kind)
         else:
             total = x + y
-        new = floats.encode(total, kind)
-    elif operation == "inc":
-        new = np.where(a >= b, 0, a + 1)
-    elif operation == "dec":
-        new = np.where((a == 0) | (a > b), b, a - 1)
-    else:
-        new = OPERATIONS[operation](a, b)
-    return new.view(np.uint8)
+        return floats.encode(total, kind).view(np.uint8)
+    return ATOMICS[operation](a, b).view(np.uint8)
 
 
 @instruction("atom red", rf"{_DATA}|b?f16(x2)?", f"{_ANY_ACCESS} {ATOMIC_OPERATIONS} noftz")
 def _atomic(threads: Threads, op: Instruction) -> None:
     (operation,) = op.modifiers & set(ATOMIC_OPERATIONS.split())
-    place, *sources = op.operands[op.name == "atom" :]
+    place, *sources = op.operands[1:] if op.name == "atom" else op.operands
     type_, active, space = op.types[0], threads.active(), _space(threads, op, place)
     given = [
         threads.table(parts_of(source), bits_of(type_), active).view(np.uint8)

@@ -6,10 +6,10 @@ import numpy as np
 
 from opt_fuse.runtime.emulator import floats
 from opt_fuse.runtime.emulator.floats import Array
-from opt_fuse.runtime.emulator.ptx.reals import ROUNDINGS, rounding_of, to_unit_range
+from opt_fuse.runtime.emulator.ptx.reals import ROUNDINGS, encode_result, rounding_of
 from opt_fuse.runtime.emulator.ptx.syntax import Instruction, bits_of
 from opt_fuse.runtime.emulator.ptx.table import instruction
-from opt_fuse.runtime.emulator.ptx.threads import FLOAT_TYPES, Threads, dtype_of, pack
+from opt_fuse.runtime.emulator.ptx.threads import FLOAT_TYPES, Threads, dtype_of
 
 _INTEGER = r"[su](8|16|32|64)"
 _FLOAT = r"(f32|f64|(b?f16|e4m3|e5m2)(x2)?)"
@@ -51,15 +51,9 @@ def _read_floats(threads: Threads, op: Instruction) -> list[Array]:
 
 
 def _write_floats(threads: Threads, op: Instruction, numbers: list[Array]) -> None:
-    kind, rounding = FLOAT_TYPES[op.types[0].removesuffix("x2")], rounding_of(op)
-    if "sat" in op.modifiers:
-        numbers = [to_unit_range(each) for each in numbers]
-    if "relu" in op.modifiers:
-        numbers = [np.where(each <= 0, 0, each) for each in numbers]
-    if "ftz" in op.modifiers and op.types[0] == "f32":
-        numbers = [floats.flush(floats.rounded(each, kind, rounding), kind) for each in numbers]
-    saturate = "satfinite" in op.modifiers
-    threads.put(op.operands[0], pack([floats.encode(x, kind, rounding, saturate) for x in numbers]))
+    kind = FLOAT_TYPES[op.types[0].removesuffix("x2")]
+    flushes = "ftz" in op.modifiers and op.types[0] == "f32"
+    threads.put(op.operands[0], encode_result(op, numbers, kind, flushes))
 
 
 @instruction("cvt", rf"{_FLOAT}\.{_FLOAT}", f"rn rz rm rp {_TO_WHOLE} ftz sat satfinite relu")

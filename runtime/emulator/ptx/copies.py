@@ -53,10 +53,8 @@ def _copy(threads: Threads, op: Instruction) -> None:
 @instruction("cp.async.commit_group cp.async.wait_group cp.async.wait_all")
 @instruction("cp.async.bulk.commit_group cp.async.bulk.wait_group", modifiers="read")
 def _commit_or_wait(threads: Threads, op: Instruction) -> None:
-    groups, active = (
-        threads.bulk_copies if "bulk" in op.modifiers else threads.copies,
-        threads.active(),
-    )
+    groups = threads.bulk_copies if "bulk" in op.modifiers else threads.copies
+    active = threads.active()
     if "wait_group" not in op.modifiers:
         groups.committed[active] += 1
     if "commit_group" not in op.modifiers:
@@ -133,9 +131,8 @@ def _replace_field(threads: Threads, op: Instruction) -> None:
 def _publish(threads: Threads, op: Instruction) -> None:
     leaders = threads.active()[::WARP]
     data = threads.shared.read(threads.in_shared(op.operands[1], leaders, 128))
-    threads.memory.store(
-        threads.gather(threads.address(op.operands[0]), leaders), data, alignment=64
-    )
+    addresses = threads.gather(threads.address(op.operands[0]), leaders)
+    threads.memory.store(addresses, data, alignment=64)
 
 
 def _uses(threads: Threads, place: Operand, number: Operand) -> Array:
@@ -143,9 +140,8 @@ def _uses(threads: Threads, place: Operand, number: Operand) -> Array:
     active = threads.active()
     access = threads.in_shared(place, active, 8)
     threads.shared.check_read(access)
-    return np.stack(
-        [access.cells, access.warps, threads.gather(threads.bits(number, 32), active)], 1
-    )
+    numbers = threads.gather(threads.bits(number, 32), active)
+    return np.stack([access.cells, access.warps, numbers], axis=1)
 
 
 @instruction("mbarrier.init mbarrier.inval mbarrier.expect_tx", "b64", f"{_SHARED} {_SCOPES}")
@@ -164,13 +160,11 @@ def _prepare_barrier(threads: Threads, op: Instruction) -> None:
 
 @instruction("mbarrier.arrive", "b64", f"expect_tx {_SHARED} {_SCOPES}")
 def _arrive(threads: Threads, op: Instruction) -> None:
-    phases = []
+    phases, expects = [], "expect_tx" in op.modifiers
     for cell, warp, number in _uses(threads, op.operands[1], (*op.operands, 1)[2]).tolist():
-        if "expect_tx" in op.modifiers:
+        if expects:
             threads.barriers.expect(cell, number)
-        phases.append(
-            [threads.barriers.arrive(cell, warp, 1 if "expect_tx" in op.modifiers else number)]
-        )
+        phases.append([threads.barriers.arrive(cell, warp, 1 if expects else number)])
     threads.put_table(op.operands[:1], np.array(phases), threads.active())
 
 
@@ -178,7 +172,7 @@ def _arrive(threads: Threads, op: Instruction) -> None:
 def _test_barrier(threads: Threads, op: Instruction) -> None:
     """An arrival's token is the number of its phase, so its last bit serves as a parity."""
     uses = _uses(threads, op.operands[1], op.operands[2])
-    is_new = np.append(True, (uses[1:] != uses[:-1]).any(axis=1))
+    is_new = np.append(True, (uses[1:] != uses[:-1]).any(axis=1))  # Lanes mostly ask alike.
     ended = [
         threads.barriers.has_ended(cell, n % 2, warp) for cell, warp, n in uses[is_new].tolist()
     ]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
+from opt_fuse.runtime.emulator import bits
+from opt_fuse.runtime.emulator.bits import UNSIGNED, pack, unpack
 from opt_fuse.runtime.emulator.floats import Array
 from opt_fuse.runtime.emulator.ptx.syntax import Instruction, Operand, bits_of
 from opt_fuse.runtime.emulator.ptx.table import INTEGER, instruction
-from opt_fuse.runtime.emulator.ptx.threads import UNSIGNED, Threads, dtype_of, pack, unpack
+from opt_fuse.runtime.emulator.ptx.threads import Threads, dtype_of
 
 _CARRY = "%carry"
 
@@ -19,14 +19,8 @@ def _quotient(a: Array, b: Array) -> Array:
     return np.where(b == 0, ~b, (a - np.fmod(a, b)) // b)
 
 
-OPERATIONS: dict[str, Callable[..., Array]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+OPERATIONS: dict[str, bits.Function] = {
+    **bits.BINARY,
     "not": np.invert,
     "cnot": np.logical_not,
     "neg": np.negative,
@@ -151,34 +145,26 @@ def _funnel_shift(threads: Threads, op: Instruction) -> None:
     threads.put(op.operands[0], pair << count >> 32 if "l" in op.modifiers else pair >> count)
 
 
-def _bit_length(value: Array) -> Array:
-    for shift in (1, 2, 4, 8, 16, 32):
-        value = value | value >> shift
-    length: Array = np.bitwise_count(value).astype(np.int32)
-    return length
-
-
 @instruction("clz", INTEGER)
 def _leading_zeros(threads: Threads, op: Instruction) -> None:
     width = bits_of(op.types[0])
-    threads.put(op.operands[0], width - _bit_length(threads.bits(op.operands[1], width)))
+    value = threads.bits(op.operands[1], width)
+    threads.put(op.operands[0], np.where(value == 0, width, bits.leading_zeros(value)))
 
 
 @instruction("bfind", INTEGER, "shiftamt")
 def _find_bit(threads: Threads, op: Instruction) -> None:
+    """The highest bit that differs from the sign, or with `shiftamt` the number above it."""
     value = threads.integers(op.operands[1], op.types[0])
-    top = _bit_length(np.where(value < 0, ~value, value)) - 1
-    if op.modifiers:
-        top = np.where(top < 0, top, bits_of(op.types[0]) - 1 - top)
-    threads.put(op.operands[0], top)
+    found = bits.leading_zeros(np.where(value < 0, ~value, value))
+    if "shiftamt" not in op.modifiers:
+        found = np.where(found < 0, found, bits_of(op.types[0]) - 1 - found)
+    threads.put(op.operands[0], found)
 
 
 @instruction("brev", "b32|b64")
 def _reverse(threads: Threads, op: Instruction) -> None:
-    width = bits_of(op.types[0])
-    value = threads.bits(op.operands[1], width)
-    moved = [(value >> bit & 1) << width - 1 - bit for bit in range(width)]
-    threads.put(op.operands[0], np.bitwise_or.reduce(moved))
+    threads.put(op.operands[0], bits.reverse(threads.integers(op.operands[1], op.types[0])))
 
 
 @instruction("bfe", "[su](32|64)")

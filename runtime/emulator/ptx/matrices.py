@@ -108,9 +108,8 @@ def _accumulate(
         kind = FLOAT_TYPES[op.types[0]]
         table = floats.encode(total, kind)
         if threads.settings.truncate_dots:
-            table = np.where(
-                np.isinf(floats.decode(table, kind)), table, floats.encode(total, kind, "zero")
-            )
+            overflows = np.isinf(floats.decode(table, kind))
+            table = np.where(overflows, table, floats.encode(total, kind, "zero"))
     table = np.ascontiguousarray(table).view(f"u{max(4, table.itemsize)}")
     threads.put_table(parts_of(op.operands[0]), table, active)
 
@@ -150,11 +149,8 @@ def _described(
     pitch = np.take(_SWIZZLE_BYTES, descriptor >> 62 & 3)[:, None, None]
     rows = owners.shape[1]
     if transposed:  # A line of memory runs along the rows, and there are 16 lines.
-        line, byte, readers = (
-            np.arange(16)[:, None],
-            np.arange(0, 2 * rows, 16),
-            owners[:, None, ::8],
-        )
+        line, byte = np.arange(16)[:, None], np.arange(0, 2 * rows, 16)
+        readers = owners[:, None, ::8]
         leading, stride = np.where(pitch == 16, (stride, leading), (leading, stride))
     else:
         line, byte, readers = np.arange(rows)[:, None], np.arange(0, 32, 16), owners[:, :, None]

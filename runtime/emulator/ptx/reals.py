@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opt_fuse.runtime.emulator import floats
+from opt_fuse.runtime.emulator.bits import LOGIC, ORDERS, pack
 from opt_fuse.runtime.emulator.errors import UnknownInstruction
 from opt_fuse.runtime.emulator.floats import Array, FloatType, Rounding
 from opt_fuse.runtime.emulator.ptx.syntax import (
@@ -19,7 +20,7 @@ from opt_fuse.runtime.emulator.ptx.syntax import (
     registers_in,
 )
 from opt_fuse.runtime.emulator.ptx.table import FLOAT, INTEGER, instruction
-from opt_fuse.runtime.emulator.ptx.threads import FLOAT_TYPES, Product, Threads, pack
+from opt_fuse.runtime.emulator.ptx.threads import FLOAT_TYPES, Product, Threads
 
 ROUNDINGS: dict[str, Rounding] = {"rn": "nearest", "rz": "zero", "rm": "down", "rp": "up"}
 _ROUNDED = " ".join(ROUNDINGS)
@@ -29,9 +30,16 @@ def rounding_of(op: Instruction) -> Rounding:
     return next((ROUNDINGS[each] for each in op.modifiers if each in ROUNDINGS), "nearest")
 
 
-def to_unit_range(numbers: Array) -> Array:
-    """What `.sat` does to a float: NaN gives 0."""
-    return np.where(numbers > 0, np.minimum(numbers, 1), 0)
+def encode_result(op: Instruction, elements: list[Array], kind: FloatType, flushes: bool) -> Array:
+    """The bits of a result, rounded and limited as the instruction's modifiers say."""
+    rounding, saturate = rounding_of(op), "satfinite" in op.modifiers
+    if flushes:
+        elements = [floats.flush(floats.rounded(each, kind, rounding), kind) for each in elements]
+    if "sat" in op.modifiers:  # NaN gives 0.
+        elements = [np.where(each > 0, np.minimum(each, 1), 0) for each in elements]
+    if "relu" in op.modifiers:
+        elements = [np.where(each <= 0, 0, each) for each in elements]
+    return pack([floats.encode(each, kind, rounding, saturate) for each in elements])
 
 
 def _kind(op: Instruction) -> FloatType:
@@ -49,16 +57,10 @@ def _sources(threads: Threads, op: Instruction) -> list[tuple[Array, ...]]:
 
 
 def _write(threads: Threads, op: Instruction, elements: list[Array]) -> None:
-    kind, rounding = _kind(op), rounding_of(op)
-    if "ftz" in op.modifiers:
-        elements = [floats.flush(floats.rounded(each, kind, rounding), kind) for each in elements]
-    if "sat" in op.modifiers:
-        elements = [to_unit_range(each) for each in elements]
-    if "relu" in op.modifiers:
-        elements = [np.where(each <= 0, 0, each) for each in elements]
-    codes = pack([floats.encode(each, kind, rounding) for each in elements])
-    if kind is floats.F64 and np.isnan(elements[0]).any():
-        codes = np.where(np.isnan(elements[0]), _passed_nan(threads, op, codes), codes)
+    kind = _kind(op)
+    codes = encode_result(op, elements, kind, flushes="ftz" in op.modifiers)
+    if kind is floats.F64 and (is_nan := np.isnan(codes.view(np.float64))).any():
+        codes = np.where(is_nan, _passed_nan(threads, op, codes), codes)
     threads.put(op.operands[0], codes)
 
 
@@ -147,10 +149,9 @@ class _Error:
         size = abs(exact) + direction * np.maximum(abs(exact) * self.relative, self.absolute)
         # Round back toward the exact result, to stay within the bound.
         moved = floats.rounded(np.maximum(size, 0), kind, "down" if direction > 0 else "up")
-        # A bound may hold no number but the nearest, or none at all where the result overflows.
-        moved = (np.maximum if direction > 0 else np.minimum)(
-            moved, floats.rounded(abs(exact), kind)
-        )
+        # The nearest result is always allowed, even where the bound is tighter or it overflows.
+        farther = np.maximum if direction > 0 else np.minimum
+        moved = farther(moved, floats.rounded(abs(exact), kind))
         return np.where(np.isfinite(exact) & (exact != 0), np.copysign(moved, exact), exact)
 
 
@@ -211,9 +212,8 @@ def _approximate_upper_word(threads: Threads, op: Instruction) -> None:
     upper = threads.bits(op.operands[1], 64) >> 32 << 32
     exact = _FUNCTIONS[op.name](floats.flush(floats.decode(upper, floats.F64), floats.F64))
     moved = floats.nudge(exact, floats.F64, threads.settings.approximation << 32)
-    threads.put(
-        op.operands[0], floats.encode(floats.flush(moved, floats.F64), floats.F64) >> 32 << 32
-    )
+    codes = floats.encode(floats.flush(moved, floats.F64), floats.F64)
+    threads.put(op.operands[0], codes >> 32 << 32)
 
 
 @instruction("neg abs", FLOAT, "ftz")
@@ -271,12 +271,8 @@ def _classify(threads: Threads, op: Instruction) -> None:
 
 
 _COMPARISONS: dict[str, Callable[[Array, Array], Array]] = {
-    "eq": operator.eq,
+    **ORDERS,
     "ne": lambda a, b: (a < b) | (a > b),
-    "lt": operator.lt,
-    "le": operator.le,
-    "gt": operator.gt,
-    "ge": operator.ge,
     "lo": operator.lt,
     "ls": operator.le,
     "hi": operator.gt,
@@ -290,7 +286,7 @@ _COMPARISONS: dict[str, Callable[[Array, Array], Array]] = {
     "num": lambda a, b: (a == a) & (b == b),
     "nan": lambda a, b: (a != a) | (b != b),
 }
-_JOINS = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+_JOINS = ("and", "or", "xor")
 _COMPARING = " ".join([*_COMPARISONS, *_JOINS, "ftz"])
 
 
@@ -304,8 +300,8 @@ def _compare(threads: Threads, op: Instruction) -> list[Array]:
     outcomes = list(map(_COMPARISONS[comparison], *sides))
     if len(outcomes) == 1:
         outcomes.append(~outcomes[0])
-    for join in op.modifiers & _JOINS.keys():
-        outcomes = [_JOINS[join](each, threads.bits(op.operands[3], 1)) for each in outcomes]
+    for join in op.modifiers.intersection(_JOINS):
+        outcomes = [LOGIC[join](each, threads.bits(op.operands[3], 1)) for each in outcomes]
     return outcomes
 
 

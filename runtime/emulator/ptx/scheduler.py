@@ -20,9 +20,9 @@ from opt_fuse.runtime.emulator.ptx.table import form_of, instruction
 from opt_fuse.runtime.emulator.ptx.threads import WARP, Threads
 
 _TRIPS_IN_A_TURN = 256
-"""After so many a loop lets others run, since it may be waiting for them with plain loads."""
+"""Loop trips after which other threads run: the loop may be waiting for them with plain loads."""
 _PATIENCE = 5000
-"""A loop that polls the same places so often while no memory changes is taken to wait for ever."""
+"""This many polls of the same addresses, while no memory changes, count as a deadlock."""
 
 
 @instruction("bra brx.idx exit", modifiers="uni")

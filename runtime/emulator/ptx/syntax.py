@@ -115,17 +115,16 @@ class Code:
         self._text = text
         self._functions = {found[3]: found for found in _FUNCTION.finditer(text)}
         entries = [found for found in self._functions.values() if found[1] == "entry"]
-        target = re.search(r"\.target\s+(\w+)", text)
-        if len(entries) != 1 or target is None:
+        if len(entries) != 1 or not re.search(r"\.target\s+\w", text):
             raise UnknownInstruction("this text is not a PTX module with one kernel")
-        self.name, self.target = entries[0][3], target[1]
+        self.name = entries[0][3]
         self.instructions: list[Instruction] = []
         self.widths: dict[str, int] = {}
         """The bits of each register."""
         self.local_bytes = 0
         """Each thread's stack, which also holds the parameters of calls."""
         self.tables: list[Array] = []
-        self.parameters = dict(map(_name_and_size, _declarations(entries[0][4])))
+        self.parameters = _parameters(entries[0][4])
         self._scopes = 0
         self._unresolved: list[tuple[Instruction, _Scope, str | None, str]] = []
         self._module = self._scope(None)
@@ -218,9 +217,7 @@ class Code:
         if opcode in ("call", "call.uni") and guard is None:
             (callee,) = (each for each in _OPERAND.findall(rest) if each[0] != "(")
             if (header := self._functions.get(callee.strip())) and header[3] not in callers:
-                formal = [
-                    _name_and_size(x)[0] for x in _declarations(f"{header[2] or ''},{header[4]}")
-                ]
+                formal = _parameters(f"{header[2] or ''},{header[4]}")  # Results come first.
                 actual = re.findall(r"[\w$]+", "".join(re.findall(r"\([^)]*\)", rest)))
                 bound = {a: self._operand(b, scope) for a, b in zip(formal, actual, strict=True)}
                 self._read_function(header, bound, callers)
@@ -264,8 +261,9 @@ class Code:
         return name
 
 
-def _declarations(text: str) -> list[str]:
-    return [each.strip() for each in text.split(",") if each.strip()]
+def _parameters(text: str) -> dict[str, int]:
+    """The bytes of each parameter in a list of declarations."""
+    return dict(_name_and_size(each.strip()) for each in text.split(",") if each.strip())
 
 
 def _name_and_size(declaration: str) -> tuple[str, int]:
@@ -276,7 +274,7 @@ def _name_and_size(declaration: str) -> tuple[str, int]:
 
 
 def _literal(text: str) -> Operand:
-    """A number. Text that is none stays, to be refused if its instruction is reached."""
+    """A number. Other text is returned as it is, and refused only if its instruction runs."""
     if re.fullmatch(r"0[fF][\da-fA-F]{8}|0[dD][\da-fA-F]{16}", text):
         return FloatLiteral(int(text[2:], 16), 4 * len(text[2:]))
     if re.fullmatch(r"-?0[0-7]+U?", text):

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from opt_fuse.runtime.emulator import floats
+from opt_fuse.runtime.emulator.bits import UNSIGNED, pack, unpack
 from opt_fuse.runtime.emulator.errors import UnknownInstruction
 from opt_fuse.runtime.emulator.floats import Array
 from opt_fuse.runtime.emulator.launch import Batch
@@ -29,9 +30,6 @@ from opt_fuse.runtime.emulator.ptx.syntax import (
 from opt_fuse.runtime.emulator.shared import Access, SharedMemory
 
 WARP = 32
-UNSIGNED: dict[int, np.dtype[Any]] = {1: np.dtype(bool)} | {
-    bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)
-}
 FLOAT_TYPES = {
     "f64": floats.F64,
     "f32": floats.F32,
@@ -72,10 +70,8 @@ class Threads:
         self.local = np.full((self.count, code.local_bytes), JUNK, np.uint8)
         self.parameters = allocate(_PARAMETER_PITCH * len(code.parameters))
         for index, name in enumerate(code.parameters):
-            data, place = (
-                batch.launch.parameters[index],
-                self.parameters[index * _PARAMETER_PITCH :],
-            )
+            data = batch.launch.parameters[index]
+            place = self.parameters[index * _PARAMETER_PITCH :]
             place[: len(data)] = np.frombuffer(data, np.uint8)
             self.registers[name] = np.full((1, 1), place.ctypes.data, np.uint64)
         self.products: dict[Operand, Product] = {}
@@ -118,9 +114,8 @@ class Threads:
     def elements(self, operand: Operand, type_: str) -> list[Array]:
         """An operand's one element, or the two of a packed type, lowest first."""
         count = 2 if type_.endswith("x2") else 1
-        return [
-            each.view(dtype_of(type_)) for each in unpack(self.bits(operand, bits_of(type_)), count)
-        ]
+        parts = unpack(self.bits(operand, bits_of(type_)), count)
+        return [part.view(dtype_of(type_)) for part in parts]
 
     def numbers(self, operand: Operand, type_: str) -> list[Array]:
         kind = FLOAT_TYPES[type_.removesuffix("x2")]
@@ -209,23 +204,6 @@ class Threads:
         if (values != values[0]).any():
             raise UnknownInstruction("its threads give it different operands")
         return int(values[0])
-
-
-def pack(parts: Sequence[Array]) -> Array:
-    """Equal parts as one unsigned integer, the first lowest."""
-    width = 8 * parts[0].itemsize
-    whole = UNSIGNED[width * len(parts)]
-    packed = parts[0].view(UNSIGNED[width]).astype(whole, copy=False)
-    for index, part in enumerate(parts[1:], 1):
-        packed = packed | part.view(UNSIGNED[width]).astype(whole) << index * width
-    return packed
-
-
-def unpack(value: Array, count: int) -> list[Array]:
-    if count == 1:
-        return [value]
-    width = 8 * value.itemsize // count
-    return [(value >> index * width).astype(UNSIGNED[width]) for index in range(count)]
 
 
 def _special_registers(batch: Batch) -> dict[str, Array]:

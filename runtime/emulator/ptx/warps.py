@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from opt_fuse.runtime.emulator.bits import BINARY
 from opt_fuse.runtime.emulator.floats import Array
 from opt_fuse.runtime.emulator.memory import JUNK
-from opt_fuse.runtime.emulator.ptx.integers import OPERATIONS
 from opt_fuse.runtime.emulator.ptx.syntax import Instruction, Operand, parts_of
 from opt_fuse.runtime.emulator.ptx.table import instruction
 from opt_fuse.runtime.emulator.ptx.threads import WARP, Threads
@@ -76,7 +76,7 @@ def _reduce(threads: Threads, op: Instruction) -> None:
     total = values
     for lane in range(WARP):
         joins = (members >> lane & 1 == 1) & (lane != _LANES)
-        total = np.where(joins, OPERATIONS[name](total, values[:, :, lane, None]), total)
+        total = np.where(joins, BINARY[name](total, values[:, :, lane, None]), total)
     threads.put(op.operands[0], _flat(total))
 
 

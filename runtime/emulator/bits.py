@@ -1,9 +1,10 @@
-"""Operations on bits that the scalar and the vector unit both have."""
+"""Operations on bits that the two emulators, or the units of one, have in common."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from opt_fuse.runtime.emulator.floats import Array
 
 Function = Callable[..., Array]
 
+UNSIGNED: dict[int, np.dtype[Any]] = {1: np.dtype(bool)} | {
+    bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)
+}
 LOGIC: dict[str, Function] = {
     "and": operator.and_,
     "or": operator.or_,
@@ -24,8 +28,38 @@ LOGIC: dict[str, Function] = {
 ORDERS: dict[str, Function] = {
     name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")
 }
+BINARY: dict[str, Function] = {
+    **{name: LOGIC[name] for name in ("and", "or", "xor")},
+    "add": np.add,
+    "sub": np.subtract,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+ATOMICS: dict[str, Function] = {
+    **BINARY,
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+    "swap": lambda old, new: new,
+}
+"""What an atomic operation on integers leaves, from the old value and its operand."""
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
-_ONES_IN_BYTES = np.array([byte.bit_count() for byte in range(256)], np.uint32)
+
+
+def pack(parts: Sequence[Array]) -> Array:
+    """Equal parts as one unsigned integer, the first lowest."""
+    width = 8 * parts[0].itemsize
+    whole = UNSIGNED[width * len(parts)]
+    packed = parts[0].view(UNSIGNED[width]).astype(whole, copy=False)
+    for index, part in enumerate(parts[1:], 1):
+        packed = packed | part.view(UNSIGNED[width]).astype(whole) << index * width
+    return packed
+
+
+def unpack(value: Array, count: int) -> list[Array]:
+    if count == 1:
+        return [value]
+    width = 8 * value.itemsize // count
+    return [(value >> index * width).astype(UNSIGNED[width]) for index in range(count)]
 
 
 def wide(values: Array) -> Array:
@@ -33,7 +67,7 @@ def wide(values: Array) -> Array:
 
 
 def _count(values: Array, count: Array) -> Array:
-    """A shift uses as many bits of its count as the width of the values needs."""
+    """AMD's shifts take their count modulo the width of the values."""
     return (count & 8 * values.itemsize - 1).astype(values.dtype)
 
 
@@ -62,23 +96,15 @@ def field_mask(width: Array, offset: Array, dtype: str) -> Array:
     return shift_left(shift_left(np.ones((1, 1), dtype), width) - 1, offset)
 
 
-def _bytes(values: Array) -> Array:
-    return np.ascontiguousarray(values)[..., None].view(np.uint8)
-
-
 def reverse(values: Array) -> Array:
-    mirrored: Array = _REVERSED_BYTES.take(_bytes(values)[..., ::-1])
+    each_byte = np.ascontiguousarray(values)[..., None].view(np.uint8)
+    mirrored: Array = _REVERSED_BYTES.take(each_byte[..., ::-1])
     return mirrored.view(values.dtype)[..., 0]
-
-
-def ones(values: Array) -> Array:
-    counts: Array = _ONES_IN_BYTES.take(_bytes(values)).sum(axis=-1, dtype=np.uint32)
-    return counts
 
 
 def trailing_zeros(values: Array) -> Array:
     """Or -1 if no bit is set."""
-    return np.where(values == 0, -1, wide(ones(~values & values - 1)))
+    return np.where(values == 0, -1, wide(np.bitwise_count(~values & values - 1)))
 
 
 def leading_zeros(values: Array) -> Array:
