@@ -10,9 +10,10 @@ import base64
 import hashlib
 import json
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from opt_fuse.dialects_ext.bindings import erase, ir, ops_in
 from opt_fuse.dialects_ext.builder import attribute, create, defining_op, get_attribute
@@ -47,6 +48,13 @@ class StoredPlans:
         self._module = module
         self._ops = {symbol_name(op): op for op in ops_in(module.body) if op.name == PLAN}
 
+    @cached_property
+    def _by_code(self) -> dict[str, list[ir.Operation]]:
+        found = defaultdict(list)
+        for op in self._ops.values():
+            found[str(get_attribute(op, "code"))].append(op)
+        return found
+
     def add(
         self, host: HostFunction, launch: Launch, kernel: ir.Operation, record: Sequence[str]
     ) -> None:
@@ -76,8 +84,7 @@ class StoredPlans:
     @contextmanager
     def kept_through(self, legalization: str, kernel: ir.Operation) -> Iterator[None]:
         """Round a rewrite that keeps a kernel's meaning. The plans that were valid stay so."""
-        code = _code(kernel) if self._ops else None
-        valid = [op for op in self._ops.values() if get_attribute(op, "code") == code]
+        valid = self._by_code.get(_code(kernel), []) if self._ops else []
         yield
         for op in valid:
             with suppress(Refusal):
