@@ -134,6 +134,9 @@ class Op(Expr):
     contract: bool = False
     """The original kernel was free to merge a multiply into this add, or inside this function."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "attributes", Attributes.of(self.name, self.attributes))
+
     @property
     def children(self) -> tuple[Expr, ...]:
         return self.operands
@@ -141,7 +144,7 @@ class Op(Expr):
     @property
     def symbol(self) -> str:
         """The function that a library call names, and "" for any other op."""
-        return str(self.attributes.get("symbol", ""))
+        return str(self.attributes.typed.get("symbol", ""))
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,6 +182,9 @@ class Dot(Reduction):
     rhs: Expr
     attributes: Attributes = NO_ATTRIBUTES
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "attributes", Attributes.of("tt.dot", self.attributes))
+
     @property
     def children(self) -> tuple[Expr, ...]:
         return (self.lhs, self.rhs)
@@ -190,7 +196,7 @@ class Dot(Reduction):
     @property
     def is_tf32(self) -> bool:
         """Whether it multiplies f32 operands in any precision but IEEE, such as tf32."""
-        precision = self.attributes.get(PRECISION, Precision.IEEE)
+        precision = self.attributes.typed.get(PRECISION, Precision.IEEE)
         return self.lhs.format is F32 and precision is not Precision.IEEE
 
 

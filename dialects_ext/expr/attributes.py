@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
+from collections.abc import Iterable, Mapping
+from functools import cache, lru_cache
 from typing import Any
 
 from opt_fuse.dialects_ext.attributes import Int64, Verbatim, typed
 from opt_fuse.dialects_ext.bindings import ir, new_context
+from opt_fuse.dialects_ext.builder import attribute
 
 AttributesLike = Mapping[str, Any] | Iterable[tuple[str, str]]
 """Typed values by name, or pairs of a name and MLIR's text for its value."""
 
 
-class Attributes(Mapping[str, Any]):
-    """A hashable mapping to enums, booleans, integers, strings and `Verbatim`s."""
+class Attributes(tuple[tuple[str, str], ...]):
+    """Pairs of a name and MLIR's text for its value, which is what plugins compare and hash."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = dict(values)
+    typed: Mapping[str, Any]
+    """The same values as enums, booleans, integers, strings and `Verbatim`s."""
 
     @staticmethod
     def of(op_name: str, given: AttributesLike) -> Attributes:
@@ -26,25 +27,18 @@ class Attributes(Mapping[str, Any]):
         if not isinstance(given, Mapping):
             given = {name: _parsed(text) for name, text in given}
         values = {name: typed(op_name, name, _detached(given[name])) for name in sorted(given)}
-        return Attributes(values) if values else NO_ATTRIBUTES
-
-    def __getitem__(self, name: str) -> Any:
-        return self._values[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._values.items()))
-
-    def __repr__(self) -> str:
-        return repr(self._values)
+        attributes = Attributes((name, _printed(value)) for name, value in values.items())
+        attributes.typed = values
+        return attributes
 
 
-NO_ATTRIBUTES = Attributes({})
+NO_ATTRIBUTES = Attributes.of("", {})
+
+
+@lru_cache(maxsize=1 << 10, typed=True)
+def _printed(value: Any) -> str:
+    with new_context():
+        return str(attribute(value))
 
 
 @cache

@@ -132,7 +132,7 @@ class _TensorBuilder:
             operands.append(self._tensor(side, (*(dimensions[n] for n in axes), (node.axis, 1))))
             attributes[name] = ir.DenseI32ArrayAttr.get(axes)
         if node.attributes:
-            attributes["options"] = node.attributes
+            attributes["options"] = node.attributes.typed
         return build("fuse.dot", operands, type_, **attributes)
 
     def _map(self, root: Expr, dimensions: Dimensions, type_: ir.Type) -> ir.Value:

@@ -30,8 +30,8 @@ def const_attribute(node: Const) -> ir.Attribute:
 
 def evaluate_op(node: Op, operands: Sequence[Array]) -> Array:
     formats = [operand.format for operand in node.operands]
-    return scalar_ops.evaluate(node.name, node.attributes, operands, formats, node.format)
+    return scalar_ops.evaluate(node.name, node.attributes.typed, operands, formats, node.format)
 
 
 def build_op(node: Op, operands: Sequence[ir.Value], result: ir.Type) -> ir.Value:
-    return create(node.name, operands, [result], node.attributes).result
+    return create(node.name, operands, [result], node.attributes.typed).result

@@ -37,7 +37,7 @@ def as_compiled(writes: Sequence[Write], kernel: ir.Operation, contracts_on_amd:
     def marked(node: Op) -> Op:
         if may_round_once(node):
             return replace(node, contract=True)
-        return _saturating(node, node.attributes.get(SATURATES, saturates) or None)
+        return _saturating(node, node.attributes.typed.get(SATURATES, saturates) or None)
 
     writes = _with_overflows(_with_ops(writes, marked), kernel)
     return with_amd_contractions(writes) if contracts_on_amd else writes
@@ -68,16 +68,16 @@ def keeping_f16_overflow(writes: Sequence[Write]) -> Writes:
     ops = (node for node in expr.nodes(write.value for write in writes) if isinstance(node, Op))
     if not any(op.name == "tt.fp_to_fp" and op.format.bits == 8 for op in ops):
         return tuple(writes)
-    return _with_ops(writes, lambda node: _saturating(node, node.attributes.get(SATURATES) is True))
+    return _with_ops(writes, lambda op: _saturating(op, op.attributes.typed.get(SATURATES) is True))
 
 
 def _saturating(node: Op, saturates: bool | None) -> Op:
     if not may_overflow(node.name, [operand.format for operand in node.operands], node.format):
         return node
-    attributes = {name: value for name, value in node.attributes.items() if name != SATURATES}
+    attributes = {name: value for name, value in node.attributes.typed.items() if name != SATURATES}
     if saturates is not None:
         attributes[SATURATES] = saturates
-    return replace(node, attributes=Attributes(attributes))
+    return replace(node, attributes=Attributes.of(node.name, attributes))
 
 
 def _with_ops(
@@ -106,8 +106,8 @@ def _with_overflows(writes: Writes, kernel: ir.Operation) -> Writes:
         return writes
 
     def marked(dot: Dot) -> Dot:
-        attributes = Attributes({**dot.attributes, OVERFLOWING_TERMS: Int64(longest)})
-        return replace(dot, attributes=attributes) if dot.format is I32 else dot
+        terms = {**dot.attributes.typed, OVERFLOWING_TERMS: Int64(longest)}
+        return replace(dot, attributes=Attributes.of("tt.dot", terms)) if dot.format is I32 else dot
 
     return _with_ops(writes, marked, Dot)
 

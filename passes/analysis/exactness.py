@@ -43,7 +43,7 @@ def _introduced(node: Expr) -> Bound:
         return Bound.of("sum", node.axis.size, node.format)
     if isinstance(node, Dot) and node.format.is_float:
         return Bound.of(_kind_of_dot(node), node.axis.size, node.format)
-    if isinstance(node, Dot) and (terms := node.attributes.get(OVERFLOWING_TERMS)):
+    if isinstance(node, Dot) and (terms := node.attributes.typed.get(OVERFLOWING_TERMS)):
         return Bound.of("saturation", int(terms), node.format)
     return Bound()
 

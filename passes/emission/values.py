@@ -241,7 +241,7 @@ class _Sum:
         first, second = (sides[role] for role in self._values.plan.operands)
         lhs = self._values.operand(first, (left, depth))
         rhs = self._values.operand(second, (depth, right))
-        attributes = dict(node.attributes)
+        attributes = dict(node.attributes.typed)
         attributes.pop(OVERFLOWING_TERMS, None)
         if terms := attributes.get(IMPRECISE_TERMS):
             whole = terms >= node.axis.size

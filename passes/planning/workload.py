@@ -89,7 +89,7 @@ def instructions_of(nodes: Iterable[Expr]) -> int:
         if as_shuffle(node):
             total += _SHUFFLE_INSTRUCTIONS * _values(node)
         elif isinstance(node, Op) and scalar_ops.is_scalar_op(node.name):
-            total += scalar_ops.cost(node.name, node.attributes, node.format) * _values(node)
+            total += scalar_ops.cost(node.name, node.attributes.typed, node.format) * _values(node)
         elif isinstance(node, Op):
             total += _ASSEMBLY_INSTRUCTIONS * _values(node)
         elif isinstance(node, Reduce):

@@ -87,7 +87,10 @@ def _dot(walker: Walker, dot: ir.Operation, query: Query) -> Expr:
     axis = walker.new_axis(shape_of(dot.operands[0].type)[-1])
     lhs = walker.data(dot.operands[0], (*batch, row, axis.index), scope)
     rhs = walker.data(dot.operands[1], (*batch, axis.index, column), scope)
-    start, attributes = walker.data(dot.operands[2], query.lanes, scope), dict(attributes_of(dot))
+    start, attributes = (
+        walker.data(dot.operands[2], query.lanes, scope),
+        dict(attributes_of(dot).typed),
+    )
     combiner = "arith.addf" if start.format.is_float else "arith.addi"
     if is_identity(combiner, start) and get_attribute(dot, IMPRECISE_TERMS, 0) > axis.size:
         # The author adds each block's product in full precision. A longer dot must do so too.

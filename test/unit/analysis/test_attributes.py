@@ -1,5 +1,6 @@
 """Typed attributes, against the enums that come with the bindings and against MLIR's own text."""
 
+import dataclasses
 import pickle
 
 import pytest
@@ -57,7 +58,7 @@ def test_an_enum_has_the_numbers_of_the_bindings(ours, theirs, spellings):
 def test_text_and_typed_values_give_the_same_node():
     less = expr.op("arith.cmpi", [N, N], I1, (("predicate", "2 : i64"),))
     assert less is expr.op("arith.cmpi", [N, N], I1, {"predicate": IntPredicate.SLT})
-    assert less.attributes["predicate"] is IntPredicate.SLT
+    assert less.attributes.typed["predicate"] is IntPredicate.SLT
     assert expr.op("tt.extern_elementwise", [X], F32, (("symbol", '"f"'),)).symbol == "f"
     cut = expr.dot(X, X, K, F32, (("inputPrecision", "0 : i32"),))
     assert cut is expr.dot(X, X, K, F32, {"inputPrecision": Precision.TF32})
@@ -71,7 +72,17 @@ def test_text_and_typed_values_give_the_same_node():
 def test_an_attribute_is_written_as_it_was_read(text):
     held = expr.op("math.exp", [X], F32, (("any", text),)).attributes
     with new_context(), ir.Location.unknown():
-        assert attribute(pickle.loads(pickle.dumps(held))["any"]) == ir.Attribute.parse(text)
+        assert attribute(pickle.loads(pickle.dumps(held)).typed["any"]) == ir.Attribute.parse(text)
+
+
+def test_a_plugin_still_reads_and_writes_pairs_of_text():
+    less = expr.op("arith.cmpi", [N, N], I1, {"predicate": IntPredicate.SLT})
+    assert less.attributes == (("predicate", "2 : i64"),)
+    assert dict(less.attributes) == {"predicate": "2 : i64"}
+    assert expr.op("math.exp", [X]).attributes == ()
+    more = dataclasses.replace(less, attributes=(("predicate", "4 : i64"),))
+    assert more is expr.op("arith.cmpi", [N, N], I1, {"predicate": IntPredicate.SGT})
+    assert more.attributes.typed == {"predicate": IntPredicate.SGT}
 
 
 def test_a_number_outside_its_enum_is_refused():
