@@ -46,7 +46,7 @@ _Route = tuple[tuple[str, Any], ...]
 
 
 @dataclass
-class _Site:
+class _CallSite:
     """One call of a fused function in one graph."""
 
     fused: Fused
@@ -83,11 +83,11 @@ class _Plan:
     operator: Any
 
 
-class _Sites:
+class _CallSites:
     """Has an attribute for each site. Dynamo would read a dict only once, before it is filled."""
 
 
-_sites = _Sites()
+_sites = _CallSites()
 _numbers = itertools.count()
 
 
@@ -163,7 +163,7 @@ def _traceable(path: Path, fused: Fused, args: Sequence[Any], kwargs: dict[str, 
 @torch.compiler.assume_constant_result
 def _open_site(identity: int) -> str:
     key = f"site{next(_numbers)}"
-    setattr(_sites, key, _Site(_object_at(identity)))
+    setattr(_sites, key, _CallSite(_object_at(identity)))
     return key
 
 
@@ -240,7 +240,7 @@ def _zeros_like(fake: Any) -> torch.Tensor:
     return twin.requires_grad_(fake.requires_grad)
 
 
-def _plan(site: _Site, call: Call) -> _Plan:
+def _plan(site: _CallSite, call: Call) -> _Plan:
     if not site.has_only_real_objects:
         raise CaptureError("it is given an object that was made under torch.compile")
     fused, args, kwargs = site.fused, call.args, call.kwargs

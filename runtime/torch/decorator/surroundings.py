@@ -98,7 +98,9 @@ class Survey:
         self.mentions = mentions
         self.wide = wide
         known = None
-        while known != (known := (len(mentions.names), len(mentions.codes))):
+        # A visit can find more names and code, which lead further from the values already visited.
+        while known != (len(mentions.names), len(mentions.codes)):
+            known = (len(mentions.names), len(mentions.codes))
             self.snapshots: dict[Path, Snapshot] = {}
             self.first_paths: dict[int, Path] = {}
             roots = [(ARGS, args), (KWARGS, kwargs), ((("root", "function"),), function)]
