@@ -19,11 +19,12 @@ from opt_fuse.support.versions import require_supported
 require_supported("jaxlib")
 
 from jaxlib.mlir import ir, passmanager
-from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _sdy
+from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext
 from jaxlib.mlir._mlir_libs import _stablehlo as stablehlo
 
 # The bindings would import these on first use: once in each child that reads text, and once here.
-from jaxlib.mlir.dialects import arith, builtin, func, memref  # noqa: F401
+# With `_sdy` imported first, jaxlib 0.12 leaves `sdy` without names that JAX needs to shard.
+from jaxlib.mlir.dialects import arith, builtin, func, memref, sdy  # noqa: F401
 from jaxlib.triton import dialect as tt
 
 __all__ = [
@@ -54,7 +55,7 @@ def new_context() -> ir.Context:
     context.enable_multithreading(False)
     tt.register_dialect(context)
     context.load_all_available_dialects()
-    for exported_by_jax in (stablehlo, _chlo, _sdy):
+    for exported_by_jax in (stablehlo, _chlo, sdy):
         exported_by_jax.register_dialect(context, load=False)
     context.allow_unregistered_dialects = True
     return context

@@ -1,6 +1,8 @@
 """A fused function under JAX's transformations, and beside the parts that XLA keeps."""
 
 import inspect
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -221,3 +223,8 @@ def test_bad_options_fail_at_once():
         opt_fuse.jax.fuse(LAYER, fusion="sometimes")
     with pytest.raises(ValueError, match="unknown target"):
         opt_fuse.jax.fuse(LAYER, target="tpu")
+
+
+def test_importing_us_before_jax_leaves_its_sharding_dialect_whole():
+    code = "import opt_fuse.dialects_ext.bindings; from jaxlib.mlir.dialects.sdy import MeshAttr"
+    subprocess.run([sys.executable, "-c", f"{code}, TensorShardingPerValueAttr"], check=True)
