@@ -12,6 +12,7 @@ Options = Mapping[str, Any]
 _SCHEDULING = {
     *("num_warps", "num_stages", "num_ctas", "maxnreg", "launch_cooperative_grid", "launch_pdl"),
     *("waves_per_eu", "matrix_instr_nonkdim", "kpack", "schedule_hint"),
+    *("sched4reg", "min_shared_mem", "clc", "wgp_cu_mode"),
 }
 _IN_THE_IR = {
     *("debug", "sanitize_overflow", "supported_fp8_dtypes", "deprecated_fp8_dot_operand_dtypes"),

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from opt_fuse.dialects_ext.numerics.formats import F32, I8, Format
+from opt_fuse.dialects_ext.text.shim import triton_version
 from opt_fuse.targets.gpus import Gpu
 
 
@@ -86,7 +87,7 @@ class Deviations:
     bf16_by_f32: bool = False
     """An integer becomes a bf16 by way of f32, which rounds twice."""
     fp8_by_truncated_f16: bool = False
-    """An f32 becomes an fp8 by way of an f16 that is rounded towards zero."""
+    """An f32 becomes an fp8 by way of an f16 that is rounded towards zero, before Triton 3.9."""
     ptx_nan: bool = False
     """NaN becomes an integer as PTX's `cvt` has it."""
     f16_overflow_mode: bool = False
@@ -112,4 +113,6 @@ _DEVIATIONS = {
 
 def deviations_of(gpu: Gpu) -> Deviations:
     row = _DEVIATIONS.get(gpu.arch.name) or _DEVIATIONS[gpu.arch.backend]
+    if triton_version() >= (3, 9):
+        row = replace(row, fp8_by_truncated_f16=False)
     return replace(row, scales_in_16_bits=True, scales_narrow_elements=gpu.arch.microscaling)

@@ -1,5 +1,6 @@
 """What the files in test/released compute, and how a release's interface is written down."""
 
+import enum
 import inspect
 
 import ml_dtypes
@@ -24,6 +25,8 @@ def jax_layer(x, w, w_scale):
 
 def parameters_of(value):
     """The names of a callable's parameters, with `=` after those that may be left out, or `-`."""
+    if isinstance(value, enum.EnumType):  # Its signature is Python's, and changes with Python.
+        return ["-"]
     try:
         parameters = inspect.signature(value).parameters.values()
     except (TypeError, ValueError):

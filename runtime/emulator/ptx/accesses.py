@@ -14,7 +14,7 @@ from opt_fuse.runtime.emulator.ptx.table import instruction
 from opt_fuse.runtime.emulator.ptx.threads import FLOAT_TYPES, Threads, dtype_of
 
 _WINDOWS = {"global": 0, "param": 0, "shared": 1 << 60, "local": 2 << 60}
-"""Where each state space lies among generic addresses."""
+"""Where each state space lies among generic addresses. The parameters' buffer adds its own."""
 _DATA = r"[bsu](8|16|32|64)|f32|f64"
 _ORDERED = "volatile relaxed acquire release acq_rel"
 _ANY_ACCESS = (
@@ -27,15 +27,20 @@ ATOMIC_OPERATIONS = "add min max and or xor inc dec exch cas"
 @instruction("cvta", "u32|u64", "to global shared(::cta)? local param")
 def _convert_address(threads: Threads, op: Instruction) -> None:
     (space,) = op.modifiers - {"to"}
-    window = _WINDOWS[space.removesuffix("::cta")]
+    window = _WINDOWS[space.removesuffix("::cta")] + _start_of(threads, space)
     address = threads.bits(op.operands[1], 64)
     threads.put(op.operands[0], address - window if "to" in op.modifiers else address + window)
+
+
+def _start_of(threads: Threads, space: str) -> int:
+    """A parameter's address is an offset, which fits the 32 bits that Triton 3.9 keeps of it."""
+    return int(threads.parameters.ctypes.data) if space == "param" else 0
 
 
 def _space(threads: Threads, op: Instruction, place: Operand) -> str:
     named = {each.partition("::")[0] for each in op.modifiers} & _WINDOWS.keys()
     if named == {"param"}:  # A call's parameters lie on the stack, and the kernel's in a buffer.
-        return "local" if isinstance(place, Address) and isinstance(place.base, int) else "global"
+        return "local" if isinstance(place, Address) and isinstance(place.base, int) else "param"
     if named:
         return named.pop()
     windows = np.unique(threads.gather(threads.address(place), threads.active()) >> 60 << 60)
@@ -69,7 +74,7 @@ def _load(threads: Threads, op: Instruction) -> None:
     if not op.modifiers.isdisjoint(_ORDERED.split()):
         threads.has_polled = True
         threads.memory.note_poll(threads.gather(threads.address(place), threads.active()))
-    if space != "global":
+    if space in ("shared", "local"):
         active = threads.active()
         if space == "shared":
             data = threads.shared.read(threads.in_shared(place, active, width))
@@ -78,7 +83,7 @@ def _load(threads: Threads, op: Instruction) -> None:
         threads.put_table(results, data.view(element), active)
         return
     # Programs that load the same addresses share one row of the result.
-    addresses, mask = threads.address(place), threads.mask
+    addresses, mask = threads.address(place) + _start_of(threads, space), threads.mask
     check_grid_dependency(threads, addresses, width)
     if mask is None:
         data = threads.memory.load(addresses.ravel(), width).reshape(*addresses.shape, width)

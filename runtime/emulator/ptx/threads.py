@@ -73,7 +73,7 @@ class Threads:
             data = batch.launch.parameters[index]
             place = self.parameters[index * _PARAMETER_PITCH :]
             place[: len(data)] = np.frombuffer(data, np.uint8)
-            self.registers[name] = np.full((1, 1), place.ctypes.data, np.uint64)
+            self.registers[name] = np.full((1, 1), index * _PARAMETER_PITCH, np.uint64)
         self.products: dict[Operand, Product] = {}
         """By register."""
         self.copies, self.bulk_copies, self.dots = (Groups(self.count) for _ in range(3))

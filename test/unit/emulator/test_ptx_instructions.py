@@ -125,6 +125,17 @@ def test_threads_together(text, expected):
     assert run(text, np.int32([5]), threads=64) == [expected(thread) for thread in range(64)]
 
 
+@pytest.mark.parametrize(
+    "load",
+    [
+        "ld.param.u64 %d1, [%r1];",
+        "cvt.u64.u32 %d2, %r1; cvta.param.u64 %d2, %d2; ld.u64 %d1, [%d2];",
+    ],
+)
+def test_the_address_of_a_parameter_fits_32_bits(load):
+    assert set(run(f"mov.b32 %r1, first; {load} ld.global.b32 %r0, [%d1];", np.int32([7]))) == {7}
+
+
 def under(text, **settings):
     return run(text, settings=Settings(**settings))[0]
 

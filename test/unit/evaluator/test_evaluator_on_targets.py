@@ -10,6 +10,7 @@ from triton.language.extra import libdevice
 
 import opt_fuse
 from opt_fuse import kernels
+from opt_fuse.dialects_ext.text.shim import triton_version
 
 EXECUTORS = ("evaluator", "emulator")
 
@@ -64,8 +65,9 @@ def test_nan_becomes_the_integer_that_ptx_defines(source, result, how, expected,
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)
-@pytest.mark.parametrize(("target", "expected"), [("h100", 1.125), ("l40s", 1.0)])
-def test_ada_truncates_to_f16_on_the_way_to_fp8(target, expected, executor):
+@pytest.mark.parametrize("target", ["h100", "l40s"])
+def test_ada_truncates_to_f16_on_the_way_to_fp8(target, executor):
+    expected = 1.0 if target == "l40s" and triton_version() < (3, 9) else 1.125
     assert _converted(1.0626, torch.float32, torch.float8_e4m3fn, target, executor) == expected
 
 

@@ -114,7 +114,9 @@ def test_every_option_of_this_triton_was_considered(target):
             value_options({name: value})
         except Refusal:
             refused.add(name)
-    assert refused <= {"arch", "backend_name", "warp_size", "ir_override", "instrumentation_mode"}
+    of_the_target = {"arch", "base_arch", "backend_name", "warp_size"}
+    unsafe = {"ir_override", "instrumentation_mode", "fpsan_homomorphic_casts", "llvm_fn_attrs"}
+    assert refused <= of_the_target | unsafe
 
 
 def test_a_library_is_kept_whether_the_launch_or_a_knob_names_it(own_libdevice):

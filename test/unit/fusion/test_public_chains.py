@@ -10,6 +10,7 @@ import planted_errors
 from corpus import CHAINS
 from corpus.inputs import Inputs
 from corpus.measure import capture, measure
+from opt_fuse.dialects_ext.text.shim import triton_version
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.targets.store import Key
 
@@ -21,6 +22,8 @@ def installed(name):
     for package in chain.packages:
         if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")
+    if name == "torchao-rowwise-after-norm" and triton_version() >= (3, 9):
+        pytest.skip("its module autotunes on a key that is no argument, which this Triton rejects")
     return chain
 
 
