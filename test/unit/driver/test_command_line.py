@@ -29,6 +29,7 @@ def test_the_example_is_the_same_across_hash_seeds_and_a_fixed_point(opt_fuse, e
     assert opt_fuse(stdin=output).out.encode() == output
 
 
+@pytest.mark.slow
 def test_every_lit_input_is_the_same_across_hash_seeds():
     pieces = b"\n// -----\n".join(seed_files())
     first, second = (

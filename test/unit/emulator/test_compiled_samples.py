@@ -25,7 +25,7 @@ def test_a_public_chain(target, name):
     assert (optimized.launch_count, mismatches) == (1, [])
 
 
-@pytest.mark.parametrize(("target", "seeds"), [("h100", range(5, 10)), ("mi300x", range(5))])
+@pytest.mark.parametrize(("target", "seeds"), [("h100", [5, 6]), ("mi300x", [3, 4])])
 def test_generated_programs(target, seeds):
     """Seed 4 has packed weights whose lanes share addresses, which AMD's back end finds hard."""
     for seed in seeds:

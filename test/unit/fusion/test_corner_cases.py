@@ -193,6 +193,7 @@ def _sorts(X, Y):
     tl.store(Y + i, tl.sort(tl.load(X + i)))
 
 
+@pytest.mark.slow
 def test_a_sort_is_refused_before_it_is_spelled_out():
     program = by_rows(_sorts, integers(), launches=2)
     assert "analysis-limit" in str(refusals(program)[0])

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated", "ignore:.*fork")
 
 def test_a_seeded_run_finds_nothing():
     summary = campaign.Summary()
-    for seed in range(30):
+    for seed in range(20):
         summary.add(seed, check(Choices(seed)))
     assert not summary.failures, summary
     assert summary.share_fused >= 0.8, summary

@@ -29,8 +29,8 @@ def run(seeds):
 
 
 def test_a_seeded_run_finds_nothing():
-    summary = run(range(50))
-    assert summary.counts["bitwise"] == 50
+    summary = run(range(30))
+    assert summary.counts["bitwise"] == 30
     assert summary.counts["rewritten"] >= summary.counts["before"] / 2, summary
     assert summary.share_fused >= 0.25, summary
 

@@ -7,7 +7,9 @@ from user_kernels import maps, matmuls, oracles, quantizers
 from user_kernels.oracles import assert_exact, codes, fused, layer, normal
 
 DECODE, RAGGED, ALIGNED = (1, 40, 96), (37, 101, 203), (96, 64, 128)
-SHAPES = pytest.mark.parametrize("shape", [DECODE, RAGGED, ALIGNED], ids=str)
+SHAPES = pytest.mark.parametrize(
+    "shape", [DECODE, RAGGED, pytest.param(ALIGNED, marks=pytest.mark.slow)], ids=str
+)
 
 
 def linear_of(quantize=quantizers.whole_row, matmul=matmuls.plain):

@@ -31,7 +31,9 @@ def assembly(case, target):
     return text
 
 
-@pytest.mark.parametrize("target", ["h100", "mi300x", "mi350x"])
+@pytest.mark.parametrize(
+    "target", ["h100", "mi300x", pytest.param("mi350x", marks=pytest.mark.slow)]
+)
 def test_every_kernel_compiles_without_spills_to_wide_loads_and_stores(target):
     for case in cases(1024, 4096, 4096, target):
         text = assembly(case, target)

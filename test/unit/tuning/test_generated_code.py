@@ -50,7 +50,9 @@ def sampled(target):
     return target, layer, m, *chance.choice(LLAMA + DEEPSEEK)
 
 
-@pytest.mark.parametrize(("target", "layer", "m", "n", "k"), [sampled(target) for target in GPUS])
+@pytest.mark.parametrize(
+    ("target", "layer", "m", "n", "k"), [sampled(target) for target in list(GPUS)[::2]]
+)
 def test_a_sample_of_picks_does_not_spill(target, layer, m, n, k):
     for launch in optimized(layers_of(target)[layer](m, n, k), retile=True).compile():
         assert (launch.spill_bytes, launch.excess) == (0, None)

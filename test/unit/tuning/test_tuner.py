@@ -53,7 +53,7 @@ def test_the_fastest_tile_is_stored_and_serves_its_bucket():
     assert [line.partition(": ")[2] for line in again.log] == ["already tuned"]
 
 
-@pytest.mark.parametrize("winner", [2, 3])
+@pytest.mark.parametrize("winner", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_timing_overrules_the_model_down_to_the_original(winner):
     program = layer()
     assert program.optimize().launch_count == 1

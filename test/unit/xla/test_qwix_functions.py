@@ -1,5 +1,6 @@
 """Real Qwix functions: one launch each, with eager Qwix's bits."""
 
+import itertools
 import re
 import runpy
 
@@ -127,20 +128,22 @@ def lowered_and_compiled(name, m, platform, target):
 PLATFORMS = [("cuda", "h100"), ("rocm", "mi300x")]
 
 
-@pytest.mark.parametrize(("platform", "target"), PLATFORMS)
-@pytest.mark.parametrize("name", ["quantize", *LAYERS])
-def test_a_gpu_gets_one_custom_call_that_does_not_spill(name, platform, target):
-    lowered_and_compiled(name, 16, platform, target)
+@pytest.mark.parametrize(
+    ("name", "where"), [*zip(["quantize", *LAYERS], itertools.cycle(PLATFORMS))]
+)
+def test_a_gpu_gets_one_custom_call_that_does_not_spill(name, where):
+    lowered_and_compiled(name, 16, *where)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("m", [1, 128, 4096])
+@pytest.mark.parametrize("m", [1, 16, 128, 4096])
 @pytest.mark.parametrize(("platform", "target"), PLATFORMS)
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", ["quantize", *LAYERS])
 def test_nor_at_other_sizes(name, m, platform, target):
     lowered_and_compiled(name, m, platform, target)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:qwix")
 def test_the_flax_example(root, capsys):
     runpy.run_path(str(root / "examples" / "flax_qwix.py"), run_name="__main__")

@@ -164,6 +164,7 @@ def test_a_missing_or_wrong_driver_is_an_error_until_it_appears(gpu, tmp_path, m
     assert len(gpu.launches) == 1
 
 
+@pytest.mark.slow
 def test_all_of_these_under_address_sanitizer(tmp_path, request):
     compiler = os.environ.get("CXX", "c++")
     runtimes = [
