@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import filecmp
 import inspect
 import os
 from collections.abc import Mapping
@@ -46,6 +47,14 @@ def _settings(options: Any) -> dict[str, Any]:
     values = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
     packaged = Path(inspect.getfile(type(options))).parent / "lib"
     values["extern_libs"] = {
-        name: os.fspath(path) for name, path in options.extern_libs if Path(path).parent != packaged
+        name: os.fspath(path)
+        for name, path in options.extern_libs
+        if not _is_packaged(Path(path), packaged / Path(path).name)
     }
     return {name: list(it) if isinstance(it, tuple) else it for name, it in values.items()}
+
+
+def _is_packaged(library: Path, ours: Path) -> bool:
+    """Installations share Triton's cache, so a kernel may name the copy in one that is gone."""
+    is_in_triton = library.parts[-5:] == ours.parts[-5:] and ours.exists()
+    return is_in_triton and (not library.exists() or filecmp.cmp(library, ours))

@@ -1,5 +1,6 @@
 """Options that change values reach the fused launch, and unknown ones keep a launch as it is."""
 
+import copy
 import re
 import shutil
 from pathlib import Path
@@ -150,6 +151,25 @@ def test_a_kernel_that_was_compiled_before_keeps_its_options():
 
     (options,) = _options(opt_fuse.capture(launch, x, target="h100"))
     assert options == {"enable_reflect_ftz": False, "num_warps": 4, "num_stages": 3}
+
+
+@pytest.mark.parametrize("state", ["same", "gone", "changed"])
+def test_a_cached_kernel_may_name_the_library_of_another_installation(tmp_path, state):
+    x = torch.ones(128)
+    with StandIn("h100"):
+        compiled = copy.copy(_ceil[(1,)](x, torch.empty_like(x)))
+    ours = Path(triton.__file__).parent / "backends/nvidia/lib/libdevice.10.bc"
+    theirs = tmp_path.joinpath(*ours.parts[-5:])
+    if state != "gone":
+        theirs.parent.mkdir(parents=True)
+        theirs.write_bytes(ours.read_bytes() + b"\0" * 4 * (state == "changed"))
+    compiled.metadata = compiled.metadata._replace(extern_libs=[("libdevice", str(theirs))])
+
+    def launch(x):
+        compiled[(1, 1, 1)](x, x)
+
+    (options,) = _options(opt_fuse.capture(launch, x, target="h100"))
+    assert ("extern_libs" in options) == (state == "changed")
 
 
 def test_a_kernel_whose_code_comes_from_a_file_is_not_captured():
