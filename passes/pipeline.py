@@ -66,7 +66,7 @@ def run_pipeline(
     """
     with module.context, ir.Location.unknown():
         gpu = _settle_target(module, target)
-        context = Context(gpu, verdicts or Store(gpu).get)
+        context = Context(gpu, lambda gpu, key: (verdicts or Store(gpu).get)(key))
         barred: dict[str, Refusal] = {}
         while True:
             report = Report(barred=barred, context=context)

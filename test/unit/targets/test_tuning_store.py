@@ -5,7 +5,11 @@ import sys
 
 import pytest
 
+from layer_kernels import capture_matmul
 from opt_fuse import OptFuseError, Tile
+from opt_fuse.dialects_ext.builder import attribute
+from opt_fuse.passes.framework import HostPass, Pass
+from opt_fuse.passes.pipeline import run_pipeline
 from opt_fuse.targets.gpus import GPUS
 from opt_fuse.targets.store import Key, Store, Verdict
 
@@ -80,3 +84,23 @@ def test_concurrent_writers_that_are_killed_lose_nothing(tmp_path):
     assert [writer.returncode for writer in writers] == [-signal.SIGKILL] * 3
     assert store.get(Key("shared", 1)).emit
     assert not any(store.get(Key(name, bucket)).emit for name in names for bucket in range(8))
+
+
+def test_a_pass_sees_the_verdicts_of_the_target_that_the_module_has_now(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPT_FUSE_TUNING_DIR", str(tmp_path))
+    Store(GPUS["h100"]).put(KEY, VERDICT)
+    seen = []
+
+    class Ask(HostPass):
+        def run(self, host, report):
+            seen.append(report.context.verdict(KEY))
+
+    class ToAmd(Pass):
+        def apply(self, module, report):
+            module.operation.attributes["fuse.target"] = attribute("mi300x")
+
+    passes = [Ask(), ToAmd(), Ask()]
+    for each in passes:
+        object.__setattr__(each, "name", "unregistered")
+    run_pipeline(capture_matmul(16, 16, 64, "int8", "int8", "h100").module, passes)
+    assert seen == [VERDICT, None]
