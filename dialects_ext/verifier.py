@@ -145,10 +145,9 @@ def _verify_no_fuse_ops(parent: ir.Operation) -> None:
     misplaced: list[ir.Operation] = []
     parent.walk(visit)
     for op in misplaced:
-        raise InvalidProgram(
-            f"'{op.name}' must stand directly in the host function: @main, which takes memrefs",
-            source_line(op.location),
-        )
+        home = "module" if op.name == PLAN else "host function: @main, which takes memrefs"
+        message = f"'{op.name}' must stand directly in the {home}"
+        raise InvalidProgram(message, source_line(op.location))
 
 
 def _verify_signature(host: HostFunction) -> None:
@@ -253,6 +252,7 @@ def _verify_launch(op: ir.Operation, host: HostFunction, kernels: Kernels) -> No
         raise InvalidProgram(f"the module has no kernel @{name}{hint}")
     _require(min(launch.grid) >= 0, f"the grid of @{name} is negative: {launch.grid}")
     _verify_options(launch)
+    _require(isinstance(get_attribute(op, "fuse.tile", {}), dict), "fuse.tile must be a dictionary")
     signature = kernels[name].attributes["function_type"].value
     _require(not signature.results, f"@{name} returns a value, so it cannot be launched")
     _require(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ from opt_fuse.dialects_ext.host_ops import data_of
 from opt_fuse.dialects_ext.numerics.formats import Format, format_of
 from opt_fuse.dialects_ext.stablehlo import XLA_OP
 from opt_fuse.runtime.arguments import Parameters
+from opt_fuse.support import nesting
 from opt_fuse.support.errors import InvalidProgram, SourceLine
 
 _PASSIVE_OPS = (*VIEW_OPS, "arith.constant", "memref.alloc", "memref.dealloc", "func.return")
@@ -120,6 +122,15 @@ class HostPlan:
         self.launches = [step for step in self.steps if isinstance(step, LaunchStep)]
         written = {step.views[n].storage for step in self.steps for n in step.writes}
         self.parameters = Parameters(arguments, written)
+
+    def nested(self, outputs: Sequence[Any]) -> Any:
+        """The results, as the function returned them."""
+        if self.structure is None or len(outputs) != len(self.results):
+            return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
+        try:
+            return nesting.decode(json.loads(self.structure), outputs.__getitem__)
+        except (ValueError, TypeError, IndexError) as error:
+            raise InvalidProgram(f"'fuse.results' is malformed: {error}") from None
 
     def _memory(self, value: ir.Value) -> View:
         if (view := self._host.view(value)) is None:

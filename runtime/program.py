@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.host import HostFunction, kernels_of
 from opt_fuse.dialects_ext.text.reader import clone_module, parse_module, print_module, read_module
 from opt_fuse.passes.framework import Policy
-from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.passes.pipeline import default_pipeline, launchable_kernels, run_pipeline
 from opt_fuse.passes.remarks import Remark
 from opt_fuse.runtime.arguments import ArgumentError, Parameters, is_tensor
 from opt_fuse.runtime.host_plan import HostPlan
@@ -163,11 +162,7 @@ class Program:
         with fitted.lock:
             kernels, host = kernels_of(fitted.module), HostFunction.find(fitted.module)
             if host is None:
-                return [
-                    compile_kernel(kernel, gpu, {})
-                    for kernel in kernels.values()
-                    if get_attribute(kernel, "sym_visibility", "public") == "public"
-                ]
+                return [compile_kernel(each, gpu, {}) for each in launchable_kernels(fitted.module)]
             return [
                 compile_kernel(kernels[launch.kernel_name], gpu, launch.options)
                 for launch in host.launches
@@ -179,13 +174,7 @@ class Program:
         GPU tensors go through Triton, and CPU tensors or NumPy arrays to the evaluator. The
         executor "emulator" runs the target's compiled code on the CPU, under `settings`.
         """
-        results = self.run_flat(self.all_inputs(tensors), executor, settings)
-        if (structure := self.host_plan.structure) is not None:
-            try:
-                return nesting.decode(json.loads(structure), results.__getitem__)
-            except (ValueError, TypeError, IndexError) as error:
-                raise InvalidProgram(f"'fuse.results' is malformed: {error}") from None
-        return tuple(results) if len(results) > 1 else next(iter(results), None)
+        return self.host_plan.nested(self.run_flat(self.all_inputs(tensors), executor, settings))
 
     def run_flat(
         self, inputs: Sequence[Any], executor: str = "auto", settings: Settings | None = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +21,6 @@ from opt_fuse.runtime.jax.primitives import (
     without_constants,
 )
 from opt_fuse.runtime.program import Program
-from opt_fuse.support import nesting
 
 _TRACED = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, float, complex)
 
@@ -90,7 +88,6 @@ def program_function(program: Program) -> Callable[..., Any]:
     tracer = HostTracer(program)
     captured = [to_numpy(tensor) for tensor in program.captured]
     bind = jax.jit(functools.partial(program_p.bind, tracer=tracer, target=program.target))
-    returned, structure = len(program.host_plan.results), program.host_plan.structure
 
     def call(*args: Any) -> Any:
         arrays = jax.tree.leaves(args)
@@ -98,9 +95,7 @@ def program_function(program: Program) -> Callable[..., Any]:
             arrays += captured
         _check(arrays, tracer)
         outputs = bind(*arrays)
-        if structure is not None and len(outputs) == returned:
-            return nesting.decode(json.loads(structure), outputs.__getitem__)
-        return tuple(outputs) if len(outputs) != 1 else outputs[0]
+        return program.host_plan.nested(outputs) if outputs or program.host_plan.structure else ()
 
     return call
 

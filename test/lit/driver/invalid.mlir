@@ -264,3 +264,14 @@ func.func @main(%x: memref<4xui8>, %y: memref<4xui8>) {
   }) {names = ["copy"], reads = array<i32: 0>, writes = array<i32: 1>} : (memref<4xui8>, memref<4xui8>) -> ()
   return
 }
+
+// -----
+
+tt.func public @k(%p: !tt.ptr<f32>) {
+  tt.return
+}
+func.func @main(%x: memref<4xf32>) {
+  // expected-error @below {{fuse.tile must be a dictionary}}
+  "fuse.launch"(%x) {kernel = @k, grid = array<i32: 1, 1, 1>, fuse.tile = 3} : (memref<4xf32>) -> ()
+  return
+}
