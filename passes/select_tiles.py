@@ -135,6 +135,11 @@ def _suits(tile: Tile, problem: Problem, gpu: Gpu) -> bool:
 
 def _apply(group: Group, problem: Problem, tile: Tile, gpu: Gpu, report: Report) -> None:
     plan = plan_kernel(group.computation, tile, gpu)
+    if tile.split_k > 1 and not plan.sums.in_second_launch:
+        raise ImpossibleTile(
+            f"{type(plan.sums).__name__} splits K with no second launch, which cannot be emitted",
+            source_line(group.op.location),
+        )
     if plan.sums.in_second_launch and isinstance(problem, Matmul):
         try:
             group, total = split_k(group, tile.split_k)

@@ -56,13 +56,12 @@ class Tile:
     def __post_init__(self) -> None:
         for name, knob in _FIELDS.items():
             object.__setattr__(self, name, _checked(name, getattr(self, name), knob))
-        if self.extra:
-            known = _declared_knobs()
-            if unknown := [name for name, _ in self.extra if name not in known]:
-                raise ImpossibleTile(f"no strategy has the knob {unknown[0]}")
-            values = {name: _checked(name, value, known[name]) for name, value in self.extra}
-            extra = sorted(pair for pair in values.items() if pair[1] != known[pair[0]].default)
-            object.__setattr__(self, "extra", tuple(extra))
+        known = _declared_knobs() if self.extra else {}
+        if unknown := [name for name, _ in self.extra if name not in known]:
+            raise ImpossibleTile(f"no strategy has the knob {unknown[0]}")
+        values = {name: _checked(name, value, known[name]) for name, value in self.extra}
+        extra = sorted(pair for pair in values.items() if pair[1] != known[pair[0]].default)
+        object.__setattr__(self, "extra", tuple(extra))
 
     def __getattr__(self, name: str) -> Any:
         return dict(self.extra).get(name, _default(name))
@@ -81,6 +80,8 @@ class Tile:
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> Tile:
+        values = dict(values)
+        values |= dict(values.pop("extra", ()))  # As `dataclasses.asdict` gives them.
         known = _FIELDS | _declared_knobs()
         if not set(_REQUIRED) <= set(values) <= set(known):
             optional = [name for name in known if name not in _REQUIRED]

@@ -33,6 +33,13 @@ def parser() -> argparse.ArgumentParser:
         default="auto",
         help="the emulator runs the compiled code on the CPU",
     )
+    add(
+        "--load-pass-plugin",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="run a Python file that defines schedules",
+    )
     add("--seed", type=_seed, default=0)
     return result
 

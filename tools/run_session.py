@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from opt_fuse.dialects_ext.stablehlo import is_stablehlo
 from opt_fuse.dialects_ext.text.reader import parse_module, read_text
+from opt_fuse.passes.registry import load_plugin
 from opt_fuse.runtime.checking.seeded import (
     Values,
     kinds_of_values,
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    for plugin in arguments.load_pass_plugin:
+        load_plugin(plugin)
     if arguments.file == "-":
         original = Program(parse_module(read_text(sys.stdin.buffer, "<stdin>"), "<stdin>"))
     else:

@@ -13,6 +13,7 @@ _MOVES = [
     ("dialects_ext", "dialects_ext.numerics", "library_calls scalar_ops"),
     ("frontends", "support", "nesting"),
     ("passes", "dialects_ext.expr", "group_builder"),
+    ("passes", "passes.fusion", "policy"),
     ("passes", "passes.legalization", "inline_assembly lanewise"),
     ("passes.analysis", "dialects_ext", "expr"),
     ("passes.analysis", "dialects_ext.expr", "affine combiners group index ranges"),
@@ -23,14 +24,14 @@ _MOVES = [
     ("passes.analysis", "passes.planning", "launch_cost schedule workload"),
     ("runtime", "runtime.checking", "compare seeded"),
     ("runtime", "runtime.torch", "decorator eager"),
-    ("runtime", "runtime.tuning", "tuner"),
-    ("targets", "targets.cost", "constants problems ranking"),
+    ("runtime", "runtime.tuning", "benchmark_report timing tuner"),
+    ("targets", "targets.cost", "constants correction footprint problems ranking search_space"),
 ]
 MOVED = {
     f"opt_fuse.{old}.{name}": f"opt_fuse.{new}.{name}"
     for old, new, names in _MOVES
     for name in names.split()
-}
+} | {"opt_fuse.targets.cost_model": "opt_fuse.targets.cost.model"}
 
 
 class _Redirector:

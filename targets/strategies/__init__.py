@@ -35,8 +35,8 @@ class Knob:
 
 class Strategy:
     def is_chosen(self, tile: Tile | Tiles) -> Array:
-        """Whether a tile's knobs ask for this. Only a decision's default leaves it as it is."""
-        return True
+        """Whether a tile's knobs ask for this. Where none is chosen, the default decides."""
+        return False
 
     def runs_on(self, gpu: Gpu) -> bool:
         return True
@@ -125,13 +125,17 @@ def strategies(gpu: Gpu | None = None) -> tuple[Strategy, ...]:
 
 @functools.lru_cache(maxsize=1)
 def _instances(classes: frozenset[type[Strategy]]) -> tuple[Strategy, ...]:
-    ordered = sorted(classes, key=lambda cls: (cls.is_chosen is not Strategy.is_chosen, str(cls)))
-    return tuple(cls() for cls in ordered if Strategy not in cls.__bases__)
+    def precedence(cls: type[Strategy]) -> tuple[bool, bool, str, str]:
+        is_added = not cls.__module__.startswith(__name__)
+        return is_added, cls.is_chosen is not Strategy.is_chosen, cls.__name__, cls.__module__
+
+    return tuple(cls() for cls in sorted(classes, key=precedence) if Strategy not in cls.__bases__)
 
 
 def chosen(decision: type[Decision], tile: Tile, gpu: Gpu) -> Decision:
     """The strategy that makes a decision for a tile: the last that is chosen."""
-    return [each for each in _making(decision, gpu) if each.is_chosen(tile)][-1]
+    default, *others = _making(decision, gpu)
+    return next((each for each in reversed(others) if each.is_chosen(tile)), default)
 
 
 def priced(

@@ -104,7 +104,7 @@ def build_parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="FILE.py",
-        help="run a Python file that defines passes",
+        help="run a Python file that defines passes or schedules",
     )
     add(
         "--verify-each",

@@ -42,6 +42,13 @@ def argument_parser() -> argparse.ArgumentParser:
         help="read measured times from a trace of fuse-run or of torch's profiler, or from a CSV "
         "or output folder of rocprofv3; may be repeated",
     )
+    add(
+        "--load-pass-plugin",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="run a Python file that defines schedules",
+    )
     add("--html", metavar="FILE", help="write one page that needs no network")
     shown = parser.add_mutually_exclusive_group().add_argument
     shown("--json", action="store_true", help="print JSON in place of the tables")
@@ -80,10 +87,13 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def _build(arguments: argparse.Namespace) -> Report:
     from opt_fuse.dialects_ext.text.reader import parse_module, read_module, read_text
+    from opt_fuse.passes.registry import load_plugin
     from opt_fuse.runtime.program import Program
     from opt_fuse.tools.fuse_report.build import build_report
     from opt_fuse.tools.fuse_report.profiles import read_profiles
 
+    for plugin in arguments.load_pass_plugin:
+        load_plugin(plugin)
     name = "<stdin>" if arguments.file == "-" else arguments.file
     try:
         if arguments.file == "-":

@@ -1,10 +1,11 @@
 """A schedule is one class. Nothing in opt-fuse names the ones that are added here."""
 
+import json
 import pickle
 import re
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -18,7 +19,9 @@ from opt_fuse.passes.registry import load_plugin
 from opt_fuse.runtime.disk_cache import cache_key
 from opt_fuse.targets.gpus import GPUS
 from opt_fuse.targets.store import Key, Store, Verdict
+from opt_fuse.targets.strategies import PartialSums, TileOrder, chosen
 from opt_fuse.targets.tiles import ImpossibleTile
+from opt_fuse.tools import fuse_run
 from opt_fuse.tools.fuse_report.build import build_report
 
 H100 = GPUS["h100"]
@@ -37,6 +40,18 @@ class Swapped(Dots):
     def runs_on(self, gpu):
         return gpu.arch.backend == "cuda"
 """
+ADDED = """
+from opt_fuse.targets.strategies import Knob, PartialSums, TileOrder
+
+class SharedCode(TileOrder):
+    pass
+
+class Atomic(PartialSums):
+    atomic = Knob(False)
+
+    def is_chosen(self, tile):
+        return tile.atomic
+"""
 
 
 @pytest.fixture
@@ -44,7 +59,7 @@ def load():
     """Loads plugins for one test. A strategy is forgotten with its module."""
     yield load_plugin
     for name in [name for name in sys.modules if name.startswith("opt_fuse_plugin:")]:
-        if name.endswith(("column_major.py", "swapped.py")):
+        if name.endswith(("column_major.py", "swapped.py", "added.py")):
             del sys.modules[name]
 
 
@@ -75,8 +90,8 @@ def test_the_model_chooses_an_order_where_it_is_faster(load, plugin):
     program = capture_matmul(*SHAPE, "int8", "int8", "h100")
     plain, key = optimized(program, retile=True), cache_key(program)
     load(plugin)
-    chosen = optimized(program, retile=True)
-    (before,), (after,) = (launch_costs(each.module, H100) for each in (plain, chosen))
+    ordered = optimized(program, retile=True)
+    (before,), (after,) = (launch_costs(each.module, H100) for each in (plain, ordered))
     assert after.tile.column_major and after.seconds < before.seconds
     assert opt_fuse.rank_tiles(*SHAPE, "int8", "int8")[0].column_major
     assert not opt_fuse.rank_tiles(16, 4096, 4096, "int8", "int8")[0].column_major
@@ -125,6 +140,9 @@ def test_a_strategys_knob_is_checked_stored_and_copied_like_any_other(load, plug
     assert Tile.parse("64x64x64:column_major=0") == Tile(64, 64, 64, 4, 3) != tile
     assert replace(tile, num_warps=8).column_major is True
     assert pickle.loads(pickle.dumps(tile)) == tile
+    for each in (tile, Tile(64, 64, 64, 4, 3)):
+        values = json.loads(json.dumps(asdict(each)))
+        assert {Tile(**values), Tile.from_dict(values)} == {each}
     store, key = Store(H100, tmp_path), Key.of("problem", 1)
     store.put(key, Verdict(True, tile))
     assert store.get(key).tile == tile
@@ -144,3 +162,27 @@ def test_the_plan_says_which_operand_of_a_dot_is_on_the_left(load, tmp_path, m):
     assert torch.equal(swapped.run(*tensors), program.run(*tensors))
     with pytest.raises(ImpossibleTile, match="Swapped does not run there"):
         optimized(program.retargeted("mi300x"), "always", tile="16x64x32:swapped=1")
+
+
+def test_an_added_strategy_wins_only_where_it_is_chosen(load, tmp_path):
+    (path := tmp_path / "added.py").write_text(ADDED)
+    load(path)
+    tile = Tile.parse("16x16x32:split_k=2:atomic=1")
+    assert type(chosen(PartialSums, tile, H100)).__name__ == "Atomic"
+    assert type(chosen(TileOrder, tile, H100)).__name__ == "GroupedOrder"
+
+
+def test_a_split_that_cannot_be_emitted_is_an_error(load, tmp_path):
+    (path := tmp_path / "added.py").write_text(ADDED)
+    load(path)
+    program = capture_matmul(16, 16, 256, "int8", "int8", "h100")
+    with pytest.raises(ImpossibleTile, match="Atomic splits K with no second launch"):
+        optimized(program, tile="16x16x32:split_k=2:atomic=1")
+
+
+def test_fuse_run_loads_an_order_as_a_plugin(load, plugin, tmp_path):
+    (path := tmp_path / "in.mlir").write_text(
+        str(capture_matmul(16, 16, 64, "int8", "int8", "h100"))
+    )
+    assert fuse_run.main([str(path), "--load-pass-plugin", str(plugin)]) == 0
+    assert Tile.parse("64x64x64:column_major=1").column_major
