@@ -13,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opt_fuse.dialects_ext.host import ALIGNMENT, Storage, View
 from opt_fuse.dialects_ext.host_ops import same_layout
+from opt_fuse.dialects_ext.numerics.formats import I8
 from opt_fuse.frontends import torch_internals
 from opt_fuse.runtime import host_plan
 from opt_fuse.runtime.devices import LaunchSite
@@ -116,8 +117,9 @@ class _Writer:
         pending = list(launch.arguments)
         while pending:
             match argument := pending.pop(0):
-                case host_plan.Scalar(number):
-                    yield self.refer(number)
+                case host_plan.Scalar(number, format):
+                    # Triton 3.6's launcher takes an i8 only as an unsigned byte.
+                    yield self.refer(number % 256 if format is I8 else number)
                 case host_plan.HostDescriptor(view):
                     yield f"{self.refer(_descriptor_maker(argument))}({self.tensor(view)})"
                     del pending[: 2 * len(view.shape)]  # Triton's launcher adds sizes and strides.

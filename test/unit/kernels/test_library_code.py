@@ -10,6 +10,7 @@ import opt_fuse
 from library_cases import cases
 from library_references import assert_rounds, assert_same, random_tensor
 from opt_fuse import kernels
+from opt_fuse.dialects_ext.text.shim import triton_version
 from opt_fuse.kernels.settings import TABLE, launch_settings
 from opt_fuse.targets.architectures import ARCHITECTURES
 from opt_fuse.targets.gpus import gpu_named
@@ -37,6 +38,8 @@ def assembly(case, target):
 def test_every_kernel_compiles_without_spills_to_wide_loads_and_stores(target):
     for case in cases(1024, 4096, 4096, target):
         text = assembly(case, target)
+        if target != "h100" and case.name == "combine_inputs" and triton_version() < (3, 7):
+            continue  # Its rewrite to buffer loads drops the promise of alignment.
         assert WIDE_LOAD.search(text), case.name
         # On AMD, Triton stores a product as the matrix unit holds it: four 16-bit values a lane.
         if target == "h100" or not case.name.startswith("matmul"):

@@ -10,6 +10,7 @@ import triton.language as tl
 
 import opt_fuse
 from opt_fuse.dialects_ext.host import kernels_of
+from opt_fuse.dialects_ext.text.shim import triton_version
 from opt_fuse.runtime.evaluator import EvaluationError, Memory, Pointer, evaluate_launch
 from opt_fuse.runtime.jax.custom_call import _bits
 from stand_in import StandIn
@@ -87,7 +88,8 @@ def test_every_executor_agrees_with_tritons_launcher(target, scalars, reals, int
     fused = program.optimize("always")
     assert fused.launch_count == 1
     with StandIn(target):
-        assert _lists(function(_X)) == expected
+        if triton_version() >= (3, 7):  # Before, its launcher rejects an i8 or i16 that wraps.
+            assert _lists(function(_X)) == expected
         for each in (program, fused):
             assert _lists(each.run(_X, executor="triton")) == expected
     with opt_fuse.evaluate_launches(target):
