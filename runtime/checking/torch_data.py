@@ -8,6 +8,7 @@ import torch
 
 from opt_fuse.dialects_ext.host import ALIGNMENT, Storage, span
 from opt_fuse.runtime.arguments import Parameters
+from opt_fuse.runtime.arguments import to_numpy as to_numpy  # Released under this module.
 from opt_fuse.runtime.checking.seeded import Values, seeded_arrays, with_edges
 from opt_fuse.runtime.host_evaluator import bytes_at
 from opt_fuse.runtime.program import Program

@@ -15,23 +15,35 @@ _MOVES = [
     ("passes", "dialects_ext.expr", "group_builder"),
     ("passes", "passes.fusion", "policy"),
     ("passes", "passes.legalization", "inline_assembly lanewise"),
+    ("passes", "passes.planning", "split_k"),
     ("passes.analysis", "dialects_ext", "expr"),
     ("passes.analysis", "dialects_ext.expr", "affine combiners group index ranges"),
     ("passes.analysis", "dialects_ext.expr", "scalar_ir tables"),
     ("passes.analysis", "dialects_ext.numerics", "bounds"),
     ("passes.analysis", "passes", "raising"),
-    ("passes.analysis", "passes.fusion", "merging"),
+    ("passes.analysis", "passes.fusion", "fills merging"),
+    ("passes.analysis", "passes.legalization", "rounding"),
     ("passes.analysis", "passes.planning", "launch_cost schedule workload"),
     ("runtime", "runtime.checking", "compare seeded"),
     ("runtime", "runtime.torch", "decorator eager"),
     ("runtime", "runtime.tuning", "benchmark_report timing tuner"),
-    ("targets", "targets.cost", "constants correction footprint problems ranking search_space"),
+    (
+        "targets",
+        "targets.cost",
+        "constants correction footprint problems ranking rowwise search_space",
+    ),
 ]
+_RENAMES = {
+    "runtime.check": "runtime.checking.torch_data",
+    "runtime.torch_calls": "runtime.torch.calls",
+    "runtime.tuning_bench": "runtime.tuning.bench",
+    "targets.cost_model": "targets.cost.model",
+}
 MOVED = {
     f"opt_fuse.{old}.{name}": f"opt_fuse.{new}.{name}"
     for old, new, names in _MOVES
     for name in names.split()
-} | {"opt_fuse.targets.cost_model": "opt_fuse.targets.cost.model"}
+} | {f"opt_fuse.{old}": f"opt_fuse.{new}" for old, new in _RENAMES.items()}
 
 
 class _Redirector:

@@ -83,6 +83,7 @@ def test_old_paths_work_in_every_form_of_import():
     script = """
 import opt_fuse.passes.analysis.raising.launch, opt_fuse.runtime.compare
 from opt_fuse.dialects_ext import errors
+from opt_fuse.runtime.check import to_numpy
 from opt_fuse.passes.analysis.raising import walk
 from opt_fuse.passes.raising import launch
 assert errors.OptFuseError is opt_fuse.OptFuseError and opt_fuse.runtime.compare.compare
