@@ -21,7 +21,9 @@ _SMALLEST_MASK = 512.0
 _MASK_GAP = 32
 """Large values that stand this many times above the rest of their row are masks, like -1e9."""
 
-_RESIDUE = 2.0**-20
+_RESIDUE = 2.0**-36, 2.0**-20
+"""What terms that cancel mostly leave, as shares of their row's largest value."""
+
 _MASKS_IN_A_ROW = 3
 _ELEMENTS_AT_ONCE = 1 << 20
 
@@ -106,9 +108,9 @@ def _measure(
     terms = np.maximum(count, 1)
     step = np.maximum((steps * live).sum(1) / terms, np.finfo(np.float64).tiny)
     excess = distance * ~neighbours
-    # Terms that cancel leave 0 or a few roundings of f32, by their order and by contraction.
     may_cancel = ((want < 0) & live).any(1) & ((want > 0) & live).any(1)
-    beyond_noise = counted & (distance > (may_cancel * scale * _RESIDUE)[:, None])
+    collapsed, emerged = counted & (4 * np.abs(got) < sizes), counted & (np.abs(got) > 4 * sizes)
+    residues = _residues(collapsed | emerged, distance, may_cancel * scale)
     gain = np.nan_to_num(outward.sum(1) / sizes.sum(1))
     return Differences(
         beyond=moved & ~(near | neighbours),
@@ -123,9 +125,18 @@ def _measure(
         outward=outward.sum(1),
         upward_scatter=((upward - (upward.sum(1) / terms)[:, None]) ** 2 * live).sum(1),
         outward_scatter=((outward - gain[:, None] * sizes) ** 2).sum(1),
-        collapsed=(beyond_noise & (4 * np.abs(got) < sizes)).sum(1, np.float64),
-        emerged=(beyond_noise & (np.abs(got) > 4 * sizes)).sum(1, np.float64),
+        collapsed=(collapsed & ~residues).sum(1, np.float64),
+        emerged=(emerged & ~residues).sum(1, np.float64),
     )
+
+
+def _residues(changed: Flags, distance: Floats, scale: Floats) -> Flags:
+    """Terms that cancel leave 0 or a few roundings of f32, by their order and by contraction.
+
+    Where most of a row's small changes are far smaller, as in the tail of a sigmoid, none is that.
+    """
+    tiny, small = (changed & (distance <= (scale * share)[:, None]) for share in _RESIDUE)
+    return np.asarray(small & (2 * tiny.sum(1) <= small.sum(1))[:, None])
 
 
 def _masks(sizes: Floats) -> Flags:

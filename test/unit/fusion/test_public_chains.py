@@ -45,9 +45,11 @@ def test_chain(name, m):
     check(name, m)
 
 
-@pytest.mark.parametrize("name", ["conch-norm-fp8", "liger-residual-norm-quantize"])
+@pytest.mark.parametrize(
+    "name", ["conch-norm-fp8", "liger-residual-norm-quantize", "flag-gems-mm-silu"]
+)
 def test_the_check_passes_the_true_result_and_catches_planted_errors(name):
-    """`make planted-errors` does this for every chain. These two have the widest bounds."""
+    """`make planted-errors` does this for every chain. These have wide bounds or tiny values."""
     verdicts = list(planted_errors.trials(installed(name), Inputs(1, 256, 512)))
     assert len({trial for trial, *_ in verdicts}) >= 5
     assert not [trial for trial, _, is_right in verdicts if not is_right]
