@@ -24,6 +24,9 @@ from opt_fuse.targets.tiles import ImpossibleTile
 CPU_SECONDS = 60
 """A program that takes longer counts as a hang."""
 
+EMULATED_CPU_SECONDS = 300
+"""The limit where both programs are also compiled, and emulated once for each setting."""
+
 MOST_EMULATED = 10_000
 """A forced tile can give so many programs that emulating them would take minutes."""
 
@@ -116,8 +119,9 @@ def check(choices, compile=False):
     program = generate(choices)
     settings = Settings.draw(choices, program)
     verdict = Verdict(choices.case, settings.source(program), program.hazards, settings)
+    seconds = EMULATED_CPU_SECONDS if settings.emulate else CPU_SECONDS
     try:
-        with _time_limit(), mock.patch.dict(os.environ, OPT_FUSE_RAISE_INTERNAL_ERRORS="1"):
+        with _time_limit(seconds), mock.patch.dict(os.environ, OPT_FUSE_RAISE_INTERNAL_ERRORS="1"):
             _run(program, verdict, settings, compile)
     except _Failure as failure:
         verdict.failure, verdict.detail = failure.args
@@ -220,12 +224,12 @@ def _stage(name):
 
 
 @contextlib.contextmanager
-def _time_limit():
+def _time_limit(seconds):
     def expire(*_):
-        raise TimeoutError(f"no result after {CPU_SECONDS} s")
+        raise TimeoutError(f"no result after {seconds} s")
 
     previous = signal.signal(signal.SIGPROF, expire)
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         yield
     finally:
