@@ -52,7 +52,9 @@ class Stream:
         )
         threads = metadata.num_warps * metadata.target.warp_size
         unfinished = self._last_changes if getattr(metadata, "launch_pdl", False) else None
-        launch = Launch((x, y, z), threads, metadata.shared, parameters, unfinished)
+        launch = Launch(
+            (x, y, z), threads, metadata.shared, parameters, unfinished, metadata.enable_fp_fusion
+        )
         self._last_changes = emulate(read_kernel(assembly_of(binary)), launch, buffers, settings)
 
 

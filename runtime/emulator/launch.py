@@ -29,6 +29,8 @@ class Launch:
     parameters: Sequence[bytes]
     unfinished: Changes | None = None
     """What the launch before this one wrote, if this is a dependent launch."""
+    is_contracted: bool = False
+    """Whether the compiler may have fused products into sums, so that lanes disagree on a total."""
 
 
 @dataclass(frozen=True)

@@ -57,8 +57,9 @@ class _Record:
 class SharedMemory:
     """The shared memory of a batch of programs. Data is uint8, with a row for each cell."""
 
-    def __init__(self, programs: int, warps: int, size: int) -> None:
+    def __init__(self, programs: int, warps: int, size: int, lanes_may_differ: bool) -> None:
         self.size = size
+        self._lanes_may_differ = lanes_may_differ
         self._warps = warps
         self._pitch = -(-size // 128) * 128
         self._data = np.full(programs * self._pitch, JUNK, np.uint8)
@@ -92,11 +93,18 @@ class SharedMemory:
         return access.of(self._data)
 
     def write(self, access: Access, data: Array) -> None:
-        """Warps may race to store equal values, as they do where a layout repeats its data."""
+        """Warps may race to store equal values, as they do where a layout repeats its data.
+
+        In a contracted sum each lane fuses its own product, so those copies can differ in their
+        last bits. The ISA lets any one of them land.
+        """
         changes = access.of(self._data) != data
         self._check_write(access, changes)
         self._check_atomics(access)
-        self._store(access, data)
+        if self._lanes_may_differ:
+            access.set(self._data, data)
+        else:
+            self._store(access, data)
         self._enter(self._writes, access, self._now, keep=~changes)
 
     def start_write(self, access: Access, data: Array) -> None:

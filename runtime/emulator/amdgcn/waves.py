@@ -32,7 +32,9 @@ class Waves:
         self.numbers = np.arange(self.count)[:, None]
         self.settings = batch.settings
         self.memory = batch.memory
-        self.shared = SharedMemory(len(batch.programs), self.per_program, shared_bytes)
+        self.shared = SharedMemory(
+            len(batch.programs), self.per_program, shared_bytes, batch.launch.is_contracted
+        )
         self.private = np.full((self.count * LANES, private_bytes), JUNK, np.uint8)
         self.registers: list[Array] = [np.full((1, 1), JUNK * 0x01010101, np.uint32)] * (A0 + 256)
         self.registers[SCC] = np.ones((1, 1), np.uint32)

@@ -66,7 +66,9 @@ class Threads:
         self.mask: Array | None = None
         """The threads that the current instruction acts for, or None for all."""
         self.registers = _special_registers(batch)
-        self.shared = SharedMemory(programs, threads // WARP, batch.launch.shared_bytes)
+        self.shared = SharedMemory(
+            programs, threads // WARP, batch.launch.shared_bytes, batch.launch.is_contracted
+        )
         self.local = np.full((self.count, code.local_bytes), JUNK, np.uint8)
         self.parameters = allocate(_PARAMETER_PITCH * len(code.parameters))
         for index, name in enumerate(code.parameters):

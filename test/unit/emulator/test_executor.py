@@ -131,6 +131,34 @@ def test_only_an_author_s_kernel_may_load_out_of_bounds(target):
         as_if_emitted.run(x, executor="emulator", settings=lenient)
 
 
+@triton.jit
+def scale_by_energy(x, y, n):
+    rows, columns = tl.arange(0, 4)[:, None], tl.arange(0, 16)[None, :]
+    energy = tl.zeros([4], tl.float32)
+    for start in range(0, n, 16):
+        block = tl.load(x + rows * n + start + columns)
+        energy += tl.sum(block * block, 1)
+    for start in range(0, n, 16):
+        at = rows * n + start + columns
+        tl.store(y + at, tl.load(x + at) * energy[:, None])
+
+
+@vendors
+@pytest.mark.parametrize("settings", CORNERS, ids=str)
+def test_lanes_may_disagree_on_a_contracted_sum(target, settings):
+    """Each lane fuses its own product into the sum, and all store theirs to one shared address."""
+
+    def scaled(x):
+        y = torch.empty_like(x)
+        scale_by_energy[(1,)](x, y, x.shape[1])
+        return y
+
+    x = torch.randn(4, 288, generator=torch.Generator().manual_seed(0))
+    program = opt_fuse.capture(scaled, x, target=target)
+    result = program.run(x, executor="emulator", settings=settings)
+    torch.testing.assert_close(result, x * (x * x).sum(1, keepdim=True), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize(("target", "named"), [("b200", "tcgen05"), ("mi350x", "gfx950")])
 def test_what_is_not_emulated_is_named(target, named):
     a, b = operands(torch.float16)
