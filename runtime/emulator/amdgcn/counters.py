@@ -15,6 +15,8 @@ from opt_fuse.runtime.emulator.floats import Array
 
 Queue = Literal["vector", "lds", "scalar"]
 _COUNTERS: dict[Queue, str] = {"vector": "vmcnt", "lds": "lgkmcnt", "scalar": "lgkmcnt"}
+_CAPACITIES: dict[Queue, int] = {"vector": 63, "lds": 15}
+"""A wave stalls before a counter would overflow, so older loads of a queue in order are done."""
 
 
 class _Load(NamedTuple):
@@ -32,6 +34,8 @@ class Counters:
 
     def issue(self, queue: Queue, active: Array, registers: Iterable[int] = ()) -> None:
         self._issued[queue] += active
+        if capacity := _CAPACITIES.get(queue):
+            np.maximum(self._done[queue], self._issued[queue] - capacity, out=self._done[queue])
         load = _Load(queue, self._issued[queue] * active)
         for register in registers:
             if register in self.pending:

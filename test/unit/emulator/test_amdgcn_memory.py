@@ -105,6 +105,11 @@ SCALAR = "s_load_dword s{}, s[0:1], 0x0"
         ([READ.format(2), SCALAR.format(4), "s_waitcnt lgkmcnt(1)", "v_mov_b32 v4, v2"], "v2"),
         ([SCALAR.format(4), SCALAR.format(5), "s_waitcnt lgkmcnt(1)", "s_mov_b32 s6, s4"], "s4"),
         ([SCALAR.format(4), "s_waitcnt 0", "s_mov_b32 s6, s4"], None),
+        # A full counter waits by itself.
+        ([LOAD.format(2), *[LOAD.format(3)] * 62, "v_mov_b32 v4, v2"], "v2.*vmcnt"),
+        ([LOAD.format(2), *[LOAD.format(3)] * 63, "v_mov_b32 v4, v2"], None),
+        ([READ.format(2), *[READ.format(3)] * 14, "v_mov_b32 v4, v2"], "v2.*lgkmcnt"),
+        ([READ.format(2), *[READ.format(3)] * 15, "v_mov_b32 v4, v2"], None),
         # The second program's wave skips the wait.
         (
             [
