@@ -176,8 +176,9 @@ class _DotWork:
         self.dot = max(plan.dots, key=lambda dot: _values(dot) * dot.axis.size)
         self.m, self.n = sides_of(self.dot)
         self.sums = sums_over_k([store.write.value for store in plan.stores])
-        around = (node.axis for node in self.sums if isinstance(node, Reduce))
-        self.groups = {axis for axis in around if axis in self.dot.grains}
+        # Bound axes share names, so a sum round another dot says nothing of this one.
+        around = (s for s in self.sums if isinstance(s, Reduce) and self.dot in dots_in([s]))
+        self.groups = {node.axis for node in around if node.axis in self.dot.grains}
         self.k = self.dot.axis.size * _size(self.groups)
         self.nodes: dict[str, list[Expr]] = defaultdict(list)
         self.reduced_groups: list[int] = []

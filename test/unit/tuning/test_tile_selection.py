@@ -6,7 +6,10 @@ import torch
 import opt_fuse
 from layer_kernels import capture_matmul, capture_w8a8, matmul, meta, optimized
 from opt_fuse import Tile
-from opt_fuse.dialects_ext.expr.group import groups_of
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr.group import Buffer, Computation, groups_of
+from opt_fuse.dialects_ext.expr.index import Axis, Index
+from opt_fuse.dialects_ext.numerics.formats import F32
 from opt_fuse.kernels import w8a8
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.passes.planning.launch_cost import launch_costs
@@ -63,6 +66,25 @@ def test_packing_scale_groups_and_precision_are_described():
     assert (scaled.kind, scaled.k, scaled.k_group, scaled.batch) == ("float8", 1024, 128, 1)
     assert scaled.group_instructions >= 3
     assert [described(name, name).kind for name in ("tf32", "float32")] == ["tf32", "float32"]
+
+
+@pytest.mark.parametrize("shares_weights", [True, False])
+def test_the_groups_of_one_dot_are_not_taken_for_those_of_another(shares_weights):
+    pair = Axis("pair", 2)
+
+    def total(depth, lhs_step, rhs_step):
+        k = Axis("k", depth)
+        lhs, rhs = (
+            expr.load(F32, slot, pair.index * step + k.index)
+            for slot, step in enumerate((lhs_step, rhs_step))
+        )
+        return expr.reduce("arith.maximumf", expr.dot(lhs, rhs, k, F32), pair)
+
+    value = expr.op("arith.addf", [total(64, 64, 0 if shares_weights else 64), total(16, 16, 16)])
+    computation = Computation((Buffer(F32, 512, 16),) * 3, (expr.Write(2, (), Index.of(0), value),))
+    problem = describe(computation, H100)
+    sizes = (problem.batch, problem.m, problem.n, problem.k)
+    assert sizes == ((1, 2, 1, 64) if shares_weights else (1, 1, 1, 128))
 
 
 @pytest.mark.parametrize(("start", "width", "vector"), [(0, 1040, 16), (4, 1040, 4), (0, 1026, 2)])
