@@ -47,7 +47,7 @@ def test_a_bad_option_is_named(command, option, message):
 
 
 def test_a_budget_too_short_for_anything(command):
-    done, document = command("--rehearse=h100", "--seconds=0.1", "--stages=w8a8")
+    done, document = command("--rehearse=h100", "--seconds=1e-9", "--stages=w8a8")
     assert done.returncode == document["exit_status"] != 0 and "w8a8" not in document["stages"]
     assert "There was no time for: w8a8" in done.stdout
 

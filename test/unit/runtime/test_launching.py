@@ -1,6 +1,7 @@
 """The real launch path: Triton's own launcher, over stand-in CUDA and HIP libraries."""
 
 import concurrent.futures
+import ctypes
 import functools
 import gc
 import sys
@@ -224,23 +225,46 @@ def test_eight_threads(h100, executor):
     assert function.cache_info() == (3, 3, 0)
 
 
+class _HeapCounts(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in [
+            "arena",
+            "free",
+            "fast",
+            "maps",
+            "mapped",
+            "unused",
+            "fast_bytes",
+            "in_use",
+            "free_bytes",
+            "top",
+        ]
+    ]
+
+
+def heap_bytes():
+    """What malloc has handed out. Resident size also moves when the kernel joins pages."""
+    counts = ctypes.CFUNCTYPE(_HeapCounts)(("mallinfo2", ctypes.CDLL(None)))()
+    return counts.in_use + counts.mapped
+
+
 def test_100000_warm_calls_do_not_grow_memory(h100):
     x, w, w_scale = layer(3, 32, 64)
     linear = fuse(w8a8.linear, verify=False)
     linear(x, w, w_scale)
     h100.set_evaluating(False)
-
-    def resident():
-        with open("/proc/self/statm") as pages:
-            return int(pages.read().split()[1]) * 4096
-
     gc.collect()
-    bytes_before, blocks_before = resident(), sys.getallocatedblocks()
+    bytes_before, blocks_before = heap_bytes(), sys.getallocatedblocks()
     for _ in range(100_000):
         linear(x, w, w_scale)
     assert h100.launch_count == 100_001
     assert sys.getallocatedblocks() - blocks_before < 100
-    assert resident() - bytes_before < 1_000_000
+    assert heap_bytes() - bytes_before < 1_000_000
+    held = torch.empty(2_000_000, dtype=torch.int8)
+    assert heap_bytes() - bytes_before > len(held) // 2  # The count does see a tensor.
 
 
 def test_with_no_driver_the_error_says_so():
