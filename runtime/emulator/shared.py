@@ -187,7 +187,7 @@ class SharedMemory:
         times, writers, unseen = found
         if (times == _IN_FLIGHT).any():
             raise MissingWait(f"it {verb} shared memory before the wait for a copy into it")
-        # Warps that wrote together wrote equal values, so it is enough to have seen one.
+        # Warps that wrote together wrote copies of one value, so it is enough to have seen one.
         if ((unseen != 0) & (unseen == writers) & chosen).any():
             raise Race(f"it {verb} shared memory that another warp wrote since the last barrier")
 
