@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import erase, ir, source_line, walk
-from opt_fuse.dialects_ext.builder import attribute, build, create
+from opt_fuse.dialects_ext.builder import attribute, create
 from opt_fuse.dialects_ext.expr import Write
 from opt_fuse.dialects_ext.expr.group import Group
-from opt_fuse.dialects_ext.expr.scalar_ir import const_attribute
+from opt_fuse.dialects_ext.expr.scalar_ir import launch_operand
 from opt_fuse.dialects_ext.group_ops import GroupOp
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of, symbol_name
 from opt_fuse.dialects_ext.numerics import bounds
@@ -82,9 +82,7 @@ class GroupEmitter:
         with ir.InsertionPoint(group.op), group.op.location:
             operands = [storage.root for storage in group.storages]
             with ir.Location.unknown():
-                for scalar in kernel.scalars:
-                    value = const_attribute(scalar)
-                    operands.append(build("arith.constant", [], scalar.format.type, value=value))
+                operands += map(launch_operand, kernel.scalars)
             launch = Launch.create(
                 symbol_name(kernel.op), [kernel.programs], operands, **attributes
             )

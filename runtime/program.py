@@ -120,13 +120,16 @@ class Program:
         *,
         inline_asm: bool = True,
         fold_qdq: bool = False,
+        batch_invariant: bool = False,
     ) -> Program:
         """A new program from the default pipeline. `fusion` is "auto", "always" or "never"."""
         check_choice("fusion", fusion, list(Policy))
         gpu_named(target or self.target)
         with self.lock:
             module = clone_module(self.module)
-        passes = default_pipeline(fusion, inline_asm=inline_asm, fold_qdq=fold_qdq)
+        passes = default_pipeline(
+            fusion, inline_asm=inline_asm, fold_qdq=fold_qdq, batch_invariant=batch_invariant
+        )
         report = run_pipeline(module, passes, target or self.target)
         return Program(module, report.remarks, self.captured)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import create
+from opt_fuse.dialects_ext.builder import build, create
 from opt_fuse.dialects_ext.expr import Const, Op
 from opt_fuse.dialects_ext.expr.attributes import Attributes
 from opt_fuse.dialects_ext.expr.tables import Array
@@ -26,6 +26,11 @@ def const_attribute(node: Const) -> ir.Attribute:
     if node.format.bits == 1:
         return ir.BoolAttr.get(bool(node.bits))
     return ir.Attribute.parse(f"{node.bits:#x} : {node.format.name}")
+
+
+def launch_operand(node: Const) -> ir.Value:
+    """A scalar in a host function, for a launch to pass."""
+    return build("arith.constant", [], node.format.type, value=const_attribute(node))
 
 
 def evaluate_op(node: Op, operands: Sequence[Array]) -> Array:
