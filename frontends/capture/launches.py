@@ -18,7 +18,7 @@ from opt_fuse.dialects_ext.text.shim import from_triton
 from opt_fuse.frontends.capture.addresses import pointed_tensor
 from opt_fuse.frontends.capture.options import compiled_options, recorded_options, with_knobs
 from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
-from opt_fuse.frontends.capture.trace import CaptureError, DescriptorArgument, user_line
+from opt_fuse.frontends.capture.trace import CaptureError, DescriptorArgument, Variable, user_line
 from opt_fuse.frontends.torch_internals import no_dispatch, no_function_modes, no_triton_wrappers
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.nesting import map_leaves
@@ -82,7 +82,12 @@ def describe_launch(
             _texts.put(key, text)
     sizes = tuple(map(int, grid(bound) if callable(grid) else grid))
     x, y, z = (*sizes, 1, 1)[:3]
-    arguments = list(_flatten(source.signature.values(), bound.values(), gpu))
+    arguments: list[Any] = []
+    for parameter in kernel.params:
+        value = bound[parameter.name]
+        passed = list(_flatten([source.signature[parameter.name]], [value], gpu))
+        is_variable = parameter.do_not_specialize and type(value) is int
+        arguments += map(Variable, passed) if is_variable else passed
     return KernelCall(text, (x, y, z), arguments, recorded_options(options, backend))
 
 

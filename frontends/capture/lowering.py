@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from typing import Any
@@ -23,6 +24,7 @@ from opt_fuse.frontends.capture.trace import (
     TracedFill,
     TracedLaunch,
     TracedOp,
+    Variable,
 )
 from opt_fuse.support import nesting
 from opt_fuse.support.errors import SourceLine
@@ -59,6 +61,7 @@ class _HostBuilder:
         self.symbols = {"main"}
         self.roots: dict[Buffer, tuple[ir.Value, Ref]] = {}
         self.values: dict[Any, ir.Value] = {}
+        self.variable_numbers = itertools.count()
 
     def build(self) -> None:
         inputs = self.trace.inputs
@@ -145,6 +148,10 @@ class _HostBuilder:
             rounding = {"round_to_tf32": True} if given.round_to_tf32 else {}
             base = self.value(given.base)
             return build("fuse.descriptor", [base], type_, padding=given.padding, **rounding)
+        if isinstance(given, Variable):
+            value = constant(given.value, type_)
+            value.owner.attributes["fuse.variable"] = attribute(next(self.variable_numbers))
+            return value
         if isinstance(given, Ref):
             value, pointee = self.value(given), format_of(type_)
             same = _format(given).signless is pointee

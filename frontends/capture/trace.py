@@ -107,6 +107,13 @@ class DescriptorArgument:
 
 
 @dataclass(frozen=True)
+class Variable:
+    """An integer that a kernel takes with `do_not_specialize`."""
+
+    value: int
+
+
+@dataclass(frozen=True)
 class TracedLaunch:
     where: SourceLine | None
     text: str

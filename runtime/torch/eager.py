@@ -14,7 +14,7 @@ from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in
 from opt_fuse.frontends.capture import choose_gpu, device_for
 from opt_fuse.frontends.capture.launches import describe_launch, intercept_launches, untraced
 from opt_fuse.frontends.capture.pretend import pretend_again
-from opt_fuse.frontends.capture.trace import DescriptorArgument, user_line
+from opt_fuse.frontends.capture.trace import DescriptorArgument, Variable, user_line
 from opt_fuse.frontends.torch_internals import EagerDispatchMode, python_body, storage_id
 from opt_fuse.runtime.emulation import EmulatedKernel, Stream
 from opt_fuse.runtime.evaluator import Argument, Descriptor, Memory, Pointer, PreparedKernel
@@ -105,6 +105,8 @@ class _Storages:
             base, padding = value.base, "nan" if value.padding == "nan" else "zero"
             layout = base.shape, base.stride()
             return Descriptor(self._pointer(base), *layout, padding, value.round_to_tf32)  # type: ignore[arg-type]
+        if isinstance(value, Variable):
+            return value.value
         return self._pointer(value) if isinstance(value, torch.Tensor) else value
 
     def _pointer(self, tensor: torch.Tensor) -> Pointer:
