@@ -130,7 +130,8 @@ class MapOp(GroupMember):
     The body ends in `fuse.yield`. In it, `fuse.param` is a constant that is passed at run time, and
     the unit attribute `fuse.contract` marks an op that its kernel was free to contract.
     `fuse.stored` is an identity that stands for a former store and load, and `fuse.saturates` says
-    whether an f16 op overflowed to 65504 on AMD.
+    whether an f16 op overflowed to 65504 on AMD. `fuse.variable` is the host function's run-time
+    integer of that `number`.
     """
 
     name = "fuse.map"
@@ -167,6 +168,12 @@ class MapOp(GroupMember):
                 self.require(
                     isinstance(get_attribute(op, "value"), int | float),
                     "holds a constant with no value",
+                )
+            if op.name == "fuse.variable":
+                self.require(
+                    isinstance(get_attribute(op, "number"), int)
+                    and format_of(op.result.type).name in ("i32", "i64"),
+                    "holds a variable that has no number, or is no i32 or i64",
                 )
 
 
@@ -227,7 +234,8 @@ class GroupOp(GroupMember):
     positions. `names` lists the kernels that it came from, and `tile` is its tile once that is
     chosen. A group raised from one launch keeps that launch's attributes in `origin`, and its
     operands after the buffers, so that the author's kernel runs if nothing is merged into it. Any
-    other group keeps in `options` the launch options of its parts that change values.
+    other group keeps in `options` the launch options of its parts that change values, and after
+    the buffers the run-time integers that it uses.
     """
 
     name = "fuse.group"

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import erase, ir, new_context, passmanager, walk
 from opt_fuse.dialects_ext.builder import create
+from opt_fuse.dialects_ext.variables import VARIABLE
 from opt_fuse.dialects_ext.verifier import first_diagnostic
 from opt_fuse.passes.framework import Pass
 from opt_fuse.passes.remarks import Report
@@ -43,7 +44,7 @@ class NativePass(Pass):
     def apply(self, module: ir.Module, report: Report) -> None:
         nested = f"{self.anchor}({self.text})" if self.anchor else self.text
         try:
-            with _no_unknown_symbol_tables(module):
+            with _no_unknown_symbol_tables(module), _opaque_variables(module):
                 passmanager.PassManager.parse(f"builtin.module({nested})").run(module.operation)
         except ir.MLIRError as error:
             message, where = first_diagnostic(error)
@@ -60,6 +61,27 @@ def _no_unknown_symbol_tables(module: ir.Module) -> Iterator[None]:
         yield
     finally:
         _change_region_count(module, 2, 1)
+
+
+@contextmanager
+def _opaque_variables(module: ir.Module) -> Iterator[None]:
+    """MLIR would merge a run-time integer with any equal constant, so meanwhile it is none."""
+    _rename_variables(module, "arith.constant", "fuse.opaque")
+    try:
+        yield
+    finally:
+        _rename_variables(module, "fuse.opaque", "arith.constant")
+
+
+def _rename_variables(module: ir.Module, old: str, new: str) -> None:
+    for op in list(walk(module.operation)):
+        if op.name == old and VARIABLE in op.attributes:
+            attributes = {name: op.attributes[name] for name in op.attributes}
+            with ir.InsertionPoint(op), op.location:
+                op.result.replace_all_uses_with(
+                    create(new, (), [op.result.type], attributes).result
+                )
+            erase(op)
 
 
 def _change_region_count(module: ir.Module, old: int, new: int) -> None:

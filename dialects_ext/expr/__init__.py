@@ -89,6 +89,14 @@ class Param(Const):
 
 
 @dataclass(frozen=True, eq=False)
+class Variable(Expr):
+    """An i32 or i64 that each call may change. It holds no value, so nothing can rely on one."""
+
+    number: int
+    """Its `fuse.variable` in the host function."""
+
+
+@dataclass(frozen=True, eq=False)
 class Iota(Expr):
     """An index as an integer value, wrapped to the format."""
 
@@ -429,6 +437,11 @@ def substitute_all(roots: Sequence[Expr], mapping: Mapping[Axis, Index]) -> list
 
 def opaque(root: Expr) -> Expr:
     """Pass a constant as an argument: the back end would turn division by it into a multiply."""
-    if root.grains or any(isinstance(node, Load | Param) for node in nodes([root])):
+    if not is_literal(root):
         return root
     return rewrite(root, lambda n: Param(n.format, n.bits) if isinstance(n, Const) else n)
+
+
+def is_literal(root: Expr) -> bool:
+    """Whether a compiler knows a value: it reads no index, memory or argument."""
+    return not (root.grains or any(isinstance(n, Load | Param | Variable) for n in nodes([root])))

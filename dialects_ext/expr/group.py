@@ -10,7 +10,7 @@ from typing import Any
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Load, Param, Write
+from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Load, Param, Variable, Write
 from opt_fuse.dialects_ext.expr.affine import apply_affine_map
 from opt_fuse.dialects_ext.expr.combiners import COMBINERS
 from opt_fuse.dialects_ext.expr.index import Axis, Index
@@ -207,6 +207,8 @@ def _read_body(map_op: ir.Operation, arguments: Sequence[Expr]) -> Expr:
         if op.name in ("arith.constant", "fuse.param"):
             kind = Param if op.name == "fuse.param" else Const
             values[op.result] = expr.const(op.attributes["value"].value, format, kind)
+        elif op.name == "fuse.variable":
+            values[op.result] = Variable(format, get_attribute(op, "number"))
         else:
             operands = [values[value] for value in op.operands]
             contract = "fuse.contract" in op.attributes

@@ -17,13 +17,14 @@ from opt_fuse.dialects_ext.expr import (
     Op,
     Param,
     Reduce,
+    Variable,
     Within,
     Write,
 )
 from opt_fuse.dialects_ext.expr.affine import to_affine_map
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation, Group, renumber, used_slots
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
-from opt_fuse.dialects_ext.expr.scalar_ir import build_op, const_attribute
+from opt_fuse.dialects_ext.expr.scalar_ir import build_op, const_attribute, launch_operand
 from opt_fuse.dialects_ext.host import Launch, Storage
 from opt_fuse.dialects_ext.launch_options import Options
 from opt_fuse.dialects_ext.numerics.formats import Format
@@ -55,7 +56,9 @@ def create_group(
         attributes["origin"] = {name: origin.op.attributes[name] for name in origin.op.attributes}
     elif options:
         attributes["options"] = dict(options)
-    op = create("fuse.group", operands + (origin.operands if origin else []), (), attributes, 1)
+    variables = (node for node in computation.nodes if isinstance(node, Variable))
+    others = origin.operands if origin else list(map(launch_operand, variables))
+    op = create("fuse.group", operands + others, (), attributes, 1)
     try:
         with ir.InsertionPoint(op.regions[0].blocks.append()), ir.Location.unknown():
             builder = _TensorBuilder(operands, computation)
@@ -142,7 +145,8 @@ class _TensorBuilder:
 
         def gather(node: Expr) -> None:
             private = self._users[node] == 1 and node.grains == root.grains
-            if node is root or isinstance(node, Const) or (isinstance(node, Op) and private):
+            is_scalar = isinstance(node, Const | Variable)
+            if node is root or is_scalar or (isinstance(node, Op) and private):
                 for child in dict.fromkeys(node.children):
                     gather(child)
                 body[node] = None
@@ -165,6 +169,8 @@ def _scalar(node: Expr, operands: Sequence[ir.Value]) -> ir.Value:
     if isinstance(node, Const):
         name = "fuse.param" if isinstance(node, Param) else "arith.constant"
         return build(name, [], node.format.type, value=const_attribute(node))
+    if isinstance(node, Variable):
+        return build("fuse.variable", [], node.format.type, number=node.number)
     assert isinstance(node, Op)
     value = build_op(node, operands, node.format.type)
     if node.contract:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import build, create
-from opt_fuse.dialects_ext.expr import Const, Op
+from opt_fuse.dialects_ext.expr import Const, Op, Variable
 from opt_fuse.dialects_ext.expr.attributes import Attributes
 from opt_fuse.dialects_ext.expr.tables import Array
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.f16_overflow import SATURATES
+from opt_fuse.dialects_ext.variables import copy_of_variable
 
 # Dropping these only takes freedom away from the back end.
 _PERMISSIONS = {"fastmath", "overflowFlags", "isExact", "nonNeg"}
@@ -28,8 +29,10 @@ def const_attribute(node: Const) -> ir.Attribute:
     return ir.Attribute.parse(f"{node.bits:#x} : {node.format.name}")
 
 
-def launch_operand(node: Const) -> ir.Value:
+def launch_operand(node: Const | Variable) -> ir.Value:
     """A scalar in a host function, for a launch to pass."""
+    if isinstance(node, Variable):
+        return copy_of_variable(node.number)
     return build("arith.constant", [], node.format.type, value=const_attribute(node))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from opt_fuse.dialects_ext import expr
-from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Load, Op, Param, Reduce
+from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Op, Reduce
 from opt_fuse.dialects_ext.numerics.formats import BF16, F32, Format
 from opt_fuse.dialects_ext.numerics.library_calls import function_name, is_fence
 from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
@@ -83,7 +83,7 @@ def _may_be_no_op(node: Expr) -> bool:
     if not isinstance(node, Op):
         return False
     if node.name == "arith.select":
-        return _is_literal(node.operands[0])
+        return expr.is_literal(node.operands[0])
     if node.name in _EXTREMES and node.operands[0] is node.operands[1]:
         return True
     if node.name in (*_EXTREMES, *_NEUTRAL):
@@ -92,16 +92,12 @@ def _may_be_no_op(node: Expr) -> bool:
 
 
 def _may_be_neutral(name: str, operand: Expr) -> bool:
-    if not _is_literal(operand):
+    if not expr.is_literal(operand):
         return False
     if not isinstance(operand, Const):
         return True
     number = operand.number
     return not math.isfinite(number) if name in _EXTREMES else number == _NEUTRAL[name]
-
-
-def _is_literal(value: Expr) -> bool:
-    return not value.grains and not any(isinstance(n, Load | Param) for n in expr.nodes([value]))
 
 
 def may_round_once(node: Expr) -> bool:
