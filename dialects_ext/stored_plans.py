@@ -22,6 +22,7 @@ from opt_fuse.dialects_ext.expr.group import Buffer, Group, groups_of
 from opt_fuse.dialects_ext.host import PLAN, HostFunction, Launch, Storage, symbol_name
 from opt_fuse.dialects_ext.refusals import Reason, Refusal
 from opt_fuse.dialects_ext.text.reader import parse_module
+from opt_fuse.dialects_ext.variables import variable_of
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.errors import InvalidProgram
 
@@ -145,6 +146,8 @@ def _key(host: HostFunction, launch: Launch, group: str) -> str:
         if view := host.view(value):
             buffer, slot = Buffer.of(view.storage), storages.setdefault(view.storage, len(storages))
             operands.append([slot, view.offset, buffer.format.name, buffer.bytes, buffer.alignment])
+        elif (number := variable_of(value)) is not None:
+            operands.append(f"variable {number}")
         elif scalar := defining_op(value):
             operands.append(str(scalar.attributes["value"]))
     facts = [group, launch.kernel_name, launch.grid, operands, launch.options]

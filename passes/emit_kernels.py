@@ -15,6 +15,7 @@ from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.dialects_ext.stored_plans import StoredPlans, group_text
 from opt_fuse.dialects_ext.traits import Effect, traits_of
+from opt_fuse.dialects_ext.variables import release
 from opt_fuse.passes.analysis.back_end import (
     AMD_BOUNDS,
     keeping_f16_overflow,
@@ -139,6 +140,7 @@ def restore_launch(op: ir.Operation) -> None:
     attributes = {entry.name: entry.attr for entry in op.attributes["origin"]}
     with ir.InsertionPoint(op), op.location:
         create("fuse.launch", list(op.operands)[len(GroupOp(op).buffers) :], (), attributes)
+    release(op.operands)
     erase(op)
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import arith, attribute, build, constant, create
-from opt_fuse.dialects_ext.expr import Const, Param
+from opt_fuse.dialects_ext.expr import Const, Param, Variable
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
 from opt_fuse.dialects_ext.host import ALIGNMENT
@@ -32,7 +32,7 @@ _RECURSION_LOCK = threading.RLock()
 class EmittedKernel:
     op: ir.Operation
     programs: int
-    scalars: tuple[Const, ...]
+    scalars: tuple[Const | Variable, ...]
     """The arguments after the buffers."""
 
 
@@ -73,7 +73,7 @@ class _KernelEmitter:
             | ({"tt.pointer_range": 32} if gpu.arch.buffer_loads and buffer.bytes < 1 << 31 else {})
             for buffer in computation.buffers
         ]
-        self._scalars: list[Const] = []
+        self._scalars: list[Const | Variable] = []
         self._leading: Index | None = None
         self._scopes = Scopes(self._body)
         self._indices = IndexEmitter(self._scopes, list(self._body.arguments), self._limit_of)
@@ -96,14 +96,14 @@ class _KernelEmitter:
         programs = math.prod(tile.size for tile in tiles.values())
         return EmittedKernel(self._op, programs, tuple(self._scalars))
 
-    def _argument(self, scalar: Const, **hints: int) -> ir.Value:
+    def _argument(self, scalar: Const | Variable, **hints: int) -> ir.Value:
         self._scalars.append(scalar)
         self._hints.append({f"tt.{name}": value for name, value in hints.items()})
         return self._body.add_argument(scalar.format.type, ir.Location.unknown())
 
-    def _parameter(self, node: Param) -> ir.Value:
+    def _parameter(self, node: Param | Variable) -> ir.Value:
         """Triton's launcher passes only some types, so the others go as their bits."""
-        if node.format in (F32, I32, I64):
+        if isinstance(node, Variable) or node.format in (F32, I32, I64):
             return self._argument(node)
         value = self._argument(Const(I64 if node.format.bits > 32 else I32, node.bits))
         if node.format.bits < 32:

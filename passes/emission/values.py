@@ -10,7 +10,18 @@ from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, OVERFLOWING_TERMS
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import attribute, build, create
-from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Iota, Load, Op, Param, Reduce, Within
+from opt_fuse.dialects_ext.expr import (
+    Const,
+    Dot,
+    Expr,
+    Iota,
+    Load,
+    Op,
+    Param,
+    Reduce,
+    Variable,
+    Within,
+)
 from opt_fuse.dialects_ext.expr.combiners import identity
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.scalar_ir import build_op, const_attribute
@@ -49,7 +60,7 @@ class ValueEmitter:
         plan: KernelPlan,
         scopes: Scopes,
         indices: IndexEmitter,
-        parameter: Callable[[Param], ir.Value],
+        parameter: Callable[[Param | Variable], ir.Value],
     ) -> None:
         self.plan, self._scopes, self._indices, self._parameter = plan, scopes, indices, parameter
         self._reductions: dict[Reduce | Dot, None] = {}
@@ -86,7 +97,7 @@ class ValueEmitter:
     def _build(self, node: Expr) -> Tensor:
         dimensions = self._scopes.dimensions_of(node.grains)
         match node:
-            case Param():
+            case Param() | Variable():
                 return Tensor(self._parameter(node))
             case Const():
                 return Tensor(filled(node, ()))
