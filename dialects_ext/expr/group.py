@@ -31,10 +31,14 @@ class Buffer:
     """The element type of the pointer that a kernel is given."""
     bytes: int
     alignment: int
+    width: int = 1
+    """The elements of one row: its last axis, if it has several. It only guides planning."""
 
     @staticmethod
     def of(storage: Storage) -> Buffer:
-        return Buffer(format_of(storage.root.type).signless, storage.bytes, storage.alignment)
+        type_ = storage.root.type
+        width = type_.shape[-1] if len(type_.shape) > 1 else 1
+        return Buffer(format_of(type_).signless, storage.bytes, storage.alignment, width)
 
 
 @dataclass(frozen=True)
