@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -19,6 +20,7 @@ from opt_fuse.passes.analysis.overlap import byte_range
 from opt_fuse.passes.emit_kernels import drop_unused
 from opt_fuse.passes.framework import HostPass
 from opt_fuse.passes.fusion.merging import forward
+from opt_fuse.passes.fusion.pinning import rely_on
 from opt_fuse.passes.planning.schedule import schedule
 from opt_fuse.passes.remarks import Refusal, Report
 
@@ -87,6 +89,8 @@ def _fold_group(
     record = {bounds.ATTRIBUTE: bounds.to_attribute({0: bound})}
     with ir.InsertionPoint(node.op), node.op.location:
         new = create_group(operands.storages, writes, group.names, None, group.options, **record)
+    touched = {*operands.storages, *(s for each in operands.producers for s in each.storages)}
+    rely_on(host, dependences, range(sys.maxsize), touched)
     for each in folds.values():
         report.passed(new.op, "folded", f"{group.label} {each.summary}; this changes rounding")
     replaced.update(group.names)

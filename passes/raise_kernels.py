@@ -1,17 +1,18 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import dataclass, replace
 
-from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext import expr, variables
 from opt_fuse.dialects_ext.bindings import erase, ir, walk
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
-from opt_fuse.dialects_ext.expr import Param, Write
+from opt_fuse.dialects_ext.expr import Expr, Param, Variable, Write
 from opt_fuse.dialects_ext.expr.group import Buffer
 from opt_fuse.dialects_ext.expr.group_builder import create_group
 from opt_fuse.dialects_ext.host import PLAN, HostFunction, Launch, Storage, kernels_of
 from opt_fuse.dialects_ext.launch_options import value_options
 from opt_fuse.dialects_ext.numerics import bounds
-from opt_fuse.dialects_ext.numerics.formats import format_of
+from opt_fuse.dialects_ext.numerics.formats import I32, I64, format_of
 from opt_fuse.dialects_ext.stored_plans import StoredPlans
 from opt_fuse.passes.analysis.back_end import as_compiled
 from opt_fuse.passes.failures import contained
@@ -26,6 +27,13 @@ NATIVE_MX = Reason(
     "The GPU has an instruction for `tt.dot_scaled`, and a merged kernel would use a 16-bit dot.",
     'Use `fusion="always"` to merge it anyway',
 )
+VARYING_INTEGER = Reason(
+    "varying-integer",
+    "A `do_not_specialize` integer changes between calls and decides which elements its kernel "
+    "touches, so a merged kernel would be compiled again for each value.",
+    "Take it out of `do_not_specialize` to fuse once for each value, or do the part that depends "
+    "on it in a kernel of its own",
+)
 
 
 class LaunchRaiser:
@@ -38,9 +46,62 @@ class LaunchRaiser:
         self._known: dict[tuple[str, LaunchShape], tuple[Write, ...] | Refusal] = {}
 
     def __call__(self, launch: Launch) -> tuple[list[Storage], tuple[Write, ...]]:
-        """The storages that a launch is given, and what it writes to them. Raises a `Refusal`."""
+        """The storages that a launch is given, and what it writes to them. Raises a `Refusal`.
+
+        That holds for any value of the launch's variables, but for those that it has `fixed`.
+        """
+        storages, writes = self._raise(launch, self.fixed(launch))
+
+        def numbered(node: Expr) -> Expr:
+            if not isinstance(node, Variable):
+                return node
+            return replace(node, number=numbers[node.number])
+
+        if numbers := _variable_numbers(launch):
+            writes = tuple(expr.rewrite_writes(writes, numbered))
+        return storages, writes
+
+    def fixed(self, launch: Launch) -> set[int]:
+        """The positions of the variables that must count as constants. Raises a `Refusal`."""
+        operands, positions = launch.operands, list(_variable_numbers(launch))
+        if not positions:
+            return set()
+        # A launch that was emitted may be emitted again, by a pass that pins nothing.
+        is_emitted = "fuse.tile" in launch.op.attributes or PLAN in launch.op.attributes
+        varying = {n for n in positions if is_emitted or variables.varies(operands[n])}
+        narrow = {n for n in positions if format_of(operands[n].type) not in (I32, I64)}
+        if not narrow and self._can_raise(launch, set()):
+            return set()
+        self._raise(launch, set(positions))  # It refuses a launch that no value would help.
+        fixed = set(positions) - varying
+        if narrow & varying:
+            raise VARYING_INTEGER(f"argument {min(narrow & varying)} changes, and is no i32 or i64")
+        if not self._can_raise(launch, fixed):
+            needed = [n for n in sorted(varying) if not self._can_raise(launch, {*positions} - {n})]
+            raise VARYING_INTEGER(
+                f"argument {min(needed or varying)} changes from call to call, and decides an "
+                "address, a mask or a loop bound"
+            )
+        for position in sorted(fixed - narrow):
+            if self._can_raise(launch, fixed - {position}):
+                fixed.remove(position)
+        return fixed
+
+    def _can_raise(self, launch: Launch, fixed: Set[int]) -> bool:
+        try:
+            self._raise(launch, fixed)
+        except Refusal:
+            return False
+        return True
+
+    def _raise(self, launch: Launch, fixed: Set[int]) -> tuple[list[Storage], tuple[Write, ...]]:
+        """Each variable is numbered by its position here, so that equal launches stay equal."""
         storages: list[Storage] = []
-        arguments = tuple(self._argument(value, storages) for value in launch.operands)
+        free = _variable_numbers(launch).keys() - fixed
+        arguments = tuple(
+            Variable(format_of(value.type), n) if n in free else self._argument(value, storages)
+            for n, value in enumerate(launch.operands)
+        )
         may_contract = launch.options.get("enable_fp_fusion", True)
         buffers = tuple(map(Buffer.of, storages))
         shape = LaunchShape(launch.grid, buffers, arguments, may_contract, self._has_mx)
@@ -72,6 +133,12 @@ class LaunchRaiser:
         return address
 
 
+def _variable_numbers(launch: Launch) -> dict[int, int]:
+    """The number of each variable among a launch's operands, by position."""
+    numbers = enumerate(map(variables.variable_of, launch.operands))
+    return {position: number for position, number in numbers if number is not None}
+
+
 class LaunchReader:
     """Finds what launches compute: in their stored plans, or else by raising them."""
 
@@ -90,6 +157,11 @@ class LaunchReader:
                 self._report.missed(launch.op, refusal, action)
         return *self._raiser(launch), []
 
+    def relied_on(self, launch: Launch) -> list[ir.Value]:
+        """The variables whose values are part of what a launch is found to compute."""
+        positions = () if PLAN in launch.op.attributes else sorted(self._raiser.fixed(launch))
+        return [launch.operands[position] for position in positions]
+
 
 @dataclass(frozen=True)
 class RaiseKernels(HostPass):
@@ -97,7 +169,8 @@ class RaiseKernels(HostPass):
 
     A launch that cannot be raised stays as it is, with a remark. So does one that opt-fuse emitted,
     unless `fusion` is `always` and it was emitted under another policy. Then its stored plan gives
-    the group.
+    the group. A run-time integer stays one, unless it decides an address, a mask or a loop bound:
+    then it counts as a constant, and the host function lists it in `fuse.pinned`.
     """
 
     name = "raise-kernels"
@@ -125,7 +198,10 @@ class RaiseKernels(HostPass):
                     raise report.barred[launch.kernel_name]
                 with contained(InvalidProgram):
                     storages, writes, _ = read(launch)
-                    _replace(launch, storages, writes, report)
+                    if writes:
+                        relied_on = read.relied_on(launch)
+                        _replace(launch, storages, writes, report)
+                        variables.pin(host, relied_on)
             except Refusal as refusal:
                 report.missed(launch.op, refusal, f"@{launch.kernel_name} runs as it was")
 
@@ -136,8 +212,6 @@ def _replace(
     writes: tuple[Write, ...],
     report: Report,
 ) -> None:
-    if not writes:
-        return
     with ir.InsertionPoint(launch.op), launch.op.location:
         group = create_group(storages, writes, [launch.kernel_name], launch)
     if bounds.ATTRIBUTE in launch.op.attributes:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from opt_fuse.dialects_ext import variables
 from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import attribute, defining_op
 from opt_fuse.dialects_ext.expr import Write
@@ -19,6 +21,7 @@ from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.fusion import policy
 from opt_fuse.passes.fusion.fills import with_known_zeros
 from opt_fuse.passes.fusion.merging import merge
+from opt_fuse.passes.fusion.pinning import rely_on
 from opt_fuse.passes.planning.schedule import TOO_LARGE, schedule
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.support.errors import OptFuseError
@@ -128,6 +131,7 @@ class FusionPass(HostPass):
         if self.fusion is Policy.AUTO:
             merged = Computation(tuple(map(Buffer.of, storages)), writes)
             why = ": " + policy.judge(merged, parts, report.context)
+        _keep_pins(host, dependences, first, second, place, needed)
         group = _replace(parts, storages, writes, options, place.op)
         report.passed(group.op, "fused", f"{first.label} and {second.label} are one kernel{why}")
         for node in (first, second):
@@ -136,6 +140,29 @@ class FusionPass(HostPass):
             erase(node.op)
         dependences.add(node := Node.of_group(group, place.position))
         return node
+
+
+def _keep_pins(
+    host: HostFunction,
+    dependences: Dependences,
+    first: Node,
+    second: Node,
+    place: Node,
+    needed: Sequence[bool],
+) -> None:
+    """A merge relies on what the other launches touch: to move, to drop writes, to know zeros."""
+    if not variables.pinned(host):
+        return
+    moved, is_needed = first if place is second else second, iter(needed)
+    rely_on(host, dependences, range(first.position, second.position + 1), {*moved.storages})
+    for node in (first, second):
+        group = node.group
+        assert group is not None
+        writes = group.computation.writes
+        dropped = {group.storages[write.buffer] for write in writes if not next(is_needed)}
+        rely_on(host, dependences, range(node.position, sys.maxsize), dropped)
+        if tuple(with_known_zeros(host, dependences, node)) != writes:
+            rely_on(host, dependences, range(node.position), {*node.reads})
 
 
 def _results(node: Node) -> int:

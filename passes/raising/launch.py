@@ -11,7 +11,7 @@ from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import DescriptorReduction
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.expr import Expr, Load, Param, Write
+from opt_fuse.dialects_ext.expr import Expr, Load, Param, Variable, Write
 from opt_fuse.dialects_ext.expr.combiners import identity
 from opt_fuse.dialects_ext.expr.group import Buffer
 from opt_fuse.dialects_ext.expr.index import Axis, Index, first_choice
@@ -36,7 +36,7 @@ from opt_fuse.passes.raising.reasons import (
 from opt_fuse.passes.raising.reductions import simplify_reductions
 from opt_fuse.passes.raising.scope import Found, Frame, Scope
 from opt_fuse.passes.raising.trips import Loop
-from opt_fuse.passes.raising.walk import Walker, picks
+from opt_fuse.passes.raising.walk import Query, Walker, picks
 from opt_fuse.passes.remarks import Refusal
 
 
@@ -62,7 +62,7 @@ class LaunchShape:
 
     grid: tuple[int, int, int]
     buffers: tuple[Buffer, ...]
-    arguments: tuple[Address | HostDescriptor | Param, ...]
+    arguments: tuple[Address | HostDescriptor | Param | Variable, ...]
     may_contract: bool
     has_mx: bool = False
     """Whether the GPU has an instruction for `tt.dot_scaled`."""
@@ -76,7 +76,7 @@ _FLOAT_EXTREMES = ({"arith.maxsi", "arith.minui"}, {"arith.minsi", "arith.maxui"
 def raise_launch(kernel: ir.Operation, shape: LaunchShape) -> tuple[Write, ...]:
     """What a launch writes, in terms of memory as it was before. Raises a `Refusal`."""
     try:
-        return _as_butterfly(kernel, shape) or _Raiser(kernel, shape).writes()
+        return _as_butterfly(kernel, shape) or Raiser(kernel, shape).writes()
     except RecursionError:
         raise ANALYSIS_LIMIT("its expressions nest too deeply", kernel) from None
 
@@ -88,19 +88,20 @@ def _as_butterfly(kernel: ir.Operation, shape: LaunchShape) -> tuple[Write, ...]
         return None
     writes = None
     with suppress(Refusal):
-        found = _Raiser(kernel, shape, LONGEST_WINDOW).writes()
+        found = Raiser(kernel, shape, LONGEST_WINDOW).writes()
         values = [write.value for write in found]
         if expr.nesting(values, as_shuffle) >= _FEWEST_STAGES:
             writes = found
             # Try the shortest window too, so that an emitted tile may be smaller than the author's.
-            writes = _Raiser(kernel, shape, shortest_window(values)).writes()
+            writes = Raiser(kernel, shape, shortest_window(values)).writes()
     return writes
 
 
-class _Raiser:
+class Raiser:
     def __init__(self, kernel: ir.Operation, shape: LaunchShape, window: int = 0) -> None:
         self._kernel, self._buffers = kernel, shape.buffers
         arguments: dict[ir.Value, Found] = {}
+        self._variables: dict[ir.Value, Variable] = {}
         descriptors, body = {}, kernel.regions[0].blocks[0]
         for value, given in zip(body.arguments, shape.arguments, strict=True):
             if isinstance(given, HostDescriptor):
@@ -109,12 +110,16 @@ class _Raiser:
                 descriptors[value] = Descriptor(address, sizes, given.strides, given.pads_with_nan)
             elif isinstance(given, Address):
                 arguments[value] = self._address(given)
+            elif isinstance(given, Variable):
+                self._variables[value] = given
             else:
                 is_data = given.format.is_float or given.format is I1
                 arguments[value] = given if is_data else Index.of(int(given.number))
         order = {op: position for position, op in enumerate(walk(kernel))}
         self._memory = Memory(shape.buffers, descriptors, order)
         rules = branches.RULES | contractions.rules(shape.has_mx) | loops.RULES | self._memory.rules
+        if self._variables:
+            rules |= {"tt.func.argument": self._argument, "tt.load": self._load}
         self._walker = Walker(arguments, shape.grid, shape.may_contract, rules, window)
         self._program = tuple(map(self._walker.new_axis, shape.grid))
         self._redundant: list[tuple[Store, Write]] = []
@@ -122,6 +127,21 @@ class _Raiser:
 
     def _address(self, address: Address) -> Index:
         return base_address(address.buffer, self._buffers[address.buffer]) + address.offset
+
+    def _argument(self, walker: Walker, op: ir.Operation, query: Query) -> Found:
+        if query.value not in self._variables:
+            return branches.RULES["tt.func.argument"](walker, op, query)
+        if query.as_index:
+            raise DATA_DEPENDENT("an address, a loop bound or a mask depends on a variable")
+        return self._variables[query.value]
+
+    def _load(self, walker: Walker, op: ir.Operation, query: Query) -> Found:
+        """Under a mask that is data, an emitted kernel would read all that its author's skips."""
+        if len(op.operands) > 1:
+            mask = walker.data(op.operands[1], query.lanes, query.scope)
+            if any(isinstance(node, Variable) for node in expr.nodes([mask])):
+                raise DATA_DEPENDENT("the mask of a load depends on a variable")
+        return self._memory.rules["tt.load"](walker, op, query)
 
     def writes(self) -> tuple[Write, ...]:
         if any(axis.size == 0 for axis in self._program):
