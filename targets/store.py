@@ -6,7 +6,9 @@ one that is killed leaves every verdict as it was.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
 import json
 import os
 import warnings
@@ -67,7 +69,15 @@ class Store:
         """Changes whenever a verdict does, so that caches of optimized programs can key on it."""
         if not os.path.isdir(self._gpu_folder) or not os.path.isdir(self.folder):
             return ""
-        return f"{self.folder}@{self.folder.stat().st_mtime_ns}"
+        # A file that is overwritten in place leaves its folder's time as it was, and a copy may
+        # keep the file's own. Nothing can keep its change time.
+        files = []
+        with os.scandir(self.folder) as entries:
+            for entry in entries:
+                with contextlib.suppress(FileNotFoundError):
+                    status = entry.stat()
+                    files.append((entry.name, status.st_ino, status.st_size, status.st_ctime_ns))
+        return f"{self.folder}@{hashlib.sha256(repr(sorted(files)).encode()).hexdigest()}"
 
     def get(self, key: Key) -> Verdict | None:
         if not os.path.isdir(self._gpu_folder) or not os.path.exists(path := self.path(key)):

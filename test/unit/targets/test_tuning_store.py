@@ -29,6 +29,15 @@ def test_a_verdict_holds_for_one_gpu_release_and_bucket(tmp_path):
     assert Store(GPUS["h100"], tmp_path, "3.8.0").get(KEY) is None
 
 
+def test_the_stamp_sees_a_verdict_that_is_overwritten_in_place(tmp_path):
+    store = Store(GPUS["h100"], tmp_path)
+    store.put(KEY, VERDICT)
+    path, before = store.path(KEY), store.stamp()
+    assert store.stamp() == before
+    path.write_text(path.read_text().replace('"emit": true', '"emit": false'))
+    assert store.stamp() != before
+
+
 @pytest.mark.parametrize(
     "damage",
     [
