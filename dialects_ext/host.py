@@ -31,6 +31,8 @@ from opt_fuse.support.errors import InvalidProgram
 FORMAT_VERSION = 2
 PLAN = "fuse.plan"
 """The op that stores what an emitted launch computes, and the launch's attribute that names it."""
+BATCH_INVARIANT = "fuse.batch_invariant"
+"""On a module: no pass may make a row's bits depend on the size of its batch."""
 ALIGNMENT = 16
 """The alignment in bytes of an allocation, and of an argument that states no other."""
 
@@ -172,6 +174,10 @@ class HostFunction:
         functions = [op for op in ops_in(module.body) if op.name == "func.func"]
         functions.sort(key=lambda op: symbol_name(op) != "main")
         return HostFunction(module, functions[0]) if functions else None
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        return BATCH_INVARIANT in self.module.operation.attributes
 
     @property
     def arguments(self) -> list[ir.Value]:

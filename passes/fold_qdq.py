@@ -22,7 +22,13 @@ from opt_fuse.passes.framework import HostPass
 from opt_fuse.passes.fusion.merging import forward
 from opt_fuse.passes.fusion.pinning import rely_on
 from opt_fuse.passes.planning.schedule import schedule
-from opt_fuse.passes.remarks import Refusal, Report
+from opt_fuse.passes.remarks import Reason, Refusal, Report
+
+BATCH_VARIANT_FOLD = Reason(
+    "batch-variant-fold",
+    "The program is batch-invariant, and how a dot is folded may depend on its number of rows.",
+    "Write the dot on the codes and scale its result, or drop `batch_invariant`",
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,10 @@ def _fold_group(
     folds: dict[Expr, Folded] = {}
     for dot in filter(is_foldable_kind, group.computation.dots):
         try:
-            folds[dot] = fold(operands.inlined(dot), gpu)
+            found = fold(operands.inlined(dot), gpu)
+            if host.is_batch_invariant:
+                raise BATCH_VARIANT_FOLD("the program is batch-invariant")
+            folds[dot] = found
         except Refusal as refusal:
             report.missed(node.op, refusal, f"a dot of {group.label} is not folded")
     if not folds:

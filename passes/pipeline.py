@@ -44,12 +44,17 @@ Instrumentation = Callable[[Pass, ir.Module], AbstractContextManager[object]]
 
 
 def default_pipeline(
-    fusion: Policy | str = Policy.AUTO, fold_qdq: bool = False, **options: object
+    fusion: Policy | str = Policy.AUTO,
+    fold_qdq: bool = False,
+    batch_invariant: bool = False,
+    **options: object,
 ) -> list[Pass]:
     """The passes that run when none is named. Each is given those of the options that it has."""
     names = list(DEFAULT_PIPELINE)
     if fold_qdq:
         names.insert(names.index("raise-kernels") + 1, "fold-qdq")
+    if batch_invariant:
+        names.insert(0, "mark-batch-invariant")
     return [build_pass(name, defaults={"fusion": Policy(fusion), **options}) for name in names]
 
 

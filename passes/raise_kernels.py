@@ -15,6 +15,7 @@ from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.dialects_ext.numerics.formats import I32, I64, format_of
 from opt_fuse.dialects_ext.stored_plans import StoredPlans
 from opt_fuse.passes.analysis.back_end import as_compiled
+from opt_fuse.passes.analysis.invariance import check_replaceable
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.raising.launch import Address, HostDescriptor, LaunchShape, raise_launch
@@ -170,7 +171,8 @@ class RaiseKernels(HostPass):
     A launch that cannot be raised stays as it is, with a remark. So does one that opt-fuse emitted,
     unless `fusion` is `always` and it was emitted under another policy. Then its stored plan gives
     the group. A run-time integer stays one, unless it decides an address, a mask or a loop bound:
-    then it counts as a constant, and the host function lists it in `fuse.pinned`.
+    then it counts as a constant, and the host function lists it in `fuse.pinned`. In a
+    batch-invariant program, a launch also stays unless a new kernel would have exactly its bits.
     """
 
     name = "raise-kernels"
@@ -198,6 +200,8 @@ class RaiseKernels(HostPass):
                     raise report.barred[launch.kernel_name]
                 with contained(InvalidProgram):
                     storages, writes, _ = read(launch)
+                    if host.is_batch_invariant:
+                        check_replaceable(writes)
                     if writes:
                         relied_on = read.relied_on(launch)
                         _replace(launch, storages, writes, report)

@@ -28,6 +28,11 @@ def parser() -> argparse.ArgumentParser:
     add("--target", help="a GPU or an architecture (default: the GPU here, else the file's)")
     add("--fusion", choices=("auto", "always", "never"), default="auto")
     add(
+        "--batch-invariant",
+        action="store_true",
+        help="keep a row's bits the same at every batch size, at the cost of some fusion",
+    )
+    add(
         "--executor",
         choices=("auto", "triton", "evaluator", "emulator"),
         default="auto",

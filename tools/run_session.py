@@ -46,8 +46,10 @@ def run(arguments: argparse.Namespace) -> int:
         )
     with tracing(arguments.trace):
         if arguments.tune or arguments.retune:
-            _tune(original, site, arguments.retune)
-        fused = original.optimize(arguments.fusion, target)
+            _tune(original, site, arguments)
+        fused = original.optimize(
+            arguments.fusion, target, batch_invariant=arguments.batch_invariant
+        )
         # These have no launches of their own: use one for each op or group.
         if is_stablehlo(original.module) or any(
             op.name == "fuse.group" for op in original.host.ops
@@ -118,12 +120,12 @@ def _inputs(
     return torch_data.seeded_inputs(fused, site.device, seed, indices, values)
 
 
-def _tune(original: Program, site: LaunchSite | None, force: bool) -> None:
+def _tune(original: Program, site: LaunchSite | None, arguments: argparse.Namespace) -> None:
     if site is None:
         raise OptFuseError("--tune times kernels on a GPU, and there is none to launch on")
     from opt_fuse.runtime.tuning.tuner import tune
 
-    tune(original, force=force)
+    tune(original, force=arguments.retune, batch_invariant=arguments.batch_invariant)
 
 
 def _bench(

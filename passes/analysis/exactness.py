@@ -17,7 +17,7 @@ def bounds_of(writes: Iterable[Write]) -> dict[int, Bound]:
     for node in nodes(write.value for write in writes):
         inherited = union(known[child] for child in node.children)
         passed = inherited if is_boundary(node) else inherited.through(_name(node), node.format)
-        known[node] = passed | _introduced(node)
+        known[node] = passed | freedom_of(node)
     found: dict[int, Bound] = {}
     for write in writes:
         if bound := known[write.value]:
@@ -31,7 +31,7 @@ def _name(node: Expr) -> str:
     return node.combiner if isinstance(node, Reduce) else "tt.dot"
 
 
-def _introduced(node: Expr) -> Bound:
+def freedom_of(node: Expr) -> Bound:
     """The freedom that the contract gives this one node."""
     if isinstance(node, Op) and node.contract and node.name == "arith.truncf":
         return Bound.of("conversion", 1, node.format)

@@ -73,6 +73,7 @@ def tune(
     force: bool = False,
     timer: Timer | None = None,
     log: TextIO | bool = True,
+    batch_invariant: bool = False,
 ) -> Tuned:
     """Tune a program that has not been optimized, on the present GPU, and store the winners.
 
@@ -80,6 +81,7 @@ def tune(
     `tiles` of the ranking, then with variations of the fastest. Problems that are in the store are
     skipped, unless `force` is set. `timer` stands in for the GPU's clock: it is given a candidate
     `Program` and returns microseconds. Progress goes to `log`, by default standard error.
+    With `batch_invariant`, the problems are those of `optimize(batch_invariant=True)`.
     """
     if not isinstance(tiles, int) or tiles < 1:
         raise ValueError(f"tiles must be a positive integer, not {tiles!r}")
@@ -90,7 +92,8 @@ def tune(
     store = Store(bench.gpu)
     store.create()
     stream = sys.stderr if log is True else log or None
-    return _Search(program, bench, store, tiles, force, _Progress(stream)).run()
+    passes = default_pipeline("auto", batch_invariant=batch_invariant)
+    return _Search(program, passes, bench, store, tiles, force, _Progress(stream)).run()
 
 
 class _Progress:
@@ -113,6 +116,7 @@ class _Search:
     def __init__(
         self,
         original: Program,
+        passes: Sequence[Pass],
         bench: Bench,
         store: Store,
         tiles: int,
@@ -120,11 +124,10 @@ class _Search:
         progress: _Progress,
     ) -> None:
         self.original, self.bench, self.store, self.progress = original, bench, store, progress
-        self.tiles, self.force = tiles, force
+        self.passes, self.tiles, self.force = passes, tiles, force
         self.times: dict[str, float] = {}
         self.log: list[str] = []
         self.rejected: list[str] = []
-        self.passes = default_pipeline("auto")
 
     def run(self) -> Tuned:
         before = self.bench.time_original()

@@ -92,6 +92,11 @@ def build_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="add fold-qdq, which changes bits, to the default pipeline",
     )
+    add(
+        "--batch-invariant",
+        action="store_true",
+        help="keep a row's bits the same at every batch size, at the cost of some fusion",
+    )
     add("--no-inline-asm", action="store_true", help="put no inline assembly into kernels")
     add("--version", action="store_true", help="print the versions of opt-fuse, jaxlib and Triton")
 

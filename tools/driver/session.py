@@ -17,6 +17,7 @@ from opt_fuse.dialects_ext.text.reader import parse_module, read_text
 from opt_fuse.dialects_ext.text.source_text import DUMP_BANNER
 from opt_fuse.passes import registry
 from opt_fuse.passes.framework import Pass, Policy
+from opt_fuse.passes.mark_batch_invariant import MarkBatchInvariant
 from opt_fuse.passes.native import NATIVE_PASSES
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.passes.registry import InvalidPipeline
@@ -94,10 +95,11 @@ class _Session:
         defaults: dict[str, Any] = {"fusion": Policy(arguments.fusion)}
         if arguments.no_inline_asm:
             defaults["inline_asm"] = False
+        first = [MarkBatchInvariant()] if arguments.batch_invariant else []
         if arguments.pass_pipeline is not None:
-            return registry.parse_pipeline(arguments.pass_pipeline, defaults)
+            return [*first, *registry.parse_pipeline(arguments.pass_pipeline, defaults)]
         named = [registry.build_pass(name, text, defaults) for name, text in arguments.passes]
-        return named or default_pipeline(fold_qdq=arguments.allow_fold_qdq, **defaults)
+        return [*first, *(named or default_pipeline(fold_qdq=arguments.allow_fold_qdq, **defaults))]
 
     def _read(self) -> str:
         try:

@@ -53,11 +53,12 @@ def build_report(
     fusion: str = "auto",
     unit: str = "us",
     profiles: Sequence[Profile] = (),
+    batch_invariant: bool = False,
 ) -> Report:
     gpus = list(dict.fromkeys(map(gpu_named, targets or [program.target])))
     shares, warnings = profiles_by_target(profiles, gpus)
     builders = [_TargetBuilder(gpu, unit, shares[gpu]) for gpu in gpus]
-    built = [builder.build(program, fusion) for builder in builders]
+    built = [builder.build(program, fusion, batch_invariant) for builder in builders]
     for builder in builders:
         warnings += builder.warnings
     calls = _host_calls(profiles, unit)
@@ -74,9 +75,9 @@ class _TargetBuilder:
         self.names: set[str] = set()
         """Of the dispatches that some launch took."""
 
-    def build(self, program: Program, fusion: str) -> Target:
+    def build(self, program: Program, fusion: str, batch_invariant: bool) -> Target:
         gpu, host = self.gpu, HostFunction.find(program.module)
-        fused = program.optimize(fusion, gpu.name)
+        fused = program.optimize(fusion, gpu.name, batch_invariant=batch_invariant)
         # A kernel that does not compile is reported in its row.
         with contextlib.suppress(OptFuseError):
             fused = fused.fitted()

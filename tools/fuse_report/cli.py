@@ -33,6 +33,11 @@ def argument_parser() -> argparse.ArgumentParser:
         help="the GPUs to compare (default: the program's)",
     )
     add("--fusion", choices=("auto", "always", "never"), default="auto", help="when to fuse")
+    add(
+        "--batch-invariant",
+        action="store_true",
+        help="keep a row's bits the same at every batch size, at the cost of some fusion",
+    )
     add("--time-unit", choices=UNIT_SECONDS, default="us", help="of every time (default: us)")
     add(
         "--trace",
@@ -105,7 +110,13 @@ def _build(arguments: argparse.Namespace) -> Report:
     targets = [part.strip() for given in arguments.target for part in given.split(",")]
     profiles = read_profiles(arguments.trace)
     return build_report(
-        Program(module), name, targets, arguments.fusion, arguments.time_unit, profiles
+        Program(module),
+        name,
+        targets,
+        arguments.fusion,
+        arguments.time_unit,
+        profiles,
+        arguments.batch_invariant,
     )
 
 

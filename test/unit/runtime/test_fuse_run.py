@@ -49,7 +49,7 @@ def test_check_takes_a_raised_file(file, capsys):
 
 
 def test_check_sees_a_wrong_write_in_place(file, capsys, monkeypatch):
-    def miscompile(program, *args):
+    def miscompile(program, *args, **options):
         return opt_fuse.parse(str(program).replace("arith.subf", "arith.addf"))
 
     monkeypatch.setattr(Program, "optimize", miscompile)
@@ -64,7 +64,7 @@ def test_check_runs_compiled_code_on_the_emulator(file, capsys, target):
 
 
 def test_check_sees_a_fault_that_only_a_nan_shows(tmp_path, capsys, monkeypatch):
-    def miscompile(program, *args):
+    def miscompile(program, *args, **options):
         return opt_fuse.parse(str(program).replace("arith.maxnumf", "arith.maximumf"))
 
     program = opt_fuse.capture(lambda x: quantizers.whole_row(x)[1], torch.empty(8, 64))
