@@ -47,6 +47,10 @@ class GroupMember:
             + (f" to {results} results" if results is not None else ""),
         )
 
+    def require_order(self, orders: tuple[str, ...]) -> None:
+        order = get_attribute(self.op, "order")
+        self.require(order in (None, *orders), f"cannot have the order {order}")
+
     def require_tensors(self, values: Any) -> None:
         for value in values:
             self.require(
@@ -178,14 +182,19 @@ class MapOp(GroupMember):
 
 
 class ReduceOp(GroupMember):
-    """Combines along the last axis, in any order, with the op that `combiner` names."""
+    """Combines along the last axis with the op that `combiner` names, by default in any order.
+
+    A float sum may have an `order`. `in-turn` adds from the first term to the last. `pairwise` adds
+    neighbours, then neighbouring pairs, and so on.
+    """
 
     name = "fuse.reduce"
     operand_count = 1
 
     def verify(self) -> None:
         super().verify()
-        self.attribute("combiner", str)
+        is_sum = self.attribute("combiner", str) == "arith.addf"
+        self.require_order(("in-turn", "pairwise") if is_sum else ())
         source = self.op.operands[0].type
         self.require(
             shape_of(source)
@@ -199,7 +208,8 @@ class DotOp(GroupMember):
     """Contracts the last axes of two tensors, accumulating in the result's element type.
 
     `lhs_axes` and `rhs_axes` give the result axis of each other operand axis; one that both name is
-    a batch axis. `options` holds the attributes of `tt.dot`, such as its precision.
+    a batch axis. `options` holds the attributes of `tt.dot`, such as its precision. With
+    `order = "in-turn"`, a float dot adds K in blocks of one length, with one matrix instruction.
     """
 
     name = "fuse.dot"
@@ -207,6 +217,7 @@ class DotOp(GroupMember):
 
     def verify(self) -> None:
         super().verify()
+        self.require_order(("in-turn",) if format_of(self.op.result.type).is_float else ())
         shapes = [shape_of(value.type) for value in self.op.operands]
         self.require(all(shapes) and shapes[0][-1] == shapes[1][-1], "contracts axes of one size")
         for name, shape in zip(("lhs_axes", "rhs_axes"), shapes, strict=True):

@@ -10,9 +10,10 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from enum import StrEnum
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class _Interned(type):
 
     def __call__(cls: type[_Node], *args: Any, **kwargs: Any) -> _Node:
         node: Any = type.__call__(cls, *args, **kwargs)
-        key = (cls, *(getattr(node, field.name) for field in fields(node)))
+        key = (cls, *(getattr(node, each.name) for each in fields(node)))
         with _Interned._lock:
             shared: _Node = _Interned._live.setdefault(key, node)
         return shared
@@ -155,11 +156,22 @@ class Op(Expr):
         return str(self.attributes.typed.get("symbol", ""))
 
 
+class Order(StrEnum):
+    """How a float sum is added up. Any but the first gives the same bits with every tile."""
+
+    ANY = "any"
+    IN_TURN = "in-turn"
+    """From the first term to the last. A dot adds blocks of one length, with one instruction."""
+    PAIRWISE = "pairwise"
+    """Neighbours first, then neighbouring pairs, and so on, with zeros up to a power of two."""
+
+
 @dataclass(frozen=True, eq=False)
 class Reduction(Expr):
-    """Combines values along `axis`, which it binds, in any order."""
+    """Combines values along `axis`, which it binds."""
 
     axis: Axis
+    order: Order = field(default=Order.ANY, kw_only=True)
 
     @cached_property
     def grains(self) -> Grains:
@@ -286,14 +298,24 @@ def _simplify_logic(name: str, first: Expr, second: Expr) -> Expr | None:
     return None
 
 
-def reduce(combiner: str, body: Expr, axis: Axis) -> Expr:
-    return bind(Reduce(body.format, axis, combiner, body)) if axis.size > 1 else body
+def reduce(combiner: str, body: Expr, axis: Axis, order: Order = Order.ANY) -> Expr:
+    return bind(Reduce(body.format, axis, combiner, body, order=order)) if axis.size > 1 else body
 
 
 def dot(
-    lhs: Expr, rhs: Expr, axis: Axis, format: Format, attributes: AttributesLike = NO_ATTRIBUTES
+    lhs: Expr,
+    rhs: Expr,
+    axis: Axis,
+    format: Format,
+    attributes: AttributesLike = NO_ATTRIBUTES,
+    order: Order = Order.ANY,
 ) -> Expr:
-    return bind(Dot(format, axis, lhs, rhs, Attributes.of("tt.dot", attributes)))
+    return bind(Dot(format, axis, lhs, rhs, Attributes.of("tt.dot", attributes), order=order))
+
+
+def is_ordered(node: Expr) -> TypeGuard[Reduction]:
+    """Whether this is a sum with a fixed order."""
+    return isinstance(node, Reduction) and node.order is not Order.ANY
 
 
 def bind(node: Reduction) -> Reduction:

@@ -10,7 +10,7 @@ from typing import Any
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Load, Param, Variable, Write
+from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Load, Order, Param, Variable, Write
 from opt_fuse.dialects_ext.expr.affine import apply_affine_map
 from opt_fuse.dialects_ext.expr.combiners import COMBINERS
 from opt_fuse.dialects_ext.expr.index import Axis, Index
@@ -187,19 +187,19 @@ class _Reader:
         axis = Axis("r1", shape_of(op.operands[0].type)[-1])
         while any(axis in index.grains for index in position):
             axis = Axis(axis.name + "'", axis.size)
+        order = Order(get_attribute(op, "order", Order.ANY))
         if op.name == "fuse.reduce":
             if (combiner := get_attribute(op, "combiner")) not in COMBINERS:
                 message = f"'{combiner}' is not a combiner; they are {', '.join(COMBINERS)}"
                 raise InvalidProgram(message, source_line(op.location))
-            return expr.reduce(
-                combiner, self._element(op.operands[0], (*position, axis.index)), axis
-            )
+            body = self._element(op.operands[0], (*position, axis.index))
+            return expr.reduce(combiner, body, axis, order)
         lhs, rhs = (
             self._element(value, (*(position[n] for n in get_attribute(op, name)), axis.index))
             for value, name in zip(op.operands, ("lhs_axes", "rhs_axes"), strict=True)
         )
         options = op.attributes["options"] if "options" in op.attributes else ()  # noqa: SIM401
-        return expr.dot(lhs, rhs, axis, format, {each.name: each.attr for each in options})
+        return expr.dot(lhs, rhs, axis, format, {each.name: each.attr for each in options}, order)
 
 
 def _read_body(map_op: ir.Operation, arguments: Sequence[Expr]) -> Expr:

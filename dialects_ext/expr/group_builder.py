@@ -15,8 +15,10 @@ from opt_fuse.dialects_ext.expr import (
     Iota,
     Load,
     Op,
+    Order,
     Param,
     Reduce,
+    Reduction,
     Variable,
     Within,
     Write,
@@ -85,6 +87,10 @@ def _affine_map(indices: Sequence[Index], dimensions: Dimensions) -> ir.Attribut
     return to_affine_map([index.substitute(mapping) for index in indices], list(coarse.values()))
 
 
+def _order(node: Reduction) -> dict[str, Any]:
+    return {} if node.order is Order.ANY else {"order": node.order.value}
+
+
 class _TensorBuilder:
     def __init__(self, buffers: Sequence[ir.Value], computation: Computation) -> None:
         self._buffers = buffers
@@ -122,14 +128,14 @@ class _TensorBuilder:
                 return build("fuse.within", [], type_, conditions=conditions)
             case Reduce():
                 body = self._tensor(node.body, (*dimensions, (node.axis, 1)))
-                return build("fuse.reduce", [body], type_, combiner=node.combiner)
+                return build("fuse.reduce", [body], type_, combiner=node.combiner, **_order(node))
             case Dot():
                 return self._dot(node, dimensions, type_)
         return self._map(node, dimensions, type_)
 
     def _dot(self, node: Dot, dimensions: Dimensions, type_: ir.Type) -> ir.Value:
         operands = []
-        attributes: dict[str, Any] = {}
+        attributes = _order(node)
         for name, side in (("lhs_axes", node.lhs), ("rhs_axes", node.rhs)):
             axes = [n for n, (axis, _) in enumerate(dimensions) if axis in side.grains]
             operands.append(self._tensor(side, (*(dimensions[n] for n in axes), (node.axis, 1))))

@@ -36,6 +36,8 @@ def _is_settled(value: Expr) -> bool:
             continue
         if node.format.bits <= 16:
             continue  # Only contraction, which is off, would skip this rounding.
+        if expr.is_ordered(node):
+            return False  # Triton would start a dot's sum from what is added to it.
         if isinstance(node, Dot) or (isinstance(node, Reduce) and node.combiner == "arith.addf"):
             continue  # It is free to round in any order.
         if isinstance(node, Op) and node.name not in _NEVER_ROUND:

@@ -30,8 +30,8 @@ BATCH_VARIANT_FMA = Reason(
 
 def check_replaceable(writes: Sequence[Write]) -> None:
     """Raise a `Refusal` unless every new kernel for a launch's writes has that launch's bits."""
-    nodes = expr.nodes(write.value for write in writes)
-    causes = sorted({cause for node in nodes for cause in freedom_of(node).causes})
+    free = (node for node in expr.nodes(w.value for w in writes) if not expr.is_ordered(node))
+    causes = sorted({cause for node in free for cause in freedom_of(node).causes})
     if others := [cause for cause in causes if cause.kind != "contraction"]:
         raise BATCH_VARIANT(f"the program is batch-invariant, and it holds {others[0]}")
     if causes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, OVERFLOWING_TERMS
@@ -17,6 +18,7 @@ from opt_fuse.dialects_ext.expr import (
     Iota,
     Load,
     Op,
+    Order,
     Param,
     Reduce,
     Variable,
@@ -29,10 +31,11 @@ from opt_fuse.dialects_ext.numerics.formats import F32, F64
 from opt_fuse.dialects_ext.numerics.library_calls import fence_symbol
 from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
 from opt_fuse.passes.analysis.back_end import SAFE_INT8_TERMS
-from opt_fuse.passes.analysis.boundaries import is_boundary
+from opt_fuse.passes.analysis.boundaries import is_boundary, stored
 from opt_fuse.passes.emission import shields
 from opt_fuse.passes.emission.descriptors import descriptor_load
 from opt_fuse.passes.emission.indices import IndexEmitter
+from opt_fuse.passes.emission.lane_sums import add_pairwise, reduce_along
 from opt_fuse.passes.emission.scopes import (
     Dimensions,
     Scope,
@@ -43,6 +46,7 @@ from opt_fuse.passes.emission.scopes import (
     union,
 )
 from opt_fuse.passes.planning.plan import Block, KernelPlan, Lane
+from opt_fuse.targets.cost.search_space import covering
 from opt_fuse.targets.strategies import Role
 
 _NO_LIMIT = 1 << 30
@@ -163,7 +167,10 @@ class ValueEmitter:
         counter = self._scopes.new_scalar(ceil_div(size, block.lanes))
         position = counter.index * block.lanes + lane.index
         sums = [
-            _Sum(self, sibling, position, lane, self._held(sibling, lane)) for sibling in siblings
+            (_PairwiseSum if sibling.order is Order.PAIRWISE else _Sum)(
+                self, sibling, position, lane, self._held(sibling, lane)
+            )
+            for sibling in siblings
         ]
         with self._steps(scope, counter, sums) as totals:
             self.expect(term for total in sums for term in total.terms)
@@ -224,7 +231,10 @@ class _Sum:
             else term
             for term in expr.substitute_all(node.children, {node.axis: position})
         ]
-        self._total = held
+        if isinstance(node, Reduce) and expr.is_ordered(node):
+            # A product is rounded before it is added, whether or not a merge brought it here.
+            self.terms = list(map(stored, self.terms))
+        self._position, self._total = position, held
 
     def start(self) -> ir.Value:
         return filled(identity(self.node.combiner, self.node.format), self._total)
@@ -264,18 +274,43 @@ class _Sum:
         return build("arith.addi", [total, step], total.type)
 
     def finish(self, total: ir.Value) -> Tensor:
-        node, element, left = self.node, self.node.format.type, self._total
+        node, left = self.node, self._total
         combiner = node.combiner
         if isinstance(node, Dot):  # Its spare lanes all hold the same value.
             combiner = "arith.maxnumf" if node.format.is_float else "arith.maxsi"
         for spare in (entry for entry in self._total if entry[0] not in node.grains):
             along, left = left.index(spare), tuple(entry for entry in left if entry != spare)
-            op = create("tt.reduce", [total], [tensor_type(left, element)], {"axis": along}, 1)
-            block = op.regions[0].blocks.append(element, element)
-            with ir.InsertionPoint(block):
-                create("tt.reduce.return", [build(combiner, list(block.arguments), element)])
-            total = op.result
+            total = reduce_along(total, along, combiner)
         return Tensor(total, left)
+
+
+class _PairwiseSum(_Sum):
+    """Each trip adds its own subtree, and keeps that sum in a lane of its own until the end."""
+
+    @cached_property
+    def _trip(self) -> Lane:
+        trips = covering(ceil_div(self.node.axis.size, self._lane.size))
+        return self._values.plan.free_lane(Block(trips, Role.DEPTH), self.node.grains)
+
+    @cached_property
+    def _subtrees(self) -> Dimensions:
+        results = tuple(entry for entry in self._total if entry[0] != self._lane)
+        return union(results, ((self._trip, self._trip.size),) if self._trip.size > 1 else ())
+
+    def start(self) -> ir.Value:
+        return filled(identity(self.node.combiner, self.node.format), self._subtrees)
+
+    def step(self, total: ir.Value | None) -> ir.Value:
+        terms = Tensor(self._values.value(self.terms[0], self._total), self._total)
+        subtree = spread(add_pairwise(terms, self._lane), self._subtrees)
+        if total is None:
+            return subtree
+        offset = self._trip.index - self._position // self._lane.size
+        is_own = self._values.value(expr.within([offset, -offset]), self._subtrees)
+        return build("arith.select", [is_own, subtree, total], total.type)
+
+    def finish(self, total: ir.Value) -> Tensor:
+        return add_pairwise(Tensor(total, self._subtrees), self._trip)
 
 
 def _as_masked_load(node: Op) -> Load | None:

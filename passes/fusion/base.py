@@ -21,6 +21,7 @@ from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.fusion import policy
 from opt_fuse.passes.fusion.fills import with_known_zeros
 from opt_fuse.passes.fusion.merging import merge
+from opt_fuse.passes.fusion.orders import check_orders
 from opt_fuse.passes.fusion.pinning import rely_on
 from opt_fuse.passes.planning.schedule import TOO_LARGE, schedule
 from opt_fuse.passes.remarks import Refusal, Report
@@ -122,6 +123,8 @@ class FusionPass(HostPass):
             writes = merge(early, late, needed)
             if not writes or not self.takes_result(writes):
                 return None
+            if host.is_batch_invariant:
+                check_orders(early, late, writes, report.context.gpu)
             options = common_options(parts[0].options, parts[1].options)
             place = dependences.meeting_place(first, second)
             schedule(writes)

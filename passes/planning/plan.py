@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Reduction
+from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Order, Reduction
 from opt_fuse.dialects_ext.expr.group import Computation
 from opt_fuse.dialects_ext.expr.index import Axis
 from opt_fuse.passes.planning.schedule import Schedule, dots_in, schedule, sides_of
-from opt_fuse.passes.planning.workload import describe
+from opt_fuse.passes.planning.workload import describe, fixed_depth
 from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.ranking import predict
 from opt_fuse.targets.cost.search_space import covering
@@ -83,10 +83,14 @@ class KernelPlan:
         tile = self.tile
         lanes = min(covering(node.axis.size), tile.block_k)
         if isinstance(node, Dot):
-            return Block(max(lanes, _min_depth(node)), Role.DEPTH)
+            return Block(max(fixed_depth(node) or lanes, _min_depth(node)), Role.DEPTH)
+        if node.order is Order.IN_TURN:
+            return Block(1, Role.DEPTH)
         sides = tile.block_m, tile.block_n
         most = (max(sides) if self.schedule.dots else math.prod(sides)) * tile.block_k
         lanes = max(1, min(lanes, most // lanes_around))
+        if node.order is Order.PAIRWISE:  # It holds a total for each trip, so keep the trips few.
+            lanes = max(lanes, covering(math.isqrt(node.axis.size)))
         return _of_role(_role_in(node.axis, node.children, _free_side), tile, lanes)
 
     def lane(self, block: Block, number: int) -> Lane:

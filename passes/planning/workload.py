@@ -34,9 +34,11 @@ from opt_fuse.targets.cost.problems import (
     Rowwise,
     dot_kind,
 )
+from opt_fuse.targets.cost.search_space import covering
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.store import Key
 
+_FIXED_DEPTH_BYTES = 128
 _ASSEMBLY_INSTRUCTIONS = 3
 _SHUFFLE_INSTRUCTIONS = 4
 """For each lane, as counted in the PTX of a 128-point butterfly."""
@@ -152,8 +154,15 @@ def tuning_key(computation: Computation, gpu: Gpu) -> Key:
         or (isinstance(node, Op) and node.name not in _MASKING and not is_boundary(node))
     )
     outputs = [write.value.format.name for write in computation.writes]
+    outputs += sorted(n.order.value for n in computation.nodes if expr.is_ordered(n))
     text = repr((sizes, sorted(kinds.items()), outputs))
     return Key.of(hashlib.sha256(text.encode()).hexdigest()[:20], rows)
+
+
+def fixed_depth(dot: Dot) -> int:
+    """The K tile of a dot with a fixed order, and 0 for any other."""
+    longest = _FIXED_DEPTH_BYTES // dot.lhs.format.bytes
+    return min(covering(dot.axis.size), longest) if expr.is_ordered(dot) else 0
 
 
 def sums_over_k(values: Sequence[Expr]) -> list[Reduction]:
@@ -221,7 +230,7 @@ class _DotWork:
         scaling = instructions_of(self.nodes["group"]) / (outputs * _size(self.groups))
         lhs, rhs = self._operand("lhs", dot.lhs, self.m), self._operand("rhs", dot.rhs, self.n)
         kind = "tf32" if dot.is_tf32 else dot_kind(dot.lhs.format.torch_name)
-        adds = all(
+        adds = not any(map(expr.is_ordered, [*self.sums, *self.plan.dots])) and all(
             node.combiner in ("arith.addf", "arith.addi")
             for node in self.sums
             if isinstance(node, Reduce)
@@ -241,6 +250,7 @@ class _DotWork:
             output_bytes=sum(access.bytes for access in epilogue) / outputs,
             column_sweeps=column_sweeps,
             splittable=adds and not whole_rows and len({node.axis.size for node in self.sums}) == 1,
+            fixed_depth=max(map(fixed_depth, self.plan.dots)),
         )
 
     def _operand(self, place: str, side: Expr, axis: Axis | None) -> Operand:

@@ -30,7 +30,7 @@ def simplify_reductions(root: Expr) -> Expr:
         return done[node]
 
     def change(node: Expr) -> Expr:
-        if not isinstance(node, Reduce | Dot) or as_shuffle(node):
+        if not isinstance(node, Reduce | Dot) or _keeps_its_axis(node):
             return expr.rebuild(node, [visit(child) for child in node.children])
         if isinstance(node, Reduce) and (hoisted := _hoist(node)):
             return visit(hoisted)
@@ -43,6 +43,10 @@ def simplify_reductions(root: Expr) -> Expr:
         return combine(node.combiner, total, visit(padding))
 
     return visit(root)
+
+
+def _keeps_its_axis(node: Reduction) -> bool:
+    return expr.is_ordered(node) or as_shuffle(node) is not None
 
 
 def _hoist(node: Reduce) -> Expr | None:
@@ -97,7 +101,7 @@ def _over(node: Reduce | Dot, axis: Axis, mapping: dict[Axis, Index]) -> Reduce 
 
 def _as_reduction(node: Expr, combiner: str, name: str) -> Reduce | Dot | None:
     """`node` as a reduction over an axis with a new name, moving a branch around it inside."""
-    if isinstance(node, Reduce | Dot) and node.combiner == combiner and not as_shuffle(node):
+    if isinstance(node, Reduce | Dot) and node.combiner == combiner and not _keeps_its_axis(node):
         axis = Axis(name, node.axis.size)
         return _over(node, axis, {node.axis: axis.index})
     if not isinstance(node, Op) or node.name != "arith.select":

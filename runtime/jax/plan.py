@@ -29,13 +29,16 @@ class Options:
     fusion: str
     fold_qdq: bool
     inline_asm: bool
+    batch_invariant: bool = False
 
 
 class Plan:
     def __init__(self, closed: Any, gpu: Gpu, options: Options) -> None:
         self._partition = Partition(closed, import_all=options.fusion == Policy.ALWAYS)
         module = parse_module(self._partition.stablehlo(), "<traced function>", trusted=True)
-        passes = default_pipeline(options.fusion, options.fold_qdq, inline_asm=options.inline_asm)
+        passes = default_pipeline(
+            options.fusion, options.fold_qdq, options.batch_invariant, inline_asm=options.inline_asm
+        )
         self.program = Program(module, run_pipeline(module, passes, gpu.name).remarks)
 
     def trace(

@@ -42,11 +42,13 @@ def fuse(
     *,
     fold_qdq: bool = False,
     inline_asm: bool = True,
+    batch_invariant: bool = False,
 ) -> Any:
     """`fn` as a `FusedFunction`. What cannot be imported stays with XLA, with a remark.
 
     `target` defaults to the GPU that is present. `fusion` is "auto", "always" or "never".
-    `fold_qdq` allows a rewrite that changes rounding. Without `fn`, this is a decorator.
+    `fold_qdq` allows a rewrite that changes rounding. With `batch_invariant`, a row's bits do not
+    depend on the size of its batch. Without `fn`, this is a decorator.
     """
     check_choice("fusion", fusion, list(Policy))
     if target is not None:
@@ -55,7 +57,9 @@ def fuse(
     def decorate(function: Callable[..., Any]) -> FusedFunction:
         if not callable(function):
             raise TypeError(f"fuse takes a function, not a {type(function).__name__}")
-        return FusedFunction(function, Options(target, fusion, fold_qdq, inline_asm))
+        return FusedFunction(
+            function, Options(target, fusion, fold_qdq, inline_asm, batch_invariant)
+        )
 
     return decorate if fn is None else decorate(fn)
 

@@ -61,6 +61,8 @@ class Matmul:
     """How often each program goes through all of N, as it must to reduce rows of the product."""
     splittable: bool = True
     """Whether K may be divided among programs."""
+    fixed_depth: int = 0
+    """The K tile of a dot whose bits must be the same with every tile, or 0."""
 
     @property
     def dot_bits(self) -> int:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from opt_fuse.targets.cost.fixed_instruction import FixedInstruction
 from opt_fuse.targets.cost.footprint import footprint, has_matrix_instruction
 from opt_fuse.targets.cost.problems import VECTOR_BYTES, Matmul
 from opt_fuse.targets.gpus import Gpu
@@ -42,6 +43,8 @@ def min_block_k(problem: Matmul, gpu: Gpu) -> int:
 
 def block_k_choices(problem: Matmul, gpu: Gpu) -> list[int]:
     smallest = min_block_k(problem, gpu)
+    if problem.fixed_depth:
+        return [max(smallest, problem.fixed_depth)]
     largest = min(covering(problem.k), MAX_K_TILE_BYTES * 8 / problem.dot_bits)
     if not has_matrix_instruction(problem, gpu):
         largest = min(largest, 32)  # Such a dot is unrolled, with its whole K tile in registers.
@@ -56,15 +59,18 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     arch = gpu.arch
     # A prologue's work grows with the tile's rows, so there it pays not to pad them.
     fewest_rows = arch.min_block_m if problem.lhs.instructions and problem.m > 1 else 16
+    fixed = FixedInstruction.of(gpu) if problem.fixed_depth else None
+    fewest_rows = fixed.fewest_rows if fixed else fewest_rows
     all_rows = max(fewest_rows, min(covering(problem.m), MAX_BLOCK))
     all_columns = max(16, min(covering(problem.n), MAX_BLOCK))
     tiles = Tiles.product(
-        block_m=powers(min(16, all_rows), all_rows),
+        block_m=powers(fewest_rows if fixed else min(16, all_rows), all_rows),
         block_n=powers(16, all_columns),
         block_k=block_k_choices(problem, gpu),
-        num_warps=powers(2, 8),
+        num_warps=powers(max(2, fixed.fewest_warps if fixed else 0), 8),
         num_stages=range(1, arch.max_stages + 1),
         split_k=powers(1, _largest_split(problem, gpu)),
+        **{name: [value] for name, value in (fixed.knobs if fixed else {}).items()},
     )
     rows, columns, warps, stages = tiles.block_m, tiles.block_n, tiles.num_warps, tiles.num_stages
     warp_outputs = np.maximum(rows, 16) * columns / warps
@@ -90,7 +96,7 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     strain = pressure(problem, sensible, gpu)
     # Where nothing is expected to fit, the compiler gets to judge those that come nearest.
     space = sensible.where(strain <= max(1, 1.2 * strain[sensible.split_k == 1].min()))
-    for strategy in strategies(gpu):
+    for strategy in () if fixed else strategies(gpu):
         space = strategy.widen(space, problem, gpu)
     return space
 
@@ -125,6 +131,11 @@ def _largest_split(problem: Matmul, gpu: Gpu) -> int:
 
 def variations(tile: Tile, problem: Matmul, gpu: Gpu) -> Iterator[Tile]:
     """The same blocks with options whose effect the model cannot predict. Timing decides."""
+    tiles = _variations(tile, problem, gpu)
+    return filter(FixedInstruction.of(gpu).suits, tiles) if problem.fixed_depth else tiles
+
+
+def _variations(tile: Tile, problem: Matmul, gpu: Gpu) -> Iterator[Tile]:
     arch = gpu.arch
     for strategy in strategies(gpu):
         yield from strategy.variations(tile, problem, gpu)
@@ -147,6 +158,9 @@ def check_tile(tile: Tile, problem: Matmul, gpu: Gpu) -> None:
 
     arch = gpu.arch
     choices = block_k_choices(problem, gpu)
+    fixed = FixedInstruction.of(gpu)
+    if problem.fixed_depth and not (fixed.suits(tile) and tile.block_k in choices):
+        raise refuse("it may change a fixed order", f"use block_k = {choices[0]}, {fixed}")
     spans_groups = problem.k_group and tile.block_k > max(covering(problem.k_group), *choices)
     if spans_groups or tile.block_k < min(min_block_k(problem, gpu), 256 // problem.dot_bits):
         fault = (

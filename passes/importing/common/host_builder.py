@@ -32,6 +32,7 @@ from opt_fuse.dialects_ext.numerics.formats import I1, I8
 from opt_fuse.passes.importing.common.elements import byte_of, compare, nibble
 from opt_fuse.passes.importing.common.graph import Graph, Node, Tensor
 from opt_fuse.passes.importing.common.grouping import Cluster, Grouping
+from opt_fuse.passes.importing.common.ordering import in_fixed_order
 from opt_fuse.passes.importing.common.primitives import Literal, at, axes_of, is_odd, offset_in
 from opt_fuse.passes.remarks import Report
 from opt_fuse.support.errors import InvalidProgram
@@ -141,7 +142,12 @@ class HostBuilder:
         with last.location:
             writes = []
             for root in cluster.roots:
-                value = rewrite(values[root], functools.partial(self._in_two_steps, root.shape))
+                value = (
+                    in_fixed_order(values[root], root)
+                    if self._host.is_batch_invariant
+                    else values[root]
+                )
+                value = rewrite(value, functools.partial(self._in_two_steps, root.shape))
                 buffer = self._allocate(root)
                 if self._is_packed(root):
                     writes.append(self._write(buffer, _packed(value, root, buffer.type.shape)))
@@ -155,7 +161,8 @@ class HostBuilder:
     def _in_two_steps(self, shape: Sequence[int], node: Expr) -> Expr:
         """Give a long reduction with few results, such as a per-tensor scale, a first group.
 
-        Alone it would be a few programs, and leave the rest of the GPU idle.
+        Alone it would be a few programs, and leave the rest of the GPU idle. A part is a power of
+        two long, so a pairwise sum keeps its order.
         """
         if not isinstance(node, Reduce) or node.format is I1:
             return node
@@ -171,9 +178,10 @@ class HostBuilder:
             identity(node.combiner, node.format),
         )
         buffer = host_ops.create_alloc(ir.MemRefType.get(shape, node.format.type))
-        partial = self._write(buffer, reduce(node.combiner, terms, term))
+        partial = self._write(buffer, reduce(node.combiner, terms, term, node.order))
         self._add_group([partial], "partial")
-        return reduce(node.combiner, load(node.format, partial.buffer, partial.offset), part)
+        parts = load(node.format, partial.buffer, partial.offset)
+        return reduce(node.combiner, parts, part, node.order)
 
     def _leave(self, node: Node) -> None:
         grouping, written = self._grouping, [each for each in node.results if each.is_storable]
