@@ -16,7 +16,7 @@ from opt_fuse.passes.emit_kernels import GroupEmitter, drop_unused
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.legalization.base import Legalization
-from opt_fuse.passes.planning.workload import describe
+from opt_fuse.passes.planning.workload import describe_bucket
 from opt_fuse.passes.raise_kernels import LaunchReader
 from opt_fuse.passes.registry import InvalidPipeline, parse_pipeline
 from opt_fuse.passes.remarks import Reason, Refusal, Report
@@ -102,7 +102,7 @@ def _tries(
     """Emit the launch again beside itself, with smaller and smaller tiles, until one fits."""
     storages, writes, legalized = read(launch)
     legalizations = tuple(map(_legalization, legalized))
-    problem = describe(Computation(tuple(map(Buffer.of, storages)), writes), compiled.gpu)
+    problem = describe_bucket(Computation(tuple(map(Buffer.of, storages)), writes), compiled.gpu)
     tile: Tile | None = Tile.from_dict(get_attribute(launch.op, "fuse.tile"))
     fusion = Policy(get_attribute(launch.op, "fuse.fusion", Policy.AUTO))
     options = value_options(launch.options)

@@ -13,7 +13,7 @@ from opt_fuse.passes.fusion.merging import check_dots
 from opt_fuse.passes.planning.launch_cost import authors_tile
 from opt_fuse.passes.planning.plan import plan_kernel
 from opt_fuse.passes.planning.split_k import split_k
-from opt_fuse.passes.planning.workload import describe, tuning_key
+from opt_fuse.passes.planning.workload import describe, describe_bucket, tuning_key
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.cost.problems import Matmul, Problem
@@ -42,7 +42,8 @@ class SelectTiles(HostPass):
     """Choose a tile for each group that will be emitted: the tuned one, or else the model's.
 
     A group that is still one author's launch gets a tile only under `auto`, and only if that is
-    predicted to be much faster. Only `auto` splits K, since that costs a launch.
+    predicted to be much faster. Only `auto` splits K, since that costs a launch. Each
+    choice and prediction is for the top of the group's bucket of batch sizes.
     """
 
     name = "select-tiles"
@@ -69,7 +70,7 @@ class SelectTiles(HostPass):
     ) -> None:
         try:
             check_dots(group.computation.writes)
-            problem = describe(group.computation, gpu)
+            problem = describe_bucket(group.computation, gpu)
         except Refusal:
             if group.has_origin:
                 return
@@ -95,7 +96,7 @@ class SelectTiles(HostPass):
         if verdict and verdict.tile and _suits(verdict.tile, problem, gpu):
             is_tuned = is_auto or verdict.tile.split_k == 1
             tile = verdict.tile if is_tuned else tile
-            predicted = plan_kernel(group.computation, tile, gpu).estimate.microseconds[0]
+            predicted = microseconds(problem, tile, gpu)
         estimates = f"predicted {predicted:.1f} us"
         if may_keep:
             written = _microseconds_as_written(host, group, problem, gpu) or predicted
@@ -111,9 +112,10 @@ class SelectTiles(HostPass):
 def _microseconds_as_written(
     host: HostFunction, group: Group, problem: Problem, gpu: Gpu
 ) -> float | None:
-    assert isinstance(problem, Matmul)
+    launched = describe(group.computation, gpu)
+    assert isinstance(launched, Matmul)
     origin = get_attribute(group.op, "origin")
-    tile = authors_tile(kernels_of(host.module)[origin["kernel"].value], origin, problem, gpu)
+    tile = authors_tile(kernels_of(host.module)[origin["kernel"].value], origin, launched, gpu)
     return microseconds(problem, tile, gpu) if tile else None
 
 
@@ -148,7 +150,7 @@ def _apply(group: Group, problem: Problem, tile: Tile, gpu: Gpu, report: Report)
             tile = best_tile(problem, gpu, may_split=False)[0]
         else:
             report.count("split")
-            set_tile(total, best_tile(describe(total.computation, gpu), gpu)[0])
+            set_tile(total, best_tile(describe_bucket(total.computation, gpu), gpu)[0])
     set_tile(group, replace(tile, split_k=1))
 
 

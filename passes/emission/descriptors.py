@@ -33,18 +33,21 @@ def descriptor_load(
     if offset.terms[minor] != 1 or stride <= 1 or any(number % _ALIGNMENT for number in aligned):
         return None
     # The hardware bounds each coordinate, so every guard must be such a bound.
-    limits = {position: position.bounds[1] + 1 for position in (whole, rest)}
-    for guard in load.guards:
-        if (position := -Index(guard.terms)) not in limits:
+    limits = {position: Index.of(position.bounds[1] + 1) for position in (whole, rest)}
+    bounded = set()
+    for position, end in map(indices.as_bound, load.guards):
+        if position not in limits or position in bounded:
             return None
-        limits[position] = guard.constant + 1
-    if min(whole.bounds[0], rest.bounds[0]) < 0 or max(limits.values()) >= 1 << 31:
+        bounded.add(position)
+        limits[position] = end
+    longest = max(limit.bounds[1] for limit in limits.values())
+    if min(whole.bounds[0], rest.bounds[0]) < 0 or longest >= 1 << 31:
         return None
     block = shaped([major.size, minor.size], load.format.type)
 
     def describe() -> ir.Value:
         base = indices.pointer(load.buffer, load.format, Index.of(offset.constant)).value
-        shape = [constant(limit, I32.type) for limit in limits.values()]
+        shape = [indices.index(limit, I32).value for limit in limits.values()]
         strides = [constant(step, I64.type) for step in (stride, 1)]
         type_ = ir.Type.parse(from_triton(f"!tt.tensordesc<{block}>"))
         return build("tt.make_tensor_descriptor", [base, *shape, *strides], type_)

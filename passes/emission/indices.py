@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
 
 from opt_fuse.dialects_ext.attributes import IntPredicate
@@ -11,6 +12,7 @@ from opt_fuse.dialects_ext.builder import build, constant
 from opt_fuse.dialects_ext.expr.index import Atom, Axis, Index, Quotient, Remainder, ceil_div
 from opt_fuse.dialects_ext.numerics.formats import I1, I32, I64, Format, element_type, format_of
 from opt_fuse.passes.emission.scopes import Dimensions, Scopes, Tensor, spread, tensor_type, union
+from opt_fuse.passes.planning.buckets import Batch
 
 
 def apply(name: str, operands: Sequence[Tensor], element: ir.Type, **attributes: object) -> Tensor:
@@ -30,15 +32,32 @@ def _format_for(index: Index) -> Format:
     return I32 if index.reach < 1 << 31 else I64
 
 
+@dataclass(frozen=True)
+class _Length:
+    batch: Batch
+    variable: Axis
+    along: frozenset[Axis]
+    """The tile and the lane that make up a position on the batch axis."""
+
+
 class IndexEmitter:
-    def __init__(
-        self,
-        scopes: Scopes,
-        pointers: Sequence[ir.Value],
-        limit_of: Callable[[Index, int], ir.Value | None],
-    ) -> None:
-        """`limit_of` may give a run-time value for the number that an index is compared with."""
-        self._scopes, self._pointers, self._limit_of = scopes, pointers, limit_of
+    def __init__(self, scopes: Scopes, pointers: Sequence[ir.Value]) -> None:
+        self._scopes, self._pointers = scopes, pointers
+        self._length: _Length | None = None
+
+    def add_length(self, batch: Batch, argument: ir.Value, position: Index) -> Index:
+        """Make the length of the batch axis a variable. `position` runs along that axis."""
+        variable = self._scopes.new_scalar(batch.axis.size + 1)
+        self._scopes.scalars[variable] = (argument, self._scopes.root)
+        self._length = _Length(batch, variable, frozenset(position.grains))
+        return variable.index
+
+    def as_bound(self, condition: Index) -> tuple[Index, Index]:
+        """`(position, end)` such that the condition is `position < end`. Programs share `end`."""
+        shared = {self._length.variable} if self._length else set()
+        terms = {atom: c for atom, c in condition.terms.items() if atom.grains.keys() <= shared}
+        end = Index(terms, condition.constant + 1)
+        return Index({a: -c for a, c in condition.terms.items() if a not in terms}), end
 
     def index(self, index: Index, format: Format | None = None) -> Tensor:
         """An index in a format, which is wide enough unless one is given."""
@@ -126,12 +145,11 @@ class IndexEmitter:
 
     def _condition(self, condition: Index) -> Tensor:
         def make() -> Tensor:
-            side, limit, predicate = Index(condition.terms), -condition.constant, IntPredicate.SGE
-            if max(condition.terms.values(), key=abs) < 0:
-                side, limit, predicate = -side, condition.constant + 1, IntPredicate.SLT
+            (side, limit), predicate = self.as_bound(condition), IntPredicate.SLT
+            if not limit.terms and max(condition.terms.values(), key=abs) > 0:
+                side, limit, predicate = -side, 1 - limit, IntPredicate.SGE
             format = _format_for(condition)
-            given = self._limit_of(side, limit) if format is I32 else None
-            bound = Tensor(constant(limit, format.type) if given is None else given)
+            bound = self._sum(limit, format)
             operands = [self._sum(side, format), bound]
             return apply("arith.cmpi", operands, I1.type, predicate=predicate)
 
@@ -154,7 +172,7 @@ class IndexEmitter:
                     return Tensor(base)
                 return Tensor(build("tt.bitcast", [base], pointer_type(format)))
             early, late = self._steps(offset)
-            step = self.index(late)
+            step = self._step(buffer, late)
             filled = tuple((a, dict(lanes)[a] if n > 1 else n) for a, n in step.dimensions)
             operands = [
                 self.pointer(buffer, format, early, lanes),
@@ -164,6 +182,22 @@ class IndexEmitter:
 
         tensor: Tensor = self._scopes.once((buffer, format, offset, lanes), offset.grains, make)
         return tensor
+
+    def _step(self, buffer: int, step: Index) -> Tensor:
+        """In a column-major buffer, strides are built from the run-time length."""
+        if (length := self._length) is None or buffer not in length.batch.column_major:
+            return self.index(step)
+        across = {a: c for a, c in step.terms.items() if length.along.isdisjoint(a.grains)}
+        columns = Index(across, step.constant).split(length.batch.length)[0]
+        if columns.value == 0:
+            return self.index(step)
+        rest = step - columns * length.batch.length
+        format = _format_for(columns * length.batch.axis.size + rest)
+        factors = [self.index(columns, format), self.index(length.variable.index, format)]
+        product = apply("arith.muli", factors, format.type)
+        if rest.value == 0:
+            return product
+        return apply("arith.addi", [product, self.index(rest, format)], format.type)
 
     def _steps(self, offset: Index) -> tuple[Index, Index]:
         """Scalars that no loop changes come first, then lanes, then each loop's terms."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from dataclasses import dataclass, replace
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import arith, attribute, build, constant, create
-from opt_fuse.dialects_ext.expr import Const, Param, Variable
+from opt_fuse.dialects_ext.expr import Const, Expr, Param, Variable
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
 from opt_fuse.dialects_ext.host import ALIGNMENT
@@ -33,7 +32,7 @@ class EmittedKernel:
     op: ir.Operation
     programs: int
     scalars: tuple[Const | Variable, ...]
-    """The arguments after the buffers."""
+    """The arguments after the buffers. The first is the length of the batch axis, if any."""
 
 
 def emit_kernel(name: str, plan: KernelPlan) -> EmittedKernel:
@@ -74,9 +73,10 @@ class _KernelEmitter:
             for buffer in computation.buffers
         ]
         self._scalars: list[Const | Variable] = []
-        self._leading: Index | None = None
+        self._end: Index | None = None
+        """The length of the batch axis, if a tile may reach beyond it."""
         self._scopes = Scopes(self._body)
-        self._indices = IndexEmitter(self._scopes, list(self._body.arguments), self._limit_of)
+        self._indices = IndexEmitter(self._scopes, list(self._body.arguments))
         self._values = ShuffleEmitter(plan, self._scopes, self._indices, self._parameter)
 
     def emit(self) -> EmittedKernel:
@@ -93,8 +93,7 @@ class _KernelEmitter:
         signature = ir.FunctionType.get([value.type for value in self._body.arguments], [])
         self._op.attributes["function_type"] = ir.TypeAttr.get(signature)
         self._op.attributes["arg_attrs"] = attribute(self._hints)
-        programs = math.prod(tile.size for tile in tiles.values())
-        return EmittedKernel(self._op, programs, tuple(self._scalars))
+        return EmittedKernel(self._op, self._plan.programs(), tuple(self._scalars))
 
     def _argument(self, scalar: Const | Variable, **hints: int) -> ir.Value:
         self._scalars.append(scalar)
@@ -110,46 +109,45 @@ class _KernelEmitter:
             value = build("arith.trunci", [value], format_named(f"i{node.format.bits}").type)
         return build("tt.bitcast", [value], node.format.type) if node.format.is_float else value
 
-    def _limit_of(self, index: Index, limit: int) -> ir.Value | None:
-        """The length of the leading axis is an argument, so that one binary serves many."""
-        if index != self._leading:
-            return None
-        aligned = self._plan.leading_is_contiguous and limit % ALIGNMENT == 0
-        return self._argument(
-            expr.const(limit, I32), **{"divisibility": ALIGNMENT} if aligned else {}
-        )
-
     def _assign_programs(self) -> tuple[dict[Axis, Index], dict[Axis, Axis]]:
         """Each grid axis as `tile * lanes + lane`, and the variable for its tile."""
-        grid = self._plan.grid
+        grid, batch = self._plan.grid, self._plan.batch
         tiles = {a: self._scopes.new_scalar(ceil_div(a.size, grid[a].lanes)) for a in grid}
         mapping = {}
         for number, (axis, block) in enumerate(grid.items()):
-            # The leading tile variable stays even if there is one tile, as it does for more.
-            tile = Index({tiles[axis]: 1}) if number == 0 else tiles[axis].index
+            # The batch's tile variable stays even if there is one tile, as it does for more.
+            tile = Index({tiles[axis]: 1}) if batch and axis == batch.axis else tiles[axis].index
             mapping[axis] = tile * block.lanes + self._plan.lane(block, number).index
-        if not grid:
-            return mapping, tiles
-        self._leading = next(iter(mapping.values()))
-        numbers = self._tile_numbers([tile.size for tile in tiles.values()])
+        counts = {axis: Index.of(tile.size) for axis, tile in tiles.items()}
+        if batch:
+            hints = {"divisibility": batch.alignment} if batch.alignment > 1 else {}
+            given = self._argument(expr.const(batch.length, I32), **hints)
+            length = self._indices.add_length(batch, given, mapping[batch.axis])
+            lanes = grid[batch.axis].lanes
+            counts[batch.axis] = (length + (lanes - 1)) // lanes
+            self._end = length if batch.unit % lanes else None
+        numbers = self._tile_numbers(list(counts.values())) if grid else []
         for variable, value in zip(tiles.values(), numbers, strict=True):
             self._scopes.scalars[variable] = (value, self._scopes.root)
         return mapping, tiles
 
-    def _tile_numbers(self, counts: Sequence[int]) -> list[ir.Value]:
+    def _tile_numbers(self, counts: Sequence[Index]) -> list[ir.Value]:
         """Take the program id apart."""
+
+        def built(count: Index) -> ir.Value:
+            return self._indices.index(count, I32).value
+
         rest, numbers = build("tt.get_program_id", [], I32.type, axis=0), []
         if order := self._plan.order:
-            *counts, rows, columns = counts
-            within = arith("remsi", rest, rows * columns) if counts else rest
-            row_count = (
-                constant(rows, I32.type) if counts else self._argument(expr.const(rows, I32))
-            )
-            numbers = list(order.place(self._plan.tile, within, row_count, columns))
-            rest = arith("divsi", rest, rows * columns) if counts else rest
+            *counts, rows, last = counts
+            columns = last.value
+            assert columns, "the batch axis is never a product's columns"
+            within = arith("remsi", rest, built(rows * columns)) if counts else rest
+            numbers = list(order.place(self._plan.tile, within, built(rows), columns))
+            rest = arith("divsi", rest, built(rows * columns)) if counts else rest
         for count in reversed(counts[1:]):
-            numbers.insert(0, arith("remsi", rest, count))
-            rest = arith("divsi", rest, count)
+            numbers.insert(0, arith("remsi", rest, built(count)))
+            rest = arith("divsi", rest, built(count))
         return [rest, *numbers] if counts else numbers
 
     def _in_program(
@@ -157,6 +155,9 @@ class _KernelEmitter:
     ) -> Store:
         first_only = [-tiles[axis].index for axis in tiles if axis not in store.write.axes]
         store = replace(store, conditions=(*store.conditions, *first_only))
+        if (batch := self._plan.batch) and batch.axis in store.write.axes:
+            store = _up_to(store, batch.axis, mapping[batch.axis], self._end)
+            mapping = {axis: index for axis, index in mapping.items() if axis != batch.axis}
         return _substituted(store, mapping)
 
     def _emit_nest(self, stores: Sequence[Store]) -> None:
@@ -205,6 +206,25 @@ class _KernelEmitter:
             create(BARRIER)
         for values in operands:
             create("tt.store", values)
+
+
+def _up_to(store: Store, axis: Axis, position: Index, end: Index | None) -> Store:
+    """A store with an axis at a position. From `end` on, nothing is loaded or stored."""
+
+    def change(index: Index) -> Index:
+        return index.substitute({axis: position})
+
+    def guards(grain: int) -> Conditions:
+        return ((end - 1) // grain - position // grain,) if end else ()
+
+    def rule(node: Expr) -> Expr:
+        if node.children or axis not in node.grains:
+            return node
+        return expr.map_indices(node, change, guards(node.grains[axis]))
+
+    write = store.write
+    write = replace(write, offset=change(write.offset), value=expr.rewrite(write.value, rule))
+    return replace(store, write=write, conditions=(*map(change, store.conditions), *guards(1)))
 
 
 def _substituted(store: Store, mapping: Mapping[Axis, Index]) -> Store:

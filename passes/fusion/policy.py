@@ -8,7 +8,7 @@ from dataclasses import replace
 from opt_fuse.dialects_ext.expr.group import Computation, Group
 from opt_fuse.passes.analysis.shuffles import shuffles_in
 from opt_fuse.passes.context import Context
-from opt_fuse.passes.planning.workload import describe, tuning_key
+from opt_fuse.passes.planning.workload import describe_bucket, tuning_key
 from opt_fuse.passes.remarks import Reason
 from opt_fuse.targets.cost.problems import Matmul, Rowwise
 from opt_fuse.targets.cost.ranking import best_tile
@@ -22,11 +22,11 @@ NOT_PROFITABLE = Reason(
 
 
 def predicted_microseconds(computation: Computation, gpu: Gpu) -> float:
-    return best_tile(describe(computation, gpu), gpu)[1]
+    return best_tile(describe_bucket(computation, gpu), gpu)[1]
 
 
 def _microseconds_alone(group: Group, gpu: Gpu) -> float:
-    problem = describe(group.computation, gpu)
+    problem = describe_bucket(group.computation, gpu)
     is_butterfly = shuffles_in(write.value for write in group.computation.writes)
     if group.has_origin and is_butterfly and isinstance(problem, Rowwise):
         # Its author's kernel would stay, and that may move lanes for less than an emitted one.
@@ -50,7 +50,7 @@ def judge(merged: Computation, parts: Sequence[Group], context: Context) -> str:
 
 
 def _cause(merged: Computation, gpu: Gpu) -> str:
-    problem = describe(merged, gpu)
+    problem = describe_bucket(merged, gpu)
     if not isinstance(problem, Matmul):
         return ""
     tile = best_tile(problem, gpu)[0]

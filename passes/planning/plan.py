@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Order, Reduction
+from opt_fuse.dialects_ext.expr import Dot, Expr, Order, Reduction
 from opt_fuse.dialects_ext.expr.group import Computation
-from opt_fuse.dialects_ext.expr.index import Axis
-from opt_fuse.passes.planning.schedule import Schedule, dots_in, schedule, sides_of
+from opt_fuse.dialects_ext.expr.index import Axis, ceil_div
+from opt_fuse.passes.planning.buckets import Batch, bucketed
+from opt_fuse.passes.planning.schedule import Schedule, dots_in, sides_of
 from opt_fuse.passes.planning.workload import describe, fixed_depth
 from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.ranking import predict
@@ -44,7 +45,9 @@ class KernelPlan:
     tile: Tile
     gpu: Gpu
     schedule: Schedule
-    """The stores, over shared axes."""
+    """The stores, over shared axes, at the top of their bucket."""
+    batch: Batch | None
+    """The axis of the grid that ends at a run-time length."""
     grid: Mapping[Axis, Block]
     """The axes that are tiled over programs. Programs count through them, the last fastest."""
     order: TileOrder | None
@@ -65,14 +68,12 @@ class KernelPlan:
         """The cost model's price. It ranks many tiles at once by the same formulas."""
         return predict(describe(self.computation, self.gpu), Tiles.of([self.tile]), self.gpu)
 
-    @cached_property
-    def leading_is_contiguous(self) -> bool:
-        """Whether vectors may run along the first axis of the grid."""
-        stores, (leading, *others) = self.schedule.stores, self.grid
-        offsets = [node.offset for node in self.schedule.nodes if isinstance(node, Load)]
-        offsets += [store.write.offset for store in stores]
-        is_alone = not stores[0].loops and not others
-        return any(o.terms.get(leading) == 1 and (len(o.terms) > 1 or is_alone) for o in offsets)
+    def programs(self, length: int | None = None) -> int:
+        """How many programs a launch has, or would have if its batch axis had another length."""
+        sizes = {axis: axis.size for axis in self.grid}
+        if self.batch:
+            sizes[self.batch.axis] = length or self.batch.length
+        return math.prod(ceil_div(sizes[axis], block.lanes) for axis, block in self.grid.items())
 
     def side(self, role: Role) -> Block:
         """The block of a dot's rows, or of its columns."""
@@ -112,7 +113,8 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
     `block_k`. Without one, a store's loops, or a reduction, have `block_k` lanes. The grid has
     `block_n` on its last axis if no store loops, and `block_m` on the others together.
     """
-    shared = schedule(computation.writes)
+    top = bucketed(computation)
+    shared = top.schedule
     values = [store.write.value for store in shared.stores]
 
     def block(axis: Axis, otherwise: int) -> Block:
@@ -134,6 +136,7 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
         tile,
         gpu,
         shared,
+        top.batch,
         grid={axis: blocks[axis] for axis in axes},
         order=order if is_reordered else None,
         nests={loops: nest(loops) for loops in nests},

@@ -102,6 +102,15 @@ def sides_of(dot: Dot) -> tuple[Axis | None, Axis | None]:
     return own(dot.lhs, dot.rhs), own(dot.rhs, dot.lhs)
 
 
+def largest_dot(plan: Schedule) -> Dot:
+    """The dot with the most products."""
+
+    def products(dot: Dot) -> int:
+        return dot.axis.size * math.prod(ceil_div(a.size, g) for a, g in dot.grains.items())
+
+    return max(plan.dots, key=products)
+
+
 def dots_in(roots: Iterable[Expr]) -> list[Dot]:
     return [node for node in expr.nodes(r for r in roots if r.height) if isinstance(node, Dot)]
 

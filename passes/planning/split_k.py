@@ -31,7 +31,9 @@ def split_k(group: Group, parts: int) -> tuple[Group, Group]:
     totals: dict[Expr, Expr] = {}
     for slot, node in enumerate(sums, len(group.storages)):
         assert isinstance(node, Dot | Reduce)
-        axes = (part, *sorted(node.grains))
+        # With the parts inside the rows, no stride depends on the batch size.
+        outputs = sorted(node.grains)
+        axes = (*outputs[:-1], part, *outputs[-1:])
         offset = join_digits([axis.index for axis in axes], [axis.size for axis in axes])
         step = Axis("step", node.axis.size // parts)
         position = part.index * step.size + step.index

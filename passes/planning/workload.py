@@ -17,9 +17,11 @@ from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.formats import Format
 from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.analysis.shuffles import as_shuffle
+from opt_fuse.passes.planning.buckets import bucketed
 from opt_fuse.passes.planning.schedule import (
     Schedule,
     dots_in,
+    largest_dot,
     reductions_of_dots,
     schedule,
     sides_of,
@@ -127,7 +129,18 @@ def bytes_moved(computation: Computation) -> int:
 @lru_cache(maxsize=1 << 10)
 def describe(computation: Computation, gpu: Gpu) -> Problem:
     """Raises a `Refusal` if the computation has no safe schedule."""
-    plan = schedule(computation.writes)
+    return _problem(schedule(computation.writes), computation, gpu)
+
+
+@lru_cache(maxsize=1 << 10)
+def describe_bucket(computation: Computation, gpu: Gpu) -> Problem:
+    """The problem at the top of its bucket, which is what each choice is made for."""
+    top = bucketed(computation)
+    writes = tuple(store.write for store in top.schedule.stores)
+    return _problem(top.schedule, Computation(top.buffers, writes), gpu)
+
+
+def _problem(plan: Schedule, computation: Computation, gpu: Gpu) -> Problem:
     if plan.dots:
         return _DotWork(plan, computation.buffers, constants_for(gpu).prologue_scale).problem()
     return _rowwise(plan, computation)
@@ -182,7 +195,7 @@ class _DotWork:
 
     def __init__(self, plan: Schedule, buffers: Sequence[Buffer], scale: float) -> None:
         self.plan, self.buffers, self.scale = plan, buffers, scale
-        self.dot = max(plan.dots, key=lambda dot: _values(dot) * dot.axis.size)
+        self.dot = largest_dot(plan)
         self.m, self.n = sides_of(self.dot)
         self.sums = sums_over_k([store.write.value for store in plan.stores])
         # Bound axes share names, so a sum round another dot says nothing of this one.

@@ -283,7 +283,7 @@ def test_divisors_that_were_not_literals_stay_run_time_values():
     assert kernel.asm["ptx"].count("ld.param.b32") + kernel.asm["ptx"].count("ld.param.f32") >= 3
 
 
-def test_one_binary_serves_every_ragged_m_with_the_same_tile():
+def test_one_binary_serves_every_m_with_the_same_tile():
     def kernel_for(rows):
         x = torch.empty(rows, 512, dtype=torch.bfloat16)
         w, w_scale = torch.empty(256, 512, dtype=torch.int8), torch.empty(256)
@@ -293,8 +293,7 @@ def test_one_binary_serves_every_ragged_m_with_the_same_tile():
         run_pipeline(program.module, steps)
         return str(program).partition("func.func")[0]
 
-    assert kernel_for(9) == kernel_for(13) == kernel_for(1000)
-    assert kernel_for(16) == kernel_for(1024) != kernel_for(9)
+    assert len({kernel_for(rows) for rows in (2, 9, 13, 16, 1000, 1024)}) == 1
 
 
 @triton.jit
