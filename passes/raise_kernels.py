@@ -95,7 +95,7 @@ class LaunchRaiser:
             return False
         return True
 
-    def _raise(self, launch: Launch, fixed: Set[int]) -> tuple[list[Storage], tuple[Write, ...]]:
+    def shape(self, launch: Launch, fixed: Set[int]) -> tuple[list[Storage], LaunchShape]:
         """Each variable is numbered by its position here, so that equal launches stay equal."""
         storages: list[Storage] = []
         free = _variable_numbers(launch).keys() - fixed
@@ -105,13 +105,17 @@ class LaunchRaiser:
         )
         may_contract = launch.options.get("enable_fp_fusion", True)
         buffers = tuple(map(Buffer.of, storages))
-        shape = LaunchShape(launch.grid, buffers, arguments, may_contract, self._has_mx)
+        return storages, LaunchShape(launch.grid, buffers, arguments, may_contract, self._has_mx)
+
+    def _raise(self, launch: Launch, fixed: Set[int]) -> tuple[list[Storage], tuple[Write, ...]]:
+        storages, shape = self.shape(launch, fixed)
         if (key := (launch.kernel_name, shape)) not in self._known:
             try:
                 with contained():
                     kernel = self._kernels[launch.kernel_name]
                     writes = raise_launch(kernel, shape)
-                    self._known[key] = as_compiled(writes, kernel, may_contract and self._on_amd)
+                    contracts = shape.may_contract and self._on_amd
+                    self._known[key] = as_compiled(writes, kernel, contracts)
             except Refusal as refusal:
                 self._known[key] = refusal
         if isinstance(found := self._known[key], Refusal):

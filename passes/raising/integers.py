@@ -85,7 +85,8 @@ def _formula(kind: str, first: Index, last: Index, bits: int, facts: Conditions)
     if kind == "andi" and first.value is not None:
         first, last = last, first
     if (number := last.value) is None:
-        return None
+        is_below = kind in ("remsi", "remui") and decide(last - 1 - first, facts)
+        return first if is_below and decide(first, facts) else None
     if kind in ("divsi", "divui", "remsi", "remui") and number > 0:
         for sign in (1, -1):  # Triton divides towards zero.
             if decide(first * sign, facts):

@@ -35,6 +35,7 @@ from opt_fuse.passes.raising.reasons import (
 )
 from opt_fuse.passes.raising.reductions import simplify_reductions
 from opt_fuse.passes.raising.scope import Found, Frame, Scope
+from opt_fuse.passes.raising.sizes import Size
 from opt_fuse.passes.raising.trips import Loop
 from opt_fuse.passes.raising.walk import Query, Walker, picks
 from opt_fuse.passes.remarks import Refusal
@@ -60,12 +61,14 @@ class HostDescriptor:
 class LaunchShape:
     """All that raising needs to know of a launch beside its kernel. Equal launches share one."""
 
-    grid: tuple[int, int, int]
+    grid: tuple[Index | int, ...]
     buffers: tuple[Buffer, ...]
-    arguments: tuple[Address | HostDescriptor | Param | Variable, ...]
+    arguments: tuple[Address | HostDescriptor | Param | Variable | Index, ...]
     may_contract: bool
     has_mx: bool = False
     """Whether the GPU has an instruction for `tt.dot_scaled`."""
+    size: Size | None = None
+    """An unknown batch size, which the grid and the arguments that are indices depend on."""
 
 
 _FEWEST_STAGES = 3
@@ -99,7 +102,7 @@ def _as_butterfly(kernel: ir.Operation, shape: LaunchShape) -> tuple[Write, ...]
 
 class Raiser:
     def __init__(self, kernel: ir.Operation, shape: LaunchShape, window: int = 0) -> None:
-        self._kernel, self._buffers = kernel, shape.buffers
+        self._kernel, self._buffers, self._size = kernel, shape.buffers, shape.size
         arguments: dict[ir.Value, Found] = {}
         self._variables: dict[ir.Value, Variable] = {}
         descriptors, body = {}, kernel.regions[0].blocks[0]
@@ -110,6 +113,8 @@ class Raiser:
                 descriptors[value] = Descriptor(address, sizes, given.strides, given.pads_with_nan)
             elif isinstance(given, Address):
                 arguments[value] = self._address(given)
+            elif isinstance(given, Index):
+                arguments[value] = given
             elif isinstance(given, Variable):
                 self._variables[value] = given
             else:
@@ -121,7 +126,10 @@ class Raiser:
         if self._variables:
             rules |= {"tt.func.argument": self._argument, "tt.load": self._load}
         self._walker = Walker(arguments, shape.grid, shape.may_contract, rules, window)
-        self._program = tuple(map(self._walker.new_axis, shape.grid))
+        counts = list(map(Index.of, shape.grid))
+        self._program = tuple(self._walker.new_axis(count.bounds[1]) for count in counts)
+        pairs = zip(counts, self._program, strict=True)
+        self._launched = tuple(count - 1 - axis.index for count, axis in pairs if count.terms)
         self._redundant: list[tuple[Store, Write]] = []
         """The stores that only repeat an earlier one. Later stores must still come after them."""
 
@@ -147,7 +155,7 @@ class Raiser:
         if any(axis.size == 0 for axis in self._program):
             return ()
         scope = Scope(tuple(axis.index for axis in self._program))
-        self._memory.stores = list(self._stores(self._kernel, scope, (), ()))
+        self._memory.stores = list(self._stores(self._kernel, scope, (), self._launched))
         # The loads that were answered so far did not see these stores, so drop those answers.
         self._walker.forget()
         done: list[tuple[Store, Write]] = []
@@ -203,7 +211,7 @@ class Raiser:
         atomic = op.name == "tt.atomic_rmw"
         live += integers.implied(mask)[0] if atomic else self._conditions(mask, op)
         nest = tuple(zip((frame.op for frame in scope.frames), counters, strict=True))
-        placer, scalars = Placer(self._walker.new_axis), self._program + counters
+        placer, scalars = Placer(self._walker.new_axis, self._size), self._program + counters
         try:
             return [
                 Store(op, target.buffer, format, box, self._program, nest, lanes)
@@ -225,6 +233,8 @@ class Raiser:
             value = expr.select(mask, value, identity(combiner, store.format))
             for axis in box.repeats:
                 value = expr.reduce(combiner, value, axis)
+        if scope.facts:
+            value = expr.rewrite(value, partial(integers.assuming, facts=scope.facts))
         value = simplify_reductions(expr.rewrite(value, _without_choices))
         if any(axis in value.grains for axis in box.repeats):
             raise self._repeated(store, value)

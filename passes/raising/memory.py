@@ -14,7 +14,7 @@ from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.expr import TRUE, Expr
 from opt_fuse.dialects_ext.expr.group import Buffer
 from opt_fuse.dialects_ext.expr.index import ZERO, Axis, Choice, Index
-from opt_fuse.dialects_ext.expr.ranges import Conditions, extent, lies_in
+from opt_fuse.dialects_ext.expr.ranges import Conditions, extent, lies_in, undecided
 from opt_fuse.dialects_ext.expr.tables import tidy
 from opt_fuse.dialects_ext.numerics.formats import Format, format_of
 from opt_fuse.dialects_ext.traits import Effect, traits_of
@@ -74,7 +74,8 @@ class Store:
             return self.placement.machine[axis].substitute(position)
 
         frames = tuple(Frame(loop, solve(counter)) for loop, counter in self.loops)
-        return tuple(map(solve, self.lanes)), Scope(tuple(map(solve, self.program)), frames)
+        facts = tuple(condition.substitute(position) for condition in self.placement.conditions)
+        return tuple(map(solve, self.lanes)), Scope(tuple(map(solve, self.program)), frames, facts)
 
     def any_writer(self, position: Mapping[Axis, Index], tag: str = "any") -> Scope:
         """Every program and iteration that stores the element at a position.
@@ -206,6 +207,8 @@ class Memory:
                 # Any repeat will do: a store whose value differs between them is refused.
                 first = dict.fromkeys(store.placement.repeats, ZERO)
                 lanes, writer = store.at(overlap.position | first)
+                if undecided(writer.facts, facts) != ():
+                    raise RACE("it reads an element that it writes only at some batch sizes")
                 if latest and (latest.frames or writer.frames) and latest.frames != writer.frames:
                     raise RACE("it reads an element that it writes in several loops")
                 latest = writer

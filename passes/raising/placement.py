@@ -35,6 +35,7 @@ from opt_fuse.dialects_ext.expr.tables import (
     values_at,
 )
 from opt_fuse.passes.raising.reasons import IRREGULAR_ACCESS, RACE
+from opt_fuse.passes.raising.sizes import Size, keeps_first_rows
 
 _MOST_REWRITES = 200
 
@@ -48,6 +49,7 @@ class Placement:
     variables: tuple[Axis, ...]
     offset: Index
     conditions: Conditions = ()
+    """Once it is a box, only those that depend on an unknown batch size are left."""
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -78,13 +80,33 @@ class Placement:
 
 
 class Placer:
-    def __init__(self, new_axis: Callable[[int], Axis]) -> None:
-        self._new_axis = new_axis
+    def __init__(self, new_axis: Callable[[int], Axis], size: Size | None = None) -> None:
+        self._new_axis, self._size = new_axis, size
 
     def place(
         self, offset: Index, conditions: Conditions, scalars: Sequence[Axis], lanes: Sequence[Axis]
     ) -> list[Placement]:
-        """The boxes that a store covers. `scalars` are its program ids and loop counters."""
+        """The boxes that a store covers. `scalars` are its program ids and loop counters.
+
+        With an unknown size, they are the boxes at the top size. Of each, a smaller size is proven
+        to cover just the first rows.
+        """
+        if (size := self._size) is None:
+            return self._boxes(offset, conditions, scalars, lanes)
+        if size in offset.grains or not all(map(size.is_weakest_at_top, conditions)):
+            raise IRREGULAR_ACCESS("a smaller batch may store what a larger one does not")
+        boxes = []
+        for box in self._boxes(offset, tuple(map(size.at_top, conditions)), scalars, lanes):
+            sized = (tidy(c.substitute(box.machine)) for c in conditions if size in c.grains)
+            left = undecided(sized)
+            if not (left and keeps_first_rows(size, box.axes, box.offset, left)):
+                raise IRREGULAR_ACCESS("a store does not cover the batch's rows and no others")
+            boxes.append(replace(box, conditions=left))
+        return boxes
+
+    def _boxes(
+        self, offset: Index, conditions: Conditions, scalars: Sequence[Axis], lanes: Sequence[Axis]
+    ) -> list[Placement]:
         machine = {axis: axis.index for axis in [*scalars, *lanes]}
         variables = tuple(axis for axis in machine if axis.size > 1)
         start = Placement(machine, variables, tidy(offset), tuple(map(tidy, conditions)))

@@ -65,7 +65,7 @@ class Walker:
     def __init__(
         self,
         arguments: Mapping[ir.Value, Found],
-        grid: Sequence[int],
+        grid: Sequence[Index | int],
         may_contract: bool,
         rules: Mapping[str, Rule],
         window: int = 0,
