@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, OVERFLOWING_TERMS
@@ -46,10 +47,12 @@ from opt_fuse.passes.emission.scopes import (
     union,
 )
 from opt_fuse.passes.planning.plan import Block, KernelPlan, Lane
-from opt_fuse.targets.cost.search_space import covering
 from opt_fuse.targets.strategies import Role
 
 _NO_LIMIT = 1 << 30
+
+Carried = list[ir.Value]
+"""What a loop carries for one reduction. It is empty where one step needs no loop."""
 
 
 def filled(node: Const, dimensions: Dimensions) -> ir.Value:
@@ -191,10 +194,10 @@ class ValueEmitter:
         return union(result, tuple((self.plan.lane(side, 49), side.lanes) for side in missing))
 
     @contextmanager
-    def _steps(self, scope: Scope, counter: Axis, sums: Sequence[_Sum]) -> Iterator[list[ir.Value]]:
+    def _steps(self, scope: Scope, counter: Axis, sums: Sequence[_Sum]) -> Iterator[list[Carried]]:
         """The running totals, which hold the results after the block. One step needs no loop."""
         if counter.size == 1:
-            yield [None] * len(sums)
+            yield [[] for _ in sums]
             return
         attributes = {}
         if any(isinstance(total.node, Dot) or total.node.height > 1 for total in sums):
@@ -202,13 +205,17 @@ class ValueEmitter:
                 attributes["tt.warp_specialize"] = ir.UnitAttr.get()
         elif self.plan.stages > 1:
             attributes["tt.num_stages"] = self.plan.stages
-        with self._scopes.loop(
-            scope, counter, [total.start() for total in sums], **attributes
-        ) as loop:
-            totals = loop.carried
+        starts = [total.start() for total in sums]
+
+        def by_sum(values: Iterable[ir.Value]) -> list[Carried]:
+            pending = iter(values)
+            return [[next(pending) for _ in start] for start in starts]
+
+        with self._scopes.loop(scope, counter, [*chain(*starts)], **attributes) as loop:
+            totals = by_sum(loop.carried)
             yield totals
-            loop.yielded = list(totals)
-        totals[:] = loop.op.results
+            loop.yielded = [*chain(*totals)]
+        totals[:] = by_sum(loop.op.results)
 
 
 class _Sum:
@@ -236,15 +243,15 @@ class _Sum:
             self.terms = list(map(stored, self.terms))
         self._position, self._total = position, held
 
-    def start(self) -> ir.Value:
-        return filled(identity(self.node.combiner, self.node.format), self._total)
+    def start(self) -> Carried:
+        return [filled(identity(self.node.combiner, self.node.format), self._total)]
 
-    def step(self, total: ir.Value | None) -> ir.Value:
+    def step(self, carried: Carried) -> Carried:
         node, (term, *_) = self.node, self.terms
         if isinstance(node, Dot):
-            return self._dot(node, self.start() if total is None else total)
-        if total is None:
-            return self._values.value(term, self._total)
+            return [self._dot(node, *(carried or self.start()))]
+        if not carried:
+            return [self._values.value(term, self._total)]
         name, terms = node.combiner, [term]
         if (
             name == "arith.addf"
@@ -254,7 +261,7 @@ class _Sum:
         ):
             name, terms = "math.fma", list(term.operands)
         operands = [self._values.value(part, self._total) for part in terms]
-        return build(name, [*operands, total], total.type)
+        return [build(name, [*operands, *carried], carried[0].type)]
 
     def _dot(self, node: Dot, total: ir.Value) -> ir.Value:
         (left, right), depth = self._total, (self._lane, self._lane.size)
@@ -270,11 +277,11 @@ class _Sum:
         if node.format.is_float or node.axis.size <= SAFE_INT8_TERMS:
             return create("tt.dot", [lhs, rhs, total], [total.type], attributes).result
         # So long a sum may overflow. An add wraps then, where a matrix instruction may saturate.
-        step = create("tt.dot", [lhs, rhs, self.start()], [total.type], attributes).result
+        step = create("tt.dot", [lhs, rhs, *self.start()], [total.type], attributes).result
         return build("arith.addi", [total, step], total.type)
 
-    def finish(self, total: ir.Value) -> Tensor:
-        node, left = self.node, self._total
+    def finish(self, carried: Carried) -> Tensor:
+        node, left, (total,) = self.node, self._total, carried
         combiner = node.combiner
         if isinstance(node, Dot):  # Its spare lanes all hold the same value.
             combiner = "arith.maxnumf" if node.format.is_float else "arith.maxsi"
@@ -285,32 +292,31 @@ class _Sum:
 
 
 class _PairwiseSum(_Sum):
-    """Each trip adds its own subtree, and keeps that sum in a lane of its own until the end."""
+    """Each trip adds one subtree. The trips meet as the bits of their counter do: after the total,
+    the loop carries for each bit the sum of the trips on which it was last 0."""
 
     @cached_property
-    def _trip(self) -> Lane:
-        trips = covering(ceil_div(self.node.axis.size, self._lane.size))
-        return self._values.plan.free_lane(Block(trips, Role.DEPTH), self.node.grains)
+    def _results(self) -> Dimensions:
+        return tuple(entry for entry in self._total if entry[0] != self._lane)
 
-    @cached_property
-    def _subtrees(self) -> Dimensions:
-        results = tuple(entry for entry in self._total if entry[0] != self._lane)
-        return union(results, ((self._trip, self._trip.size),) if self._trip.size > 1 else ())
+    def start(self) -> Carried:
+        bits = (ceil_div(self.node.axis.size, self._lane.size) - 1).bit_length()
+        return [filled(identity(self.node.combiner, self.node.format), self._results)] * (1 + bits)
 
-    def start(self) -> ir.Value:
-        return filled(identity(self.node.combiner, self.node.format), self._subtrees)
-
-    def step(self, total: ir.Value | None) -> ir.Value:
+    def step(self, carried: Carried) -> Carried:
         terms = Tensor(self._values.value(self.terms[0], self._total), self._total)
-        subtree = spread(add_pairwise(terms, self._lane), self._subtrees)
-        if total is None:
-            return subtree
-        offset = self._trip.index - self._position // self._lane.size
-        is_own = self._values.value(expr.within([offset, -offset]), self._subtrees)
-        return build("arith.select", [is_own, subtree, total], total.type)
+        total, lefts = add_pairwise(terms, self._lane).value, []
+        for bit, left in enumerate(carried[1:]):
+            is_set = expr.within([self._position // (self._lane.size << bit) % 2 - 1])
+            is_right = self._values.value(is_set, self._results)
+            zero = self._values.value(expr.const(0, self.node.format), self._results)
+            lefts.append(build("arith.select", [is_right, left, total], total.type))
+            sibling = build("arith.select", [is_right, left, zero], total.type)
+            total = build("arith.addf", [sibling, total], total.type)
+        return [total, *lefts]
 
-    def finish(self, total: ir.Value) -> Tensor:
-        return add_pairwise(Tensor(total, self._subtrees), self._trip)
+    def finish(self, carried: Carried) -> Tensor:
+        return Tensor(carried[0], self._results)
 
 
 def _as_masked_load(node: Op) -> Load | None:

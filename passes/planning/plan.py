@@ -90,8 +90,6 @@ class KernelPlan:
         sides = tile.block_m, tile.block_n
         most = (max(sides) if self.schedule.dots else math.prod(sides)) * tile.block_k
         lanes = max(1, min(lanes, most // lanes_around))
-        if node.order is Order.PAIRWISE:  # It holds a total for each trip, so keep the trips few.
-            lanes = max(lanes, covering(math.isqrt(node.axis.size)))
         return _of_role(_role_in(node.axis, node.children, _free_side), tile, lanes)
 
     def lane(self, block: Block, number: int) -> Lane:
