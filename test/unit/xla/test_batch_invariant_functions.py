@@ -1,6 +1,7 @@
 """In a batch-invariant JAX function each float sum has one order, whatever the M or the tile."""
 
 import itertools
+import random
 from types import SimpleNamespace
 
 import jax
@@ -121,6 +122,60 @@ def test_a_row_has_the_same_bits_at_any_m_merged_or_not(function, executor, targ
     assert_close(batch, function(X), steps=8)
     assert_same_bits(rows(X[69:], "always"), batch[69:])
     assert_same_bits(rows(X[5:8], "auto"), batch[5:8])
+
+
+def weights(x, width, dtype):
+    return (normal(width, x.shape[1], seed=width) * 3).astype(dtype)
+
+
+def codes(x):
+    return quantized(x, jnp.int8, 127)[0]
+
+
+def halves(x):
+    return jnp.concatenate([x, x * 0.3], 1).reshape(len(x), 2, -1)
+
+
+# Each takes a matrix and a width, and gives a matrix whose rows are independent.
+STEPS = [
+    lambda x, _: x * jax.lax.rsqrt((x * x).mean(1, keepdims=True) + 0.1),
+    lambda x, _: x - x.mean(1, keepdims=True) * 0.7,
+    lambda x, _: jax.nn.softmax(x / 9) + x,
+    lambda x, _: jax.nn.silu(x) * 1.1 + x,
+    lambda x, _: x / (abs(x).max(1, keepdims=True) + 1),
+    lambda x, _: halves(x).sum(1),
+    lambda x, _: (halves(x) / (abs(halves(x)).sum(2, keepdims=True) + 1)).reshape(len(x), -1),
+    lambda x, _: jnp.repeat(x, 2, 1)[:, 1:],
+    lambda x, n: (x[:, None, :2] * weights(x, n, F32)[:, :2]).sum(2),
+    lambda x, n: product(x, weights(x, n, F32)) / 9,
+    lambda x, n: product(x.astype(jnp.bfloat16), weights(x, n, jnp.bfloat16)) + x[:, :1],
+    lambda x, n: product(codes(x).astype(jnp.bfloat16), weights(x, n, jnp.bfloat16)) / 99,
+    lambda x, n: product(codes(x), weights(x, n, jnp.int8)) / 99,
+]
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 60))]
+)
+def test_so_has_a_row_of_a_generated_function(seed):
+    def function(x):
+        choose = random.Random(seed)
+        for _ in range(choose.randint(2, 5)):
+            x = choose.choice(STEPS)(x, choose.choice([16, 40, 200]))
+        return x
+
+    def rows(x, fusion):
+        program, arrays = exported(function, x[:, : (48, 300)[seed % 2]])
+        target = ("h100", "a100", "mi300x")[seed % 3]
+        return program.optimize(fusion, target, batch_invariant=True).run(
+            *arrays, executor="emulator"
+        )
+
+    batch = rows(X, "auto")
+    assert np.isfinite(batch).all()
+    assert_same_bits(rows(X[69:], "always"), batch[69:])
+    assert_same_bits(rows(X[:5], "never"), batch[:5])
+    assert_same_bits(rows(X[20:53], "always"), batch[20:53])
 
 
 def test_fuse_takes_the_option_and_the_default_differs():
