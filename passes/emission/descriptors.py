@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import build, constant, create, shaped
+from opt_fuse.dialects_ext.builder import arith, build, constant, create, shaped
 from opt_fuse.dialects_ext.expr import Load
 from opt_fuse.dialects_ext.expr.index import Index
 from opt_fuse.dialects_ext.numerics.formats import I32, I64
 from opt_fuse.dialects_ext.text.shim import from_triton
 from opt_fuse.passes.emission.indices import IndexEmitter
 from opt_fuse.passes.emission.scopes import Dimensions, Scopes, tensor_type
+from opt_fuse.passes.planning.plan import KernelPlan
 
 _ALIGNMENT = 16
 _LARGEST_BLOCK = 256
 
 
 def descriptor_load(
-    load: Load, dimensions: Dimensions, alignment: int, scopes: Scopes, indices: IndexEmitter
+    load: Load, dimensions: Dimensions, plan: KernelPlan, scopes: Scopes, indices: IndexEmitter
 ) -> ir.Value | None:
     """Load a tile of an aligned matrix inside a loop, or return None for any other load."""
     offset, size = load.offset, load.format.bytes
@@ -28,6 +29,7 @@ def descriptor_load(
     major, minor = sorted(lanes, key=lambda lane: -offset.terms[lane])
     stride = offset.terms[major]
     whole, rest = Index(offset.terms).split(stride)
+    alignment = plan.computation.buffers[load.buffer].alignment
     aligned = [alignment, stride * size, offset.constant * size, minor.size * size]
     aligned += [c * size for atom, c in rest.terms.items() if atom != minor]
     if offset.terms[minor] != 1 or stride <= 1 or any(number % _ALIGNMENT for number in aligned):
@@ -54,6 +56,11 @@ def descriptor_load(
 
     key = ("descriptor", load.buffer, offset.constant, block, stride, *limits.values())
     starts = [indices.index(p, I32).value for p in (whole - major.index, rest - minor.index)]
+    if plan.specializes_warps:
+        # Triton adds each warp group's offset to a start for all of its users, masks included.
+        # The grid has one axis, so adding the other program ids only makes the starts unique.
+        zeros = (build("tt.get_program_id", [], I32.type, axis=axis) for axis in (1, 2))
+        starts = [arith("addi", start, zero) for start, zero in zip(starts, zeros, strict=True)]
     loaded = create("tt.descriptor_load", [scopes.once(key, (), describe), *starts], [block]).result
     if lanes == [major, minor]:
         return loaded

@@ -130,8 +130,7 @@ class ValueEmitter:
         return Tensor(value, dimensions)
 
     def through_descriptor(self, node: Load, dimensions: Dimensions) -> ir.Value | None:
-        alignment = self.plan.computation.buffers[node.buffer].alignment
-        return descriptor_load(node, dimensions, alignment, self._scopes, self._indices)
+        return descriptor_load(node, dimensions, self.plan, self._scopes, self._indices)
 
     def through_pointers(self, node: Load, dimensions: Dimensions) -> ir.Value:
         pointer = self._indices.pointer(node.buffer, node.format, node.offset, dimensions)
