@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -62,15 +63,14 @@ def bucketed(computation: Computation) -> Bucketed:
     exact = schedule(computation.writes)
     if (axis := _batch_axis(exact)) is None:
         return Bucketed(exact, computation.buffers)
-    main = exact.stores[0].write
-    unit = 1 if exact.dots else _unit(axis, main, computation.buffers[main.buffer])
+    accesses = [(store.write.buffer, store.write.offset) for store in exact.stores]
+    accesses += [(node.buffer, node.offset) for node in exact.nodes if isinstance(node, Load)]
+    unit = 1 if exact.dots else _unit(axis, accesses, computation.buffers)
     rows = axis.size // unit
     wide = Axis(axis.name, bucket_of(rows)[-1] * unit)
     if rows == 1 or wide.size > _LONGEST_AXIS:
         return Bucketed(exact, computation.buffers)
 
-    accesses = [(node.buffer, node.offset) for node in exact.nodes if isinstance(node, Load)]
-    accesses += [(store.write.buffer, store.write.offset) for store in exact.stores]
     along = [(slot, offset) for slot, offset in accesses if offset.terms.get(axis) == 1]
     is_alone = len(exact.grid) == 1 and not exact.stores[0].loops
     has_vectors = any(len(offset.terms) > 1 or is_alone for _, offset in along)
@@ -100,10 +100,13 @@ def _batch_axis(exact: Schedule) -> Axis | None:
     return axis if axis in exact.grid else None
 
 
-def _unit(axis: Axis, write: Write, buffer: Buffer) -> int:
-    """An axis may run through whole rows of a buffer, as an elementwise kernel's does."""
-    unit, rest = divmod(buffer.width, write.offset.terms[axis])
-    return unit if unit and not rest and axis.size % unit == 0 else 1
+def _unit(axis: Axis, accesses: Sequence[tuple[int, Index]], buffers: Sequence[Buffer]) -> int:
+    """An axis may run through whole rows of a matrix, as an elementwise kernel's does."""
+    for slot, offset in accesses:
+        if buffers[slot].width > 1 and offset.terms.get(axis, 0) > 0:
+            unit, rest = divmod(buffers[slot].width, offset.terms[axis])
+            return unit if unit and not rest and axis.size % unit == 0 else 1
+    return 1
 
 
 def _widened(store: Store, axis: Axis, wide: Axis) -> Store:

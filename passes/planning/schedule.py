@@ -207,7 +207,14 @@ def _reshape_alike(stores: Sequence[Store]) -> list[Store]:
                     write = split_axis(write, axis, end // cut)
         return replace(store, write=write)
 
-    return list(map(refine, stores))
+    main = refine(stores[0])
+    return [main, *(s if _is_transposed(s.write, main.write) else refine(s) for s in stores[1:])]
+
+
+def _is_transposed(write: Write, main: Write) -> bool:
+    """Whether a write has the first axes of another in another order, as column-major scales do."""
+    own, first = ([axis.size for axis in each.axes[: len(write.axes)]] for each in (write, main))
+    return own != first and sorted(own) == sorted(first)
 
 
 def _split_ragged_groups(stores: Sequence[Store], reductions: Sequence[Reduction]) -> list[Store]:
