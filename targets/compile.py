@@ -12,6 +12,7 @@ from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
 from opt_fuse.dialects_ext.host import symbol_name
 from opt_fuse.dialects_ext.numerics.formats import FORMATS
 from opt_fuse.dialects_ext.text import shim
+from opt_fuse.dialects_ext.text.kernel_text import kernel_text
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.support.timeline import timed
@@ -98,10 +99,10 @@ _compiled: BoundedCache[CompiledLaunch] = BoundedCache(1024)
 def compile_kernel(kernel: ir.Operation, gpu: Gpu, options: Mapping[str, Any]) -> CompiledLaunch:
     """Compile a `tt.func`, which stays as it is. Equal text and options share one binary."""
     functions = _with_callees(kernel)
-    key = ("".join(_print(function) for function in functions), gpu, repr(sorted(options.items())))
+    key = ("".join(functions.values()), gpu, repr(sorted(options.items())))
     if launch := _compiled.get(key):
         return launch
-    text = _standalone_text(functions, gpu)
+    text = _standalone_text(list(functions), gpu)
     try:
         with timed("compile", symbol_name(kernel), target=gpu.name):
             binary = _compile_text(text, symbol_name(kernel), signature(kernel), gpu, options)
@@ -135,22 +136,21 @@ def _triton_type(name: str) -> str:
     return row.triton_name if row and row.triton_name else name
 
 
-def _print(op: ir.Operation, locations: bool = False) -> str:
-    return str(op.get_asm(use_local_scope=True, enable_debug_info=locations))
-
-
-def _with_callees(kernel: ir.Operation) -> list[ir.Operation]:
-    functions = [kernel]
+def _with_callees(kernel: ir.Operation) -> dict[ir.Operation, str]:
+    """The kernel and then the functions that it calls, each with its text."""
+    functions, texts = [kernel], {}
     for function in functions:
-        callees = {op.attributes["callee"].value for op in walk(function) if op.name == "tt.call"}
-        if callees:
+        texts[function] = kernel_text(function)
+        if "tt.call" in texts[function]:  # A search is far quicker than a walk.
+            calls = (op for op in walk(function) if op.name == "tt.call")
+            callees = {op.attributes["callee"].value for op in calls}
             siblings = ops_in(kernel.parent.regions[0].blocks[0])
             functions += [
                 op
                 for op in siblings
                 if op.name == "tt.func" and symbol_name(op) in callees and op not in functions
             ]
-    return functions
+    return texts
 
 
 def _standalone_text(functions: list[ir.Operation], gpu: Gpu) -> str:
@@ -162,7 +162,9 @@ def _standalone_text(functions: list[ir.Operation], gpu: Gpu) -> str:
             visibility = "public" if function is functions[0] else "private"
             clone.attributes["sym_visibility"] = ir.StringAttr.get(visibility)
             retarget(clone, gpu)
-        return shim.to_triton(_print(module.operation, locations=True))
+        return shim.to_triton(
+            module.operation.get_asm(use_local_scope=True, enable_debug_info=True)
+        )
 
 
 def _compile_text(
