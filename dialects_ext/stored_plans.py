@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 
+from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import erase, ir, ops_in
 from opt_fuse.dialects_ext.builder import attribute, create, defining_op, get_attribute
 from opt_fuse.dialects_ext.expr import Write
@@ -43,6 +44,7 @@ class StoredPlans:
 
     `data` is the text of their group and of the legalize passes that ran, as compressed JSON in
     base 32. `code` is a digest of the kernel, and `sym_name` one of the group and the launch.
+    With `rows = array<i64: M, T>`, the group is for T rows, and the launches compute the first M.
     """
 
     def __init__(self, module: ir.Module) -> None:
@@ -60,7 +62,7 @@ class StoredPlans:
         self, host: HostFunction, launch: Launch, kernel: ir.Operation, record: Sequence[str]
     ) -> None:
         """`record` is the text of the launch's group, and then that of each legalization."""
-        key = _key(host, launch, record[0])
+        key = _key(host, launch, record[0], None)
         launch.op.attributes[PLAN] = attribute(key)
         if key not in self._ops:
             with ir.InsertionPoint(self._module.body), ir.Location.unknown():
@@ -77,10 +79,24 @@ class StoredPlans:
         group, *legalized = _record(self._ops[key])
         if get_attribute(self._ops[key], "code") != _code(kernel):
             raise STALE_PLAN("it was changed after it was emitted")
-        if key != _key(host, launch, group):
+        rows = get_attribute(self._ops[key], "rows")
+        if key != _key(host, launch, group, rows):
             raise STALE_PLAN("its launch was changed after it was emitted")
         storages = [view.storage for value in launch.operands if (view := host.view(value))]
-        return storages, _writes(group, len(storages)), legalized
+        writes = _writes(group, len(storages))
+        return storages, writes if rows is None else _first_rows(writes, rows), legalized
+
+    def shorten(self, host: HostFunction, launches: Sequence[Launch], rows: int, top: int) -> None:
+        """Note that these launches now compute the first `rows` of the `top` in their plans."""
+        for launch in launches:
+            old = self._ops[get_attribute(launch.op, PLAN)]
+            key = _key(host, launch, _record(old)[0], [rows, top])
+            launch.op.attributes[PLAN] = attribute(key)
+            if key not in self._ops:
+                self._ops[key] = op = old.clone(ir.InsertionPoint(self._module.body)).operation
+                op.attributes["sym_name"] = attribute(key)
+                op.attributes["rows"] = ir.DenseI64ArrayAttr.get([rows, top])
+        self.drop_unused(host)
 
     @contextmanager
     def kept_through(self, legalization: str, kernel: ir.Operation) -> Iterator[None]:
@@ -138,7 +154,16 @@ def _writes(text: str, buffers: int) -> tuple[Write, ...]:
     return groups[0].computation.writes
 
 
-def _key(host: HostFunction, launch: Launch, group: str) -> str:
+def _first_rows(writes: Sequence[Write], rows: object) -> tuple[Write, ...]:
+    match rows:
+        case [int(part), int(whole)] if 1 < part < whole and all(
+            write.axes and write.leading_axis.size % whole == 0 for write in writes
+        ):
+            return tuple(expr.first_part(write, part, whole) for write in writes)
+    raise STALE_PLAN("its plan has no such rows")
+
+
+def _key(host: HostFunction, launch: Launch, group: str, rows: object) -> str:
     """A digest of a group, and of all that makes a launch compute it but the kernel's code."""
     storages: dict[Storage, int] = {}
     operands: list[object] = []
@@ -150,7 +175,8 @@ def _key(host: HostFunction, launch: Launch, group: str) -> str:
             operands.append(f"variable {number}")
         elif scalar := defining_op(value):
             operands.append(str(scalar.attributes["value"]))
-    facts = [group, launch.kernel_name, launch.grid, operands, launch.options]
+    facts: list[object] = [group, launch.kernel_name, launch.grid, operands, launch.options]
+    facts += [] if rows is None else [rows]
     return "P" + _digest(json.dumps(facts, sort_keys=True, default=str))
 
 

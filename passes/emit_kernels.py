@@ -8,7 +8,7 @@ from typing import Any
 from opt_fuse.dialects_ext.bindings import erase, ir, source_line, walk
 from opt_fuse.dialects_ext.builder import attribute, create
 from opt_fuse.dialects_ext.expr import Write
-from opt_fuse.dialects_ext.expr.group import Group
+from opt_fuse.dialects_ext.expr.group import Computation, Group
 from opt_fuse.dialects_ext.expr.scalar_ir import launch_operand
 from opt_fuse.dialects_ext.group_ops import GroupOp
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of, symbol_name
@@ -28,12 +28,12 @@ from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.fusion.merging import check_dots
 from opt_fuse.passes.legalization.base import Legalization
-from opt_fuse.passes.planning.plan import plan_kernel
+from opt_fuse.passes.planning.plan import KernelPlan, plan_kernel
 from opt_fuse.passes.planning.schedule import TOO_LARGE, check_size
 from opt_fuse.passes.registry import pass_text
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.support.errors import InvalidProgram
-from opt_fuse.targets.gpus import gpu_named
+from opt_fuse.targets.gpus import Gpu, gpu_named
 from opt_fuse.targets.tiles import Tile
 
 
@@ -94,11 +94,8 @@ class GroupEmitter:
     def _emit(
         self, group: Group, tile: Tile, legalizations: Sequence[Legalization]
     ) -> EmittedKernel:
-        computation = replace(
-            group.computation, writes=keeping_f16_overflow(group.computation.writes)
-        )
         with ir.InsertionPoint(self._host.op), ir.Location.unknown():
-            kernel = emit_kernel("kernel", plan_kernel(computation, tile, self._gpu))
+            kernel = emit_kernel("kernel", emission_plan(group.computation, tile, self._gpu))
         if kernel.programs >= 1 << 31:
             erase(kernel.op)
             raise TOO_LARGE(f"its grid would have {kernel.programs:,} programs")
@@ -121,6 +118,12 @@ class GroupEmitter:
             name = f"{stem}_{(count := count + 1)}"
         self._names.add(name)
         return name
+
+
+def emission_plan(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
+    """The plan from which a computation's kernel is built."""
+    writes = keeping_f16_overflow(computation.writes)
+    return plan_kernel(replace(computation, writes=writes), tile, gpu)
 
 
 def _bound_entries(

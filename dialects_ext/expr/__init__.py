@@ -229,6 +229,11 @@ class Write:
     offset: Index
     value: Expr
 
+    @property
+    def leading_axis(self) -> Axis:
+        """The one with the longest stride. It needs an axis."""
+        return max(self.axes, key=lambda axis: self.offset.terms.get(axis, 0))
+
 
 def const(number: Any, format: Format, kind: type[Const] = Const) -> Const:
     """A number, or a 0-d array, rounded or wrapped to a format."""
@@ -455,6 +460,15 @@ def substitute_all(roots: Sequence[Expr], mapping: Mapping[Axis, Index]) -> list
         return bind(with_parts(node, axis, substitute_all(node.children, inner)))
 
     return [visit(root) for root in roots]
+
+
+def first_part(write: Write, part: int, whole: int) -> Write:
+    """A write with `part / whole` of its leading axis, which `whole` divides."""
+    old = write.leading_axis
+    new = Axis(old.name, old.size // whole * part)
+    axes, mapping = tuple(new if axis == old else axis for axis in write.axes), {old: new.index}
+    value = substitute(write.value, mapping)
+    return Write(write.buffer, axes, write.offset.substitute(mapping), value)
 
 
 def opaque(root: Expr) -> Expr:

@@ -6,7 +6,7 @@ from opt_fuse.dialects_ext.attributes import IntPredicate
 from opt_fuse.dialects_ext.bindings import ir, ops_in
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.expr.index import ZERO, Axis, Index, ceil_div, choice
-from opt_fuse.dialects_ext.expr.ranges import extent, lies_in
+from opt_fuse.dialects_ext.expr.ranges import decide, extent, lies_in
 from opt_fuse.dialects_ext.numerics.formats import format_of, is_pointer
 from opt_fuse.passes.raising.reasons import UNSUPPORTED_OP
 from opt_fuse.passes.raising.scope import Frame, Scope
@@ -34,6 +34,9 @@ class Loop:
         self.yielded = list(ops_in(op.regions[len(op.regions) - 1].blocks[0])[-1].operands)
         self.initial = list(op.operands)[len(op.operands) - len(self.yielded) :]
         self._span, step = self._while(walker) if op.name == "scf.while" else self._for(walker)
+        if step.terms and decide(step - 1, scope.facts) and decide(step - self._span, scope.facts):
+            # One trip at most, as in a persistent kernel on a small batch, so any step will do.
+            step = Index.of(extent(step, scope.facts)[1])
         if step.value is None or step.value <= 0 or "unsignedCmp" in op.attributes:
             raise UNSUPPORTED_OP("a loop does not count towards its end in equal steps", op)
         self.step = step.value

@@ -1,0 +1,100 @@
+"""Cuts the emitted launches of an optimized program short, by the length that they are passed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
+
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.expr import Write
+from opt_fuse.dialects_ext.expr.group import Buffer, Computation
+from opt_fuse.dialects_ext.expr.index import Axis
+from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of, layout_of
+from opt_fuse.dialects_ext.stored_plans import StoredPlans
+from opt_fuse.passes.analysis.rows import by_rows
+from opt_fuse.passes.emit_kernels import emission_plan
+from opt_fuse.passes.planning.plan import KernelPlan
+from opt_fuse.passes.planning.schedule import schedule
+from opt_fuse.passes.raising.every_size import SIZE_BY_SIZE, Formula
+from opt_fuse.runtime.resizing.family import Family
+from opt_fuse.runtime.resizing.outline import STEP, Layout
+from opt_fuse.runtime.resizing.rewriting import set_integer, set_layout, with_rows
+from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.tiles import Tile
+
+_GROWS = "fuse.grows"
+"""On an allocation of partial sums that holds the batch. On an emitted launch that does, it has
+the position of the length among the operands, and the `Formula` of the grid."""
+
+
+def mark_lengths(host: HostFunction, family: Family, gpu: Gpu) -> None:
+    """Raises a `Refusal` unless each emitted launch, cut short, computes just the first rows."""
+    rows, plans, kernels = family.sizes[-1], StoredPlans(host.module), kernels_of(host.module)
+    names = {value: f"a{number}" for number, value in enumerate(host.arguments)}
+    allocations = (op for op in host.ops if op.name == "memref.alloc" and STEP in op.attributes)
+    names |= {op.result: get_attribute(op, STEP) for op in allocations}
+    pitches: dict[Storage, int] = {}
+    for launch in (each for each in host.launches if STEP not in each.op.attributes):
+        storages, writes, _ = plans.read(host, launch, kernels[launch.kernel_name])
+        pitches |= {each: family.pitch(names[each.root]) for each in storages if each.root in names}
+        grows = any(map(pitches.get, storages))
+        for storage in (each for each in storages if each not in pitches):
+            pitches[storage] = storage.bytes // rows if grows else 0
+            if grows:
+                _mark_allocation(storage, rows)
+        if grows:
+            computation = Computation(tuple(map(Buffer.of, storages)), writes)
+            tile = Tile.from_dict(get_attribute(launch.op, "fuse.tile"))
+            by_slot = {slot: pitches[each] for slot, each in enumerate(storages) if pitches[each]}
+            _mark_launch(host, launch, emission_plan(computation, tile, gpu), rows, by_slot)
+
+
+def _mark_allocation(storage: Storage, rows: int) -> None:
+    with_rows(Layout(*layout_of(storage.root.type)), rows, 1)  # It refuses what cannot be cut.
+    storage.root.owner.attributes[_GROWS] = ir.UnitAttr.get()
+
+
+def _mark_launch(
+    host: HostFunction, launch: Launch, plan: KernelPlan, rows: int, pitches: Mapping[int, int]
+) -> None:
+    batch, position = plan.batch, len(plan.computation.buffers)
+    refusal = SIZE_BY_SIZE(f"the length passed to @{launch.kernel_name} is not its rows", launch.op)
+    if batch is None or batch.column_major or batch.length % rows:
+        raise refusal
+    per_row, axis = batch.length // rows, Axis(batch.axis.name, batch.length)
+    stores = schedule(plan.computation.writes).stores
+    is_cut_by_rows = (
+        per_row % batch.unit == 0
+        and per_row % batch.alignment == 0
+        and all(store.write.axes and store.write.leading_axis == axis for store in stores)
+        and all(axis not in each.grains for store in stores for each in store.conditions)
+        and _keep_to_rows(plan.computation.writes, rows, pitches)
+    )
+    lanes = plan.grid[batch.axis].lanes
+    grid = Formula(0, plan.programs(lanes), per_row, lanes)
+    given = launch.grid, host.scalar(launch.operands[position])
+    if not is_cut_by_rows or given != ((grid.at(rows), 1, 1), batch.length):
+        raise refusal
+    launch.op.attributes[_GROWS] = ir.DenseI64ArrayAttr.get([position, *astuple(grid)])
+
+
+def _keep_to_rows(writes: Sequence[Write], rows: int, pitches: Mapping[int, int]) -> bool:
+    return all(by_rows(write, rows, pitches) for write in writes)
+
+
+def cut_short(host: HostFunction, rows: int, top: int) -> None:
+    """Give what `mark_lengths` marked so many rows, and take the marks off."""
+    plans, shortened = StoredPlans(host.module), []
+    for op in (op for op in host.ops if _GROWS in op.attributes):
+        if op.name == "memref.alloc":
+            set_layout(op.result, with_rows(Layout(*layout_of(op.result.type)), top, rows))
+        else:
+            position, *terms = op.attributes[_GROWS]
+            grid = Formula(*terms)
+            op.attributes["grid"] = ir.DenseI32ArrayAttr.get([grid.at(rows), 1, 1])
+            set_integer(op, position, grid.per_row * rows)
+            shortened.append(Launch(op))
+        del op.attributes[_GROWS]
+    if rows < top:
+        plans.shorten(host, shortened, rows, top)
