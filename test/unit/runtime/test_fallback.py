@@ -144,10 +144,10 @@ def test_a_failure_inside_the_compiler(monkeypatch):
 
 def test_a_fused_program_that_fails_when_it_runs(monkeypatch):
     def misplace(program, **options):
-        return opt_fuse.parse(str(program).replace("constant 13 : i32", "constant 31 : i32"))
+        return opt_fuse.parse(str(program).replace("constant 2 : i32", "constant 31 : i32"))
 
     monkeypatch.setattr(Program, "optimize", misplace)
-    x, y = integers(13), integers(13, seed=1)
+    x, y = integers(2), integers(2, seed=1)
     results, _ = call_repeatedly(opt_fuse.fuse(chain), [(x, y)] * 2)
     assert all(torch.equal(each, x * 2 - y) for each in results)
 
