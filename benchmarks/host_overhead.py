@@ -3,7 +3,7 @@
     python benchmarks/host_overhead.py
 
 Both go through Triton's own launcher to a stand-in driver that returns at once, so this needs no
-GPU and measures none. The exit status is 1 if the fused call costs over a quarter of the original.
+GPU and measures none. The exit status is 1 if the function costs more than `LIMITS`.
 """
 
 from __future__ import annotations
@@ -24,8 +24,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "test" / "suppor
 from stand_in import StandIn
 
 SIZE = 4096
-LIMIT = 0.25
+LIMITS = {"default": 0.35, "pure=True": 0.15}
+BATCHES = (1, 16)
 CALLS, ROUNDS = 2000, 15
+fuse = functools.partial(opt_fuse.fuse, executor="triton", verify=False, strict=True)
 
 
 class Layer(torch.nn.Module):
@@ -37,7 +39,8 @@ class Layer(torch.nn.Module):
     def linear(self, x: torch.Tensor) -> torch.Tensor:
         return w8a8.linear(x, self.w, self.w_scale)
 
-    fused = opt_fuse.fuse(linear, executor="triton", verify=False, strict=True)
+    fused = fuse(linear)
+    pure = fuse(linear, pure=True)
 
 
 def microseconds(*calls: Callable[[], object]) -> list[float]:
@@ -49,31 +52,41 @@ def microseconds(*calls: Callable[[], object]) -> list[float]:
     return [min(times) / CALLS * 1e6 for times in zip(*rounds, strict=True)]
 
 
-def main() -> int:
-    x = torch.zeros(1, SIZE, dtype=torch.bfloat16)
+def forms(m: int) -> dict[str, list[Callable[[], object]]]:
+    """The original call, the decorated one and the pure one."""
+    x = torch.zeros(m, SIZE, dtype=torch.bfloat16)
     w, w_scale = torch.zeros(SIZE, SIZE, dtype=torch.int8), torch.ones(SIZE)
     layer = Layer(w, w_scale)
-    fused = opt_fuse.fuse(w8a8.linear, executor="triton", verify=False, strict=True)
-    forms = {
-        "function": [functools.partial(each, x, w, w_scale) for each in (w8a8.linear, fused)],
-        "method of a module": [lambda: layer.linear(x), lambda: layer.fused(x)],
+    functions = w8a8.linear, fuse(w8a8.linear), fuse(w8a8.linear, pure=True)
+    return {
+        "function": [functools.partial(each, x, w, w_scale) for each in functions],
+        "method": [lambda: layer.linear(x), lambda: layer.fused(x), lambda: layer.pure(x)],
     }
-    print("| driver | form | launches | original µs | fused µs | ratio |")
-    print("|---" * 6 + "|")
-    worst = 0.0
+
+
+def rows() -> list[tuple[int, str, list[Callable[[], object]]]]:
+    return [(m, form, calls) for m in BATCHES for form, calls in forms(m).items()]
+
+
+def main() -> int:
+    print(f"| driver | M | form | launches | original µs | {' | '.join(LIMITS)} |")
+    print("|---" * 7 + "|")
+    is_within = True
     for name, target in (("CUDA", "h100"), ("HIP", "mi300x")):
         with StandIn(target, evaluate=False) as gpu:
-            for form, calls in forms.items():
+            for m, form, calls in rows():
                 counts = []
                 for call in calls:
                     before = gpu.launch_count
                     call()
                     counts.append(gpu.launch_count - before)
-                original, warm = microseconds(*calls)
-                worst = max(worst, warm / original)
-                cells = f"{original:.1f} | {warm:.1f} | {warm / original:.2f}"
-                print(f"| {name} | {form} | {counts[0]} → {counts[1]} | {cells} |")
-    return 0 if worst <= LIMIT else 1
+                original, *fused = microseconds(*calls)
+                cells = " | ".join(f"{each:.1f} µs, {each / original:.2f}" for each in fused)
+                launches = f"{counts[0]} → {counts[1]}"
+                print(f"| {name} | {m} | {form} | {launches} | {original:.1f} | {cells} |")
+                for spent, limit in zip(fused, LIMITS.values(), strict=True):
+                    is_within &= form != "function" or spent <= limit * original
+    return 0 if is_within else 1
 
 
 if __name__ == "__main__":

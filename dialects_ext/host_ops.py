@@ -24,7 +24,8 @@ HOST_OPS = {
     "fuse.data": "Copy `bytes` to a contiguous memref: a tensor literal.",
     "fuse.torch": (
         "Call the torch operator `op`. `call` is JSON that gives its arguments, and the operands"
-        " that receive its results. `reads` and `writes` list operand positions."
+        " that receive its results. `reads` and `writes` list operand positions. Nothing moves"
+        " across one that is `ordered`, such as a collective."
     ),
 }
 

@@ -1,10 +1,16 @@
-"""Every private name of torch that opt-fuse uses. The linter refuses one anywhere else."""
+"""Every private name of torch that opt-fuse uses, but for those in `dynamo_internals`.
+
+The linter refuses one anywhere else.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,10 +22,26 @@ from torch._library import custom_ops, triton
 from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch, _pytree
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+CONTEXT_ENTRIES = (
+    torch.amp._enter_autocast,
+    torch.autograd.grad_mode._enter_inference_mode,
+    torch.cuda._exchange_device,
+)
+CONTEXT_EXITS = (
+    torch.amp._exit_autocast,
+    torch.autograd.grad_mode._exit_inference_mode,
+    torch.cuda._maybe_exchange_device,
+)
+"""How Dynamo's graphs hold `with` blocks. An exit is given what its entry gave."""
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+"""Dynamo puts it in a graph only where it changes the state."""
+
 pytree = _pytree
 FakeTensor = fake_tensor.FakeTensor
-OpOverload, OperatorBase = torch._ops.OpOverload, torch._ops.OperatorBase
-OPERATOR_TYPES = OpOverload, torch._ops.OpOverloadPacket, custom_ops.CustomOpDef
+OpOverload, OpOverloadPacket = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+HigherOrderOperator, CustomOperator = torch._ops.HigherOrderOperator, custom_ops.CustomOpDef
 DATA, IS_CUDA = torch._C.TensorBase.data, torch._C.TensorBase.is_cuda
 """The descriptors through which a function mode sees `tensor.data` and `tensor.is_cuda`."""
 
@@ -36,15 +58,66 @@ no_dispatch_modes = _python_dispatch._disable_current_modes
 no_fake_mode = fake_tensor.unset_fake_temporarily
 no_triton_wrappers = functools.partial(triton.set_wrap_triton_enabled, False)
 
+ATTENTION_SETTINGS = (
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+    torch._C._get_cudnn_sdp_enabled,
+    torch._C._get_sdp_priority_order,
+    torch._C._get_math_sdp_allow_fp16_bf16_reduction,
+)
+"""What `scaled_dot_product_attention` reads to choose among its kernels."""
+STREAM_CHANGES = frozenset(("_cuda_setStream", "_accelerator_setStream"))
+DEVICE_WAITS = frozenset(("_cuda_synchronize", "_accelerator_synchronizeDevice"))
+"""Names of functions in `torch._C`."""
+
 _Key = torch._C.DispatchKey
 
 
 class EagerDispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
     """A dispatch mode that does not cost the seconds of importing Dynamo."""
 
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise `torch.compile` would quietly compile nothing under this mode."""
+        return True
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+@contextlib.contextmanager
+def without_modes(kinds: tuple[type, ...]) -> Iterator[None]:
+    """Take the modes of these classes off both of torch's stacks, and leave the others on."""
+    overrides, dispatch = torch.overrides, _python_dispatch
+    with (
+        _without(
+            kinds, torch._C._len_torch_function_stack, overrides._pop_mode, overrides._push_mode
+        ),
+        _without(
+            kinds, torch._C._len_torch_dispatch_stack, dispatch._pop_mode, dispatch._push_mode
+        ),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _without(kinds: tuple[type, ...], depth: Any, pop: Any, push: Any) -> Iterator[None]:
+    def replace(modes: list[Any]) -> None:
+        for _ in range(depth()):
+            pop()
+        for mode in modes:
+            push(mode)
+
+    modes = [pop() for _ in range(depth())][::-1]
+    replace([mode for mode in modes if not isinstance(mode, kinds)])
+    try:
+        yield
+    finally:
+        replace(modes)
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
@@ -70,19 +143,33 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
-def custom_op_bodies(operator: Any) -> dict[str | None, Callable[..., Any]] | None:
-    """The functions of a `torch.library.custom_op` by type of device, or None for another."""
-    if not isinstance(operator, custom_ops.CustomOpDef):
-        name = getattr(operator, "_qualified_op_name", None) or getattr(operator, "_name", "")
-        operator = custom_ops.OPDEFS.get(name)
-    return None if operator is None else dict(operator._backend_fns)
+def custom_operator(target: Any) -> Any:
+    """The operator that something stands for, if that is one and is not torch's own."""
+    if isinstance(target, CustomOperator):
+        return target._opoverload
+    if isinstance(target, OpOverloadPacket):
+        target = getattr(target, target.overloads()[0])
+    is_custom = isinstance(target, OpOverload) and target.namespace not in ("aten", "prims")
+    return target if is_custom else None
+
+
+def plain_body(operator: Any) -> Callable[..., Any] | None:
+    """The function that `custom_op` or `triton_op` was given, if it is the GPU's implementation."""
+    body = python_body(operator)
+    while inspect.isfunction(body) and body.__module__ in (custom_ops.__name__, triton.__name__):
+        body = inspect.getclosurevars(body).nonlocals.get("fn")
+    return body if inspect.isfunction(body) else None
 
 
 def python_body(operator: Any) -> Callable[..., Any] | None:
     """The GPU implementation of a custom operator, if it is Python that can be looked into."""
-    if (bodies := custom_op_bodies(operator)) is not None:
+    if not isinstance(operator, OpOverload):
+        return None
+    if (definition := custom_ops.OPDEFS.get(operator._name)) is not None:
+        bodies = definition._backend_fns
         body = bodies.get("cuda") or bodies.get(None)
-        return getattr(body, "__wrapped__", body)  # The wrapper would import Dynamo.
+        found: Callable[..., Any] | None = getattr(body, "__wrapped__", body)
+        return found  # The wrapper would import Dynamo.
     if operator.namespace in ("aten", "prims"):
         return None
     name = operator.name().replace("::", "/")
@@ -95,26 +182,80 @@ def python_body(operator: Any) -> Callable[..., Any] | None:
     return None
 
 
-def composite_body(operator: Any) -> Callable[..., Any] | None:
-    """An operator that is only other operators. It arrives whole where autograd is skipped."""
-    key = _Key.CompositeImplicitAutograd
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+def composite_body(operator: Any, device: torch.device) -> Callable[..., Any] | None:
+    """An operator that eager torch runs as other operators, on this device and on a GPU.
+
+    It arrives whole where autograd is skipped.
+    """
+
+    def has_kernel(key: Any) -> bool:
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
+
+    own = _Key.CUDA, _Key.CompositeExplicitAutograd, *([_Key.CPU] if device.type == "cpu" else [])
+    if not has_kernel(_Key.CompositeImplicitAutograd) or any(map(has_kernel, own)):
         return None
-    return functools.partial(operator._op_dk, key)
+    return functools.partial(operator._op_dk, _Key.CompositeImplicitAutograd)
 
 
-def import_comptime() -> Any:
-    """Dynamo's way to run a function while it traces. Importing it takes seconds."""
-    from torch._dynamo.comptime import comptime
+def undeclared_writes(operator: Any, arguments: Mapping[str, Any]) -> list[str]:
+    """The arguments that torch knows an operator to write although its schema does not say so."""
+    if not _may_write_undeclared(operator):
+        return []
+    info = torch._C._SchemaInfo(operator._schema)
+    for name, value in arguments.items():
+        if isinstance(value, bool):
+            info.add_argument_value(name, value)
+    declared = {each.name for each in operator._schema.arguments if each.is_write}
+    return [name for name in arguments if name not in declared and info.is_mutable(name)]
 
-    return comptime
+
+@functools.cache
+def _may_write_undeclared(operator: Any) -> bool:
+    info, arguments = torch._C._SchemaInfo(operator._schema), operator._schema.arguments
+    return any(info.is_mutable(each.name) and not each.is_write for each in arguments)
 
 
-def predates_graph(variable: Any) -> bool:
-    """Whether one of comptime's variables holds an object that the graph did not make."""
-    return variable._i_will_not_complain_if_bc_breaks_VariableTracker().source is not None
+def result_slots(returned: Any) -> list[torch.Tensor | None]:
+    """What an operator returned where its schema has tensors. A device's kernel may give None."""
+    if isinstance(returned, tuple | list):
+        return [slot for each in returned for slot in result_slots(each)]
+    return [returned] if returned is None or isinstance(returned, torch.Tensor) else []
 
 
-def side_effects(context: Any) -> Any:
-    """What Dynamo has put off until the graph has run, given comptime's context."""
-    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+def has_modes() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
+
+
+def script_class(value: Any) -> str | None:
+    """The name of the C++ class of an operator's argument or result, if it is an object."""
+    return value._type().name() if isinstance(value, torch.ScriptObject) else None
+
+
+def process_group_named(name: str) -> Any:
+    return torch._C._distributed_c10d._resolve_process_group(name)
+
+
+def finished_work() -> Any:
+    """What a collective returns, for one that has nothing left to wait for."""
+    future = torch.futures.Future()
+    future.set_result(None)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def hide_from_dynamo(function: Function) -> Function:
+    """Dynamo then compiles neither its frame nor those under it. It may still inline it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def constant_to_dynamo(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_compiled_call(frame: FrameType) -> bool:
+    """Whether a frame is the wrapper that `torch.compile` returns."""
+    return frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename

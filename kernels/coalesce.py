@@ -240,7 +240,7 @@ def _plan(source: torch.Tensor, output: torch.Tensor) -> _Copy:
 
 def _launch(launcher: Launcher, copies: list[_Copy], old: torch.Tensor, new: torch.Tensor) -> None:
     settings = launcher.settings("coalesce_batches")
-    block = settings["thread_units"] * settings["num_warps"] * launcher.gpu.arch.warp_size
+    block = settings["thread_units"] * settings["num_warps"] * launcher.fact("warp_size")
     dense = all(axis.strides == (1, 1) for copy in copies for axis in copy.axes)
     rank = 0 if dense else max(len(copy.axes) for copy in copies)
     segments = []

@@ -94,7 +94,7 @@ def combine_inputs(
 
     launcher = Launcher(device)
     settings = launcher.settings("combine_inputs")
-    threads = settings["num_warps"] * launcher.gpu.arch.warp_size
+    threads = settings["num_warps"] * launcher.fact("warp_size")
     block, piece = settings["thread_elements"] * threads, settings["thread_unaligned"] * threads
     parts = [
         _segments(launcher, 0, indices, index_sizes, block),

@@ -3,27 +3,55 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from opt_fuse.frontends.capture import capture_target, choose_gpu, on_device
+from opt_fuse.frontends.torch_internals import constant_to_dynamo
 from opt_fuse.kernels.checks import spell
-from opt_fuse.kernels.settings import launch_settings
+from opt_fuse.kernels.settings import settings_by_size
 from opt_fuse.runtime.evaluator import MemoryLimit
 from opt_fuse.runtime.torch.eager import evaluate_launches
-from opt_fuse.targets.gpus import GPUS, Gpu, gpu_named
+from opt_fuse.targets.arithmetic import deviations_of
+from opt_fuse.targets.gpus import GPUS, gpu_named
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 
 
 def fp8_dtype(target: str | None = None) -> torch.dtype:
     """The e4m3 type of a GPU: `fnuz` on gfx942, and OCP elsewhere."""
-    gpu = choose_gpu(target or capture_target(), torch.device("cpu"))
-    if not gpu.arch.fp8_formats:
-        raise ValueError(f"{gpu.name} has no fp8; use the int8 or int4 kernels there")
-    return getattr(torch, gpu.arch.fp8_formats[0])
+    name = _target_for(target, torch.device("cpu"))
+    if not (formats := _fact(name, "fp8_formats")):
+        raise ValueError(f"{name} has no fp8; use the int8 or int4 kernels there")
+    return getattr(torch, formats[0])
+
+
+# Dynamo calls these rather than tracing them, and takes only plain values back.
+
+
+@constant_to_dynamo
+def _target_for(target: str | None, device: torch.device) -> str:
+    return choose_gpu(target or capture_target(), device).name
+
+
+@constant_to_dynamo
+def _target_with(fp8: str) -> str:
+    return next(gpu.name for gpu in GPUS.values() if fp8 in gpu.arch.fp8_formats)
+
+
+@constant_to_dynamo
+def _fact(target: str, name: str) -> Any:
+    gpu = gpu_named(target)
+    return getattr(gpu.arch if hasattr(gpu.arch, name) else deviations_of(gpu), name)
+
+
+@constant_to_dynamo
+def _is_captured() -> bool:
+    dynamo = sys.modules.get("opt_fuse.frontends.dynamo_internals")  # It is slow to import.
+    return capture_target() is not None or (dynamo is not None and dynamo.takes_launches())
 
 
 class Launcher:
@@ -33,37 +61,52 @@ class Launcher:
     """
 
     def __init__(self, device: torch.device, fp8: torch.dtype | None = None) -> None:
-        target = capture_target()
         self.device = device
-        self.capturing = target is not None
-        self.gpu: Gpu = gpu_named(target) if target else choose_gpu(None, device)
-        if fp8 is None or spell([fp8]) in self.gpu.arch.fp8_formats:
+        self.target = _target_for(None, device)
+        formats = self.fact("fp8_formats")
+        if fp8 is None or spell([fp8]) in formats:
             return
         if self.capturing or device.type == "cuda":
             # The other kind would compile, to emulation that is many times slower.
-            has = " and ".join(self.gpu.arch.fp8_formats) or "no fp8"
-            raise TypeError(f"{self.gpu.name} has {has}, so it cannot use {spell([fp8])}")
-        self.gpu = next(gpu for gpu in GPUS.values() if spell([fp8]) in gpu.arch.fp8_formats)
+            has = " and ".join(formats) or "no fp8"
+            raise TypeError(f"{self.target} has {has}, so it cannot use {spell([fp8])}")
+        self.target = _target_with(spell([fp8]))
+
+    def fact(self, name: str) -> Any:
+        """A field of the target's `Architecture`, or of its `Deviations`."""
+        return _fact(self.target, name)
+
+    @property
+    def capturing(self) -> bool:
+        return _is_captured()
 
     def settings(self, kernel: str, size: int = 0) -> Mapping[str, int]:
-        return launch_settings(kernel, self.gpu, size)
+        # Comparing with each limit, rather than hashing, lets a size stay dynamic.
+        choices = settings_by_size(kernel, self.fact("backend"), self.fact("name"))
+        for limit, settings in choices[:-1]:
+            if size <= limit:
+                return dict(settings)
+        return dict(choices[-1][1])
 
     def launch(
         self, kernel: Any, programs: int, settings: Mapping[str, int], *args: Any, **constants: Any
     ) -> None:
         if not programs or (self.device.type == "meta" and not self.capturing):
             return
-        names = ("num_warps", "num_stages", *self.gpu.arch.tile_options)
+        names = ("num_warps", "num_stages", *self.fact("tile_options"))
         options = {name: settings[name] for name in names if name in settings}
         # Without contraction the results are torch's, and stay exact when they are fused.
         run = functools.partial(
             kernel[(programs,)], *args, **constants, **options, enable_fp_fusion=False
         )
-        if self.capturing or self.device.type != "cpu":
+        if self.capturing:
+            run()
+            return
+        if self.device.type != "cpu":
             with on_device(self.device):
                 run()
             return
-        with evaluate_launches(self.gpu.name) as evaluation:
+        with evaluate_launches(self.target) as evaluation:
             try:
                 run()
             except MemoryLimit:  # These kernels have no races, so size need not stop them.

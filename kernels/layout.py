@@ -55,18 +55,26 @@ def addresses_of(tensor: torch.Tensor) -> range:
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
     """The leading axes as one. This copies only where their strides do not allow a view."""
+    if tensor.ndim == 2:
+        return tensor
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def row_tile(rows: int, columns: int, elements: int, widest: int | None = None) -> tuple[int, int]:
     """A tile of at most `elements` that is as wide as it can be, and no larger than the matrix."""
-    block_columns = min(power_of_two_above(columns), widest or elements, elements)
-    return min(elements // block_columns, power_of_two_above(rows)), block_columns
+    block_columns = power_of_two_above(columns, min(widest or elements, elements))
+    return power_of_two_above(rows, elements // block_columns), block_columns
 
 
-def power_of_two_above(count: int) -> int:
-    """The least power of two that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()
+def power_of_two_above(count: int, most: int = 2**63) -> int:
+    """The least power of two that is at least `count`, or `most` if that is less.
+
+    It only compares `count`, so that Dynamo can keep that dynamic.
+    """
+    power = 1
+    while power < most and power < count:
+        power *= 2
+    return min(power, most)
 
 
 def count_blocks(size: int, block: int) -> int:

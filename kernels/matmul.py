@@ -168,7 +168,7 @@ def matmul_fp8_rowwise(
     operands = (as_rows(x), x_scales.reshape(-1), weight, weight_scales)
     settings = launcher.settings("matmul_fp8", len(operands[0]))
     out = torch.empty((*x.shape[:-1], len(weight)), dtype=out_dtype, device=x.device)
-    terms = min(launcher.gpu.arch.imprecise_fp8_terms, _IMPRECISE_TERMS, settings["block_k"])
+    terms = min(launcher.fact("imprecise_fp8_terms"), _IMPRECISE_TERMS, settings["block_k"])
     _launch(launcher, matmul_fp8_kernel, settings, operands, out, IMPRECISE_TERMS=terms)
     return out
 

@@ -143,7 +143,7 @@ def _launch_real(
 ) -> None:
     inner, *outer = _axes(a, b, out)
     streams = [a, out] if _is_single(b) else [a, b, out]
-    wide, count, warp_size = needs_wide_offsets(*streams), out.numel(), launcher.gpu.arch.warp_size
+    wide, count, warp_size = needs_wide_offsets(*streams), out.numel(), launcher.fact("warp_size")
     if not _is_tensor(b):
         b = _kernel_number(b, out.dtype)
 
@@ -189,7 +189,7 @@ def _launch_complex(launcher: Launcher, a: Any, b: Any, out: torch.Tensor) -> No
     a, b = (torch.as_tensor(x, dtype=out.dtype, device=out.device) for x in (a, b))
     axes, pairs = _axes(a, b, out), [torch.view_as_real(x) for x in (a, b, out)]
     settings = launcher.settings("mul")
-    block = _block(settings, launcher.gpu.arch.warp_size, [out])
+    block = _block(settings, launcher.fact("warp_size"), [out])
     launcher.launch(
         mul_complex,
         count_blocks(out.numel(), block),

@@ -20,7 +20,6 @@ from opt_fuse.kernels.layout import (
     row_tile,
     tile_ranges,
 )
-from opt_fuse.targets.arithmetic import deviations_of
 
 GROUP_SIZES = (32, 64, 128, 256)
 FP8_BLOCK = 128
@@ -165,7 +164,7 @@ def quantize_fp8_rowwise(
         BLOCK_ROWS=block_rows,
         BLOCK_COLUMNS=block_columns,
         WIDE=needs_wide_offsets(x, scales),
-        TO_ODD=deviations_of(launcher.gpu).fp8_by_truncated_f16,
+        TO_ODD=launcher.fact("fp8_by_truncated_f16"),
     )
     return codes, scales
 
@@ -198,7 +197,7 @@ def quantize_fp8_blockwise(
         BLOCK_ROWS=tile_rows,
         GROUP=FP8_BLOCK,
         WIDE=needs_wide_offsets(x),
-        TO_ODD=deviations_of(launcher.gpu).fp8_by_truncated_f16,
+        TO_ODD=launcher.fact("fp8_by_truncated_f16"),
     )
     return codes, scales
 
@@ -235,5 +234,5 @@ def _fp8_codes(x: torch.Tensor, dtype: torch.dtype | None) -> tuple[Launcher, to
     if dtype is not None:
         check_dtype("dtype", dtype, FP8_DTYPES)
     launcher = Launcher(common_device({"x": x}), dtype)
-    dtype = dtype or fp8_dtype(launcher.gpu.name)
+    dtype = dtype or fp8_dtype(launcher.target)
     return launcher, torch.empty(x.shape, dtype=dtype, device=x.device)

@@ -12,12 +12,14 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
 
+from opt_fuse.frontends.torch_internals import constant_to_dynamo
 from opt_fuse.targets.gpus import Gpu
 
 DEFAULT, NVIDIA, AMD = "default", "cuda", "hip"
 ANY = math.inf
+Choices = tuple[tuple[float, tuple[tuple[str, int], ...]], ...]
+"""Sizes, in rising order, each with the settings for problems up to it."""
 
 
 @dataclass(frozen=True)
@@ -86,14 +88,28 @@ TABLE: tuple[Row, ...] = (
 # fmt: on
 
 
-@functools.lru_cache(maxsize=4096)
 def launch_settings(kernel: str, gpu: Gpu, size: int = 0) -> Mapping[str, int]:
     """The settings of one kernel on one GPU, for a problem of this size."""
-    settings: dict[str, int] = {}
-    for scope in (DEFAULT, gpu.arch.backend, gpu.arch.name):
-        rows = (row for row in TABLE if (row.kernel, row.scope) == (kernel, scope))
-        settings |= next((row.settings for row in rows if size <= row.up_to), {})
-    if not settings:
+    choices = settings_by_size(kernel, gpu.arch.backend, gpu.arch.name)
+    return next(dict(settings) for limit, settings in choices if size <= limit)
+
+
+@constant_to_dynamo
+def settings_by_size(kernel: str, vendor: str, architecture: str) -> Choices:
+    return _choices(kernel, (DEFAULT, vendor, architecture))
+
+
+@functools.cache
+def _choices(kernel: str, scopes: tuple[str, ...]) -> Choices:
+    rows = [row for row in TABLE if row.kernel == kernel and row.scope in scopes]
+    if not rows:
         known = ", ".join(dict.fromkeys(row.kernel for row in TABLE))
         raise ValueError(f"no launch settings for {kernel!r}; there are settings for {known}")
-    return MappingProxyType(settings)
+    choices = []
+    for limit in sorted({row.up_to for row in rows}):
+        settings: dict[str, int] = {}
+        for scope in scopes:
+            admitting = (row for row in rows if row.scope == scope and limit <= row.up_to)
+            settings |= next((row.settings for row in admitting), {})
+        choices.append((limit, tuple(settings.items())))
+    return tuple(choices)

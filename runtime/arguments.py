@@ -46,6 +46,21 @@ def to_numpy(value: Any) -> np.ndarray[Any, Any]:
     return np.asarray(bits.cpu().numpy()).view(format_named(str(value.dtype)).numpy)
 
 
+def as_real(value: Any) -> Any:
+    """A program holds a complex tensor or array as real numbers, with a last axis of two."""
+    if is_tensor(value):
+        return sys.modules["torch"].view_as_real(value) if value.is_complex() else value
+    is_complex = isinstance(value, np.ndarray) and np.iscomplexobj(value)
+    return value[..., None].view(value.real.dtype) if is_complex else value
+
+
+def as_complex(value: Any) -> Any:
+    """The inverse of `as_real`."""
+    if is_tensor(value):
+        return sys.modules["torch"].view_as_complex(value)
+    return value.view(f"c{2 * value.itemsize}")[..., 0]
+
+
 def placement_of(value: Any) -> Placement | None:
     if isinstance(value, np.ndarray):
         size = value.itemsize

@@ -21,7 +21,7 @@ from opt_fuse.runtime.evaluator import (
     Pointer,
     PreparedKernel,
 )
-from opt_fuse.runtime.host_plan import HostPlan, LaunchStep, Step
+from opt_fuse.runtime.host_plan import HostPlan, LaunchStep, Scalar, Step
 from opt_fuse.support.timeline import timed
 from opt_fuse.targets.gpus import Gpu
 
@@ -68,13 +68,13 @@ class HostEvaluator:
         with plan.module.context:
             self.kernels = {name: PreparedKernel(kernel) for name, kernel in kernels.items()}
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any], variables: Sequence[int] | None = None) -> list[Any]:
         """The results. The inputs must have passed `Parameters.check`."""
 
         def launch(step: LaunchStep, arguments: list[Argument]) -> None:
             self.kernels[step.name].launch(step.grid, arguments)
 
-        return _run(self.plan, inputs, "evaluator", launch)
+        return _run(self.plan, inputs, variables, "evaluator", launch)
 
 
 class HostEmulator:
@@ -91,7 +91,9 @@ class HostEmulator:
                 for step in plan.launches
             }
 
-    def run(self, inputs: Sequence[Any], settings: Settings | None) -> list[Any]:
+    def run(
+        self, inputs: Sequence[Any], settings: Settings | None, variables: Sequence[int] | None
+    ) -> list[Any]:
         from opt_fuse.runtime.emulation import Stream
 
         stream = Stream(settings)
@@ -99,16 +101,25 @@ class HostEmulator:
         def launch(step: LaunchStep, arguments: list[Argument]) -> None:
             self.kernels[step].launch(stream, step.grid, arguments)
 
-        return _run(self.plan, inputs, "emulator", launch)
+        return _run(self.plan, inputs, variables, "emulator", launch)
 
 
-def _run(plan: HostPlan, inputs: Sequence[Any], executor: str, launch: Launcher) -> list[Any]:
+def _run(
+    plan: HostPlan,
+    inputs: Sequence[Any],
+    variables: Sequence[int] | None,
+    executor: str,
+    launch: Launcher,
+) -> list[Any]:
     as_torch = all(map(is_tensor, inputs)) and "torch" in sys.modules
     buffers = (_TorchBuffers if as_torch else _Buffers)(plan.parameters, inputs)
     with plan.module.context:
         for step in plan.steps:
             if isinstance(step, LaunchStep):
-                arguments = [buffers.argument(each) for each in step.arguments]
+                arguments = [
+                    each.given(variables) if isinstance(each, Scalar) else buffers.argument(each)
+                    for each in step.arguments
+                ]
                 with timed("launch", step.name, grid=step.grid, executor=executor):
                     launch(step, arguments)
                 continue
@@ -158,13 +169,15 @@ class _Buffers:
         )
 
     def array(self, view: View) -> Array:
-        return array_in(self.memory(view.storage).data, view)
+        return array_in(self.memory(view.storage).data[self.start(view.storage) :], view)
 
-    def argument(self, given: View | host_plan.Scalar | host_plan.HostDescriptor) -> Argument:
-        if isinstance(given, host_plan.Scalar):
-            return given.number
+    def start(self, storage: Storage) -> int:
+        """Where a storage starts in its memory."""
+        return 0
+
+    def argument(self, given: View | host_plan.HostDescriptor) -> Argument:
         view = given if isinstance(given, View) else given.view
-        pointer = Pointer(self.memory(view.storage), view.offset)
+        pointer = Pointer(self.memory(view.storage), self.start(view.storage) + view.offset)
         if isinstance(given, View):
             return pointer
         return Descriptor(pointer, view.shape, view.strides, given.padding, given.round_to_tf32)
@@ -193,12 +206,19 @@ class _TorchBuffers(_Buffers):
         else:
             here = torch.zeros(storage.bytes, dtype=torch.uint8, device="cpu")
         self.here[storage] = here
-        return bytes_at(here.data_ptr(), storage.bytes, here)
+        return bytes_at(here.data_ptr(), len(here), here)
 
     def _argument_bytes(self, storage: Storage) -> Any:
-        from opt_fuse.runtime.torch.calls import bytes_from
+        """A kernel may reach past a view, into the rest of its storage."""
+        from opt_fuse.runtime.torch.calls import whole_storage
 
-        return bytes_from(self.inputs[self.parameters.roots[storage]], storage.bytes)
+        return whole_storage(self.inputs[self.parameters.roots[storage]])
+
+    def start(self, storage: Storage) -> int:
+        if not storage.is_argument:
+            return 0
+        root = self.inputs[self.parameters.roots[storage]]
+        return int(root.storage_offset() * root.itemsize)
 
     def finish(self, results: Sequence[View]) -> list[Any]:
         written = {self.parameters.views[position].storage for position in self.parameters.written}
@@ -216,5 +236,5 @@ class _TorchBuffers(_Buffers):
     def _result(self, view: View) -> Any:
         from opt_fuse.runtime.torch.calls import torch_dtype, view_from
 
-        base = self.here[view.storage]
-        return view_from(base, view.offset, torch_dtype(view.format), view.shape, view.strides)
+        base, offset = self.here[view.storage], self.start(view.storage) + view.offset
+        return view_from(base, offset, torch_dtype(view.format), view.shape, view.strides)

@@ -26,7 +26,8 @@ from opt_fuse.dialects_ext.host import (
 from opt_fuse.dialects_ext.host_ops import data_of
 from opt_fuse.dialects_ext.numerics.formats import Format, format_of
 from opt_fuse.dialects_ext.stablehlo import XLA_OP
-from opt_fuse.runtime.arguments import Parameters
+from opt_fuse.dialects_ext.variables import variable_of
+from opt_fuse.runtime.arguments import Parameters, as_complex
 from opt_fuse.support import nesting
 from opt_fuse.support.errors import InvalidProgram, SourceLine
 
@@ -38,6 +39,13 @@ _PASSIVE_OPS = (*VIEW_OPS, "arith.constant", "memref.alloc", "memref.dealloc", "
 class Scalar:
     number: int | float
     format: Format
+    variable: int | None = None
+    """Its position among a run's variables, if a run may give it another value."""
+
+    def given(self, variables: Sequence[int] | None) -> int | float:
+        if variables is None or self.variable is None:
+            return self.number
+        return variables[self.variable]
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,9 @@ class TorchStep(Step):
     """As `nesting.decode` takes them, with each tensor as the position of its operand."""
     kwargs: dict[str, Any]
     results: list[int | None]
-    """For each tensor that the operator returns, the operand that receives it."""
+    """For each tensor in the operator's schema, the operand that receives it, if it is used."""
+    is_ordered: bool
+    """Whether it may have effects beyond its operands."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +138,7 @@ class HostPlan:
         if self.structure is None or len(outputs) != len(self.results):
             return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
         try:
-            return nesting.decode(json.loads(self.structure), outputs.__getitem__)
+            return nesting.decode(json.loads(self.structure), outputs.__getitem__, None, _result)
         except (ValueError, TypeError, IndexError) as error:
             raise InvalidProgram(f"'fuse.results' is malformed: {error}") from None
 
@@ -155,10 +165,17 @@ class HostPlan:
             return DataStep(*common, data_of(op))
         if op.name == "fuse.torch":
             operator, call = get_attribute(op, "op"), json.loads(get_attribute(op, "call"))
-            return TorchStep(*common, operator, call["args"], call["kwargs"], call["results"])
+            fields = call["args"], call["kwargs"], call["results"], "ordered" in op.attributes
+            return TorchStep(*common, operator, *fields)
         if op.name == XLA_OP:
             return XlaStep(*common, get_attribute(op, "stablehlo"), get_attribute(op, "step"))
         return Step(*common)
+
+
+def _result(tag: str, value: Any) -> Any:
+    if tag != "complex":
+        raise ValueError(f"a result cannot be a {tag}")
+    return as_complex(value)
 
 
 def _argument(value: ir.Value, view: View | None) -> View | Scalar | HostDescriptor:
@@ -166,7 +183,7 @@ def _argument(value: ir.Value, view: View | None) -> View | Scalar | HostDescrip
     if view is None:
         number = constant_value(value)
         assert number is not None, "the verifier allows only constants"
-        return Scalar(number, format_of(value.type))
+        return Scalar(number, format_of(value.type), variable_of(value))
     if op is None or op.name != "fuse.descriptor":
         return view
     block = [int(size) for size in re.findall(r"(\d+)x", str(value.type).split("<")[-1])]

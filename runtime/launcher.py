@@ -19,7 +19,7 @@ from opt_fuse.runtime import host_plan
 from opt_fuse.runtime.devices import LaunchSite
 from opt_fuse.runtime.host_plan import HostPlan, Step
 from opt_fuse.runtime.source import FunctionSource
-from opt_fuse.runtime.torch.calls import operator_of, torch_dtype, view_from
+from opt_fuse.runtime.torch.calls import operator_of, received, torch_dtype, untagged, view_from
 from opt_fuse.support import nesting
 from opt_fuse.targets.compile import CompileError, compile_kernel
 from opt_fuse.targets.triton_internals import SCRATCH_ALLOCATOR, knobs
@@ -33,7 +33,7 @@ def build_launcher(plan: HostPlan, site: LaunchSite) -> Callable[..., list[torch
         return launch
     current_device, index = torch_internals.current_device, site.index
 
-    def launch_on_its_device(*inputs: torch.Tensor) -> list[torch.Tensor]:
+    def launch_on_its_device(*inputs: Any) -> list[torch.Tensor]:
         if current_device() == index:
             return launch(*inputs)
         with torch.cuda.device(index):
@@ -52,12 +52,15 @@ class _Writer:
         self.plan, self.site, parameters = plan, site, plan.parameters
         self.allocations = {view.storage: view for view in plan.allocations}
         names = [f"argument{position}" for position in range(len(parameters.views))]
-        self.source = FunctionSource("launch", ", ".join(names))
+        self.source = FunctionSource("launch", ", ".join([*names, "variables=None, into=None"]))
         self.refer = self.source.refer
         self.tensors: dict[View, str] = dict(zip(parameters.views, names, strict=True))
         """The variables that hold tensors."""
         self.bases = {storage: names[root] for storage, root in parameters.roots.items()}
         """For each storage so far, a variable whose first element is the storage's first."""
+        self.returned = {
+            view.storage: position for position, view in enumerate(plan.results) if not view.offset
+        }
 
     def write(self) -> Callable[..., list[torch.Tensor]]:
         source, refer = self.source, self.refer
@@ -117,9 +120,12 @@ class _Writer:
         pending = list(launch.arguments)
         while pending:
             match argument := pending.pop(0):
-                case host_plan.Scalar(number, format):
+                case host_plan.Scalar(number, format, variable):
+                    text = self.refer(number)
+                    if variable is not None:
+                        text = f"(variables[{variable:d}] if variables else {text})"
                     # Triton 3.6's launcher takes an i8 only as an unsigned byte.
-                    yield self.refer(number % 256 if format is I8 else number)
+                    yield f"{text} % 256" if format is I8 else text
                 case host_plan.HostDescriptor(view):
                     yield f"{self.refer(_descriptor_maker(argument))}({self.tensor(view)})"
                     del pending[: 2 * len(view.shape)]  # Triton's launcher adds sizes and strides.
@@ -131,30 +137,27 @@ class _Writer:
         operator, views = operator_of(call), call.views
 
         def spelled(data: Any) -> str:
-            value = nesting.decode(
-                data, lambda index: _Expression(self.tensor(views[index])), self.site.device
-            )
-            return self.expression(value)
+            return self.expression(nesting.decode(data, operand, self.site.device, tagged))
+
+        def operand(index: int) -> _Expression:
+            return _Expression(self.tensor(views[index]))
+
+        def tagged(tag: str, value: Any) -> _Expression:
+            given = f"{self.refer(tag)}, {self.expression(value)}"
+            return _Expression(f"{self.refer(untagged)}({given})")
 
         arguments = [*map(spelled, call.args)]
         if call.kwargs:
             pairs = (f"{self.refer(name)}: {spelled(data)}" for name, data in call.kwargs.items())
             arguments.append(f"**{{{', '.join(pairs)}}}")
         text = f"{self.refer(operator)}({', '.join(arguments)})"
-        if all(position is None for position in call.results):
+        used = [position for position in call.results if position is not None]
+        if not used and not call.is_ordered:
             self.source.line(text)
             return
-        returns = torch_internals.schema_of(operator).returns
-        is_one = len(returns) == 1 and str(returns[0].type) == "Tensor"
-        listed = (
-            f"[{text}]"
-            if is_one
-            else f"{self.refer(nesting.leaves)}({text}, {self.refer(torch.Tensor)})"
-        )
-        self.source.line(f"outputs = {listed}")
-        for index, position in enumerate(call.results):
-            if position is not None:
-                self.receive(views[position], f"outputs[{index}]")
+        self.source.line(f"outputs = {self.refer(functools.partial(received, call))}({text})")
+        for position in used:
+            self.receive(views[position], f"outputs[{position}]")
         self.source.line("del outputs")
 
     def receive(self, view: View, output: str) -> None:
@@ -163,8 +166,17 @@ class _Writer:
         if storage in self.bases or view.offset or view.end != storage.bytes:
             self.source.line(f"{self.tensor(view)}.copy_({output})")
             return
-        name = self.name_base(view)
-        self.source.line(f"{name} = {self.refer(_laid_out)}({output}, {self.refer(view.strides)})")
+        taken = f"{self.refer(_laid_out)}({output}, {self.refer(view.strides)})"
+        if given := self.given(view):
+            taken = f"{given}.copy_({output}) if into else {taken}"
+        self.source.line(f"{self.name_base(view)} = {taken}")
+
+    def given(self, whole: View) -> str | None:
+        """The caller's memory for a buffer that is returned."""
+        if (position := self.returned.get(whole.storage)) is None:
+            return None
+        base = f"into[{position}]"
+        return base if self.plan.results[position] == whole else self.view_of(base, whole)
 
     def expression(self, value: Any) -> str:
         if isinstance(value, _Expression):
@@ -183,15 +195,17 @@ class _Writer:
             layout = ", ".join(
                 map(self.refer, (whole.shape, whole.strides, torch_dtype(whole.format)))
             )
-            self.source.line(
-                f"{self.name_base(whole)} = {self.refer(self.site.allocate)}({layout})"
-            )
+            made = f"{self.refer(self.site.allocate)}({layout})"
+            if given := self.given(whole):
+                made = f"{given} if into else {made}"
+            self.source.line(f"{self.name_base(whole)} = {made}")
         return self.bases[storage]
 
     def tensor(self, view: View) -> str:
         base = self.base(view.storage)
-        if view in self.tensors:
-            return self.tensors[view]
+        return self.tensors.get(view) or self.view_of(base, view)
+
+    def view_of(self, base: str, view: View) -> str:
         layout = (view.offset, torch_dtype(view.format), view.shape, view.strides)
         return f"{self.refer(view_from)}({base}, {', '.join(map(self.refer, layout))})"
 

@@ -16,7 +16,7 @@ from opt_fuse.dialects_ext.text.reader import clone_module, parse_module, print_
 from opt_fuse.passes.framework import Policy
 from opt_fuse.passes.pipeline import default_pipeline, launchable_kernels, run_pipeline
 from opt_fuse.passes.remarks import Remark
-from opt_fuse.runtime.arguments import ArgumentError, Parameters, is_tensor
+from opt_fuse.runtime.arguments import ArgumentError, Parameters, as_real, is_tensor
 from opt_fuse.runtime.host_plan import HostPlan
 from opt_fuse.support import nesting
 from opt_fuse.support.errors import InvalidProgram
@@ -197,16 +197,21 @@ class Program:
             raise ArgumentError("Triton launches torch tensors, not NumPy arrays")
         return self.launcher(device)(*inputs)
 
-    def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
+    def evaluate(self, inputs: Sequence[Any], variables: Sequence[int] | None = None) -> list[Any]:
         """`run_flat` on the evaluator, with no checks."""
         with self.lock:
-            return self._evaluator.run(inputs)
+            return self._evaluator.run(inputs, variables)
 
-    def emulate(self, inputs: Sequence[Any], settings: Settings | None = None) -> list[Any]:
+    def emulate(
+        self,
+        inputs: Sequence[Any],
+        settings: Settings | None = None,
+        variables: Sequence[int] | None = None,
+    ) -> list[Any]:
         """`run_flat` on the emulator, with no checks."""
         fitted = self.fitted()
         with fitted.lock:
-            return fitted._emulator.run(inputs, settings)  # noqa: SLF001
+            return fitted._emulator.run(inputs, settings, variables)  # noqa: SLF001
 
     @functools.cached_property
     def _emulator(self) -> HostEmulator:
@@ -223,7 +228,8 @@ class Program:
     def launcher(self, device: Any, clears: bool = False) -> Callable[..., list[Any]]:
         """`run_flat` through Triton on one torch device, compiled and loaded, with no checks.
 
-        With `clears` it zeroes each buffer first, as the evaluator does.
+        With `clears` it zeroes each buffer first, as the evaluator does. After the tensors the
+        function also takes `variables`, and `into`: a tensor for each result to be put in.
         """
         from opt_fuse.runtime.devices import launch_site
         from opt_fuse.runtime.launcher import build_launcher
@@ -247,7 +253,7 @@ class Program:
                     " their values: pass the original program's `captured` after the arguments"
                 )
             inputs += self.captured
-        return inputs
+        return [as_real(each) for each in inputs]
 
     def __str__(self) -> str:
         with self.lock:

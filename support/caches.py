@@ -15,6 +15,7 @@ Value = TypeVar("Value")
 class _Slot(Generic[Value]):
     value: Value
     last_use: int
+    weight: int
 
 
 class BoundedCache(Generic[Value]):
@@ -24,6 +25,7 @@ class BoundedCache(Generic[Value]):
         self._capacity = capacity
         self._weight = weight
         self._slots: dict[Hashable, _Slot[Value]] = {}
+        self._total = 0
         self._clock = itertools.count()
         self._lock = threading.RLock()
 
@@ -37,9 +39,13 @@ class BoundedCache(Generic[Value]):
     def put(self, key: Hashable, value: Value) -> Value:
         with self._lock:
             slots = self._slots
-            slots[key] = _Slot(value, next(self._clock))
-            while sum(map(self._weight, self.values())) > self._capacity:
-                del slots[min(slots, key=lambda each: slots[each].last_use)]
+            if (old := slots.get(key)) is not None:
+                self._total -= old.weight
+            slots[key] = slot = _Slot(value, next(self._clock), self._weight(value))
+            self._total += slot.weight
+            while self._total > self._capacity:
+                oldest, _ = min(slots.items(), key=lambda item: item[1].last_use)
+                self._total -= slots.pop(oldest).weight
         return value
 
     def values(self) -> list[Value]:

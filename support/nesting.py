@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from opt_fuse.support.errors import InvalidProgram
 
+_ATOMS = frozenset((int, float, bool, str, type(None)))
 _TORCH_KINDS = ("dtype", "layout", "memory_format")
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any, stop: type | tuple[type, ...] = ()) -> Any:
     """A copy of tuples, lists, dicts and dataclasses with `change` applied to all else."""
-    if isinstance(value, stop):
+    if type(value) in _ATOMS or isinstance(value, stop):
         return change(value)
     if isinstance(value, tuple | list):
         items = [map_leaves(change, item, stop) for item in value]
@@ -57,7 +59,15 @@ def _items_of(value: Any) -> Iterable[Any] | None:
 
 def is_record(value: Any) -> bool:
     """Whether a value is an instance of a dataclass, other than one that is also a dict."""
-    return dataclasses.is_dataclass(value) and not isinstance(value, type | dict)
+    return hasattr(type(value), "__dataclass_fields__") and not isinstance(value, dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tagged:
+    """Stands for something that JSON cannot hold, which can be made again from `value`."""
+
+    tag: str
+    value: Any
 
 
 def encode(value: Any, position: Callable[[Any], int | None]) -> Any:
@@ -68,6 +78,10 @@ def encode(value: Any, position: Callable[[Any], int | None]) -> Any:
         return {"float": str(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, complex):
+        return {"complex": encode([value.real, value.imag], position)}
+    if isinstance(value, Tagged):
+        return {"tag": value.tag, "of": encode(value.value, position)}
     if isinstance(value, list):
         return [encode(item, position) for item in value]
     if isinstance(value, tuple):
@@ -83,19 +97,29 @@ def encode(value: Any, position: Callable[[Any], int | None]) -> Any:
     raise TypeError(f"a value of type {type(value).__name__}")
 
 
-def decode(data: Any, tensor: Callable[[int], Any], device: Any = None) -> Any:
+def decode(
+    data: Any,
+    tensor: Callable[[int], Any],
+    device: Any = None,
+    tagged: Callable[[str, Any], Any] = Tagged,
+) -> Any:
     """The inverse of `encode`. Every device becomes `device`, where the program runs."""
+    inner = functools.partial(decode, tensor=tensor, device=device, tagged=tagged)
     match data:
         case list():
-            return [decode(item, tensor, device) for item in data]
+            return [inner(item) for item in data]
         case {"tensor": int(index)}:
             return tensor(index)
         case {"float": "inf" | "-inf" | "nan" as text}:
             return float(text)
+        case {"complex": [_, _] as parts}:
+            return complex(*inner(parts))
+        case {"tag": str(tag), "of": value}:
+            return tagged(tag, inner(value))
         case {"tuple": list(items)}:
-            return tuple(decode(items, tensor, device))
+            return tuple(inner(items))
         case {"dict": list(items)}:
-            return dict(decode(items, tensor, device))
+            return dict(inner(items))
         case {"device": None}:
             return device
         case {"torch": str(name)}:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import inspect
+import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping
@@ -33,6 +34,8 @@ SCRATCH_ALLOCATOR = _allocation._allocator
 """The context variable that `triton.set_allocator` sets."""
 ACTIVE_DRIVER_FIELD = "_active"
 """Of `driver`. Reading it is faster than reading the property `active`."""
+LOADING_METHOD = "_init_handles"
+"""Of a `CompiledKernel`: loads it on the current device, and fills in its count of registers."""
 CACHE_KEY_FUNCTIONS = (compiler, "get_cache_key"), (jit, "compute_cache_key")
 """Where Triton 3.6 makes the keys of its caches, on disk and in memory."""
 
@@ -47,23 +50,37 @@ def interpreted_function_class() -> Any:
     return InterpretedFunction
 
 
-def specialize(
-    kernel: Any, args: Any, kwargs: dict[str, Any], backend: Any
-) -> tuple[dict[str, Any], Any, Any]:
-    """What `JITFunction.run` has before it compiles: arguments by name, a source and options."""
+def binder_of(kernel: Any, backend: Any) -> Callable[..., Any]:
+    """Takes a launch's arguments. Gives them by name, their specialization, and the options."""
+    binder: Callable[..., Any]
     binder = jit.create_function_from_signature(kernel.signature, kernel.params, backend)
-    bound, specialization, given = binder(*args, **kwargs)
-    options, *description = kernel._pack_args(backend, kwargs, bound, specialization, given)
-    return bound, compiler.ASTSource(kernel, *description), options
+    return binder
+
+
+def specialize(kernel: Any, kwargs: dict[str, Any], bound: Any, backend: Any) -> tuple[Any, Any]:
+    """What `JITFunction.run` compiles, given what the binder gave: a source and options."""
+    options, *description = kernel._pack_args(backend, kwargs, *bound)
+    return compiler.ASTSource(kernel, *description), options
+
+
+def settings_state() -> tuple[Any, ...]:
+    """Equal at two times if no knob and no environment variable has changed between them."""
+    groups = knobs.compilation, knobs.language, knobs.nvidia, knobs.amd
+    environment = os.environ._data  # type: ignore[attr-defined]  # Decoding it would be slow.
+    return hash(tuple(environment.items())), *(repr(vars(group)) for group in groups)
+
+
+def globals_of(kernel: Any) -> list[Any]:
+    """The present values of the global variables that a kernel uses."""
+    return [scope.get(name) for (name, _), (_, scope) in kernel.used_global_vals.items()]
 
 
 def source_key(source: Any, options: Any) -> tuple[str, ...]:
     """Equal for two sources that give the same `first_stage`."""
     function = source.fn
-    used = (scope.get(name) for (name, _), (_, scope) in function.used_global_vals.items())
     # The hash leaves out the file, which the locations name, and the types of the constants.
     filename = function.fn.__code__.co_filename
-    return source.hash(), filename, *map(repr, (source.constants, options, *used))
+    return source.hash(), filename, *map(repr, (source.constants, options, *globals_of(function)))
 
 
 def first_stage(source: Any, options: Any, backend: Any) -> str:

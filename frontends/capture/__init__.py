@@ -18,7 +18,7 @@ from opt_fuse.frontends.capture.lowering import lower
 from opt_fuse.frontends.capture.modes import record
 from opt_fuse.frontends.capture.pretend import pretend_gpu
 from opt_fuse.frontends.capture.recorder import Recorder
-from opt_fuse.frontends.capture.trace import CaptureError, is_plain_tensor
+from opt_fuse.frontends.capture.trace import CaptureError, is_plain_tensor, tensor_arguments
 from opt_fuse.support.nesting import leaves
 from opt_fuse.support.versions import require_supported
 from opt_fuse.targets.detection import present_gpu
@@ -34,23 +34,34 @@ def capture_module(
     target: str | None,
 ) -> tuple[ir.Module, list[torch.Tensor]]:
     """The module for one call, and the tensors that the function used without being given them."""
+    recorder = record_call(function, args, kwargs, target)
+    module = lower(recorder.trace, target or recorder.gpu.name)
+    return module, recorder.input_tensors[recorder.trace.argument_count :]
+
+
+def record_call(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    target: str | None,
+) -> Recorder:
+    """Record one call, and run nothing of it."""
     require_supported("triton")
     device = device_of(leaves((args, kwargs), torch.Tensor))
     gpu = choose_gpu(target, device)
     with torch.no_grad(), device_for(gpu, device):
         recorder = Recorder(gpu, device)
-        record(recorder, function, args, kwargs)
-    trace = recorder.trace
-    if not trace.saw_launch:
+        recorder.add_arguments(tensor_arguments(args, kwargs))
+        recorder.returned(record(recorder, function, args, kwargs))
+    if not recorder.trace.saw_launch:
         raise CaptureError(f"{name_of(function)} launched no Triton kernel")
-    module = lower(trace, target or gpu.name)
-    if (kept := recorder.escaped()) and trace.fills_later(kept):
+    if kept := next(filter(recorder.trace.fills_later, recorder.held()), None):
         warnings.warn(
             f"{kept.where}: {name_of(function)} keeps the tensor made here, which has no contents"
             " because a capture runs nothing. Call the function once before capturing it.",
-            stacklevel=3,
+            stacklevel=4,
         )
-    return module, recorder.input_tensors[trace.argument_count :]
+    return recorder
 
 
 def capture_target() -> str | None:

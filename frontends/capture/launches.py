@@ -11,22 +11,35 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+import triton
 
+from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in
+from opt_fuse.dialects_ext.effects import kernel_effects
 from opt_fuse.dialects_ext.numerics.formats import FORMATS, I1
 from opt_fuse.dialects_ext.numerics.scalar_arguments import as_passed
 from opt_fuse.dialects_ext.text.shim import from_triton
 from opt_fuse.frontends.capture.addresses import pointed_tensor
+from opt_fuse.frontends.capture.handles import KernelHandle
 from opt_fuse.frontends.capture.options import compiled_options, recorded_options, with_knobs
 from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
-from opt_fuse.frontends.capture.trace import CaptureError, DescriptorArgument, Variable, user_line
+from opt_fuse.frontends.capture.trace import (
+    CaptureError,
+    DescriptorArgument,
+    TrackedInt,
+    Variable,
+    user_line,
+)
 from opt_fuse.frontends.torch_internals import no_dispatch, no_function_modes, no_triton_wrappers
 from opt_fuse.support.caches import BoundedCache
-from opt_fuse.support.nesting import map_leaves
+from opt_fuse.support.nesting import leaves, map_leaves
 from opt_fuse.targets import triton_internals
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.triton_internals import CompiledKernel, JITFunction
 
 _texts: BoundedCache[str] = BoundedCache(512)
+_Source = tuple[Any, str, dict[str, Any], Callable[[], Any]]
+_sources: BoundedCache[_Source] = BoundedCache(512)
+"""For a specialization: Triton's source, its IR, its options, and what compiles it."""
 _making_text = threading.RLock()
 _SCALAR_FORMATS = {"u1": I1} | {
     row.triton_name: row.signless for row in FORMATS.values() if not row.is_float or row.bits > 8
@@ -44,6 +57,8 @@ class KernelCall:
     arguments: list[Any]
     """One for each argument in the IR: a tensor, a number or a `DescriptorArgument`."""
     options: dict[str, Any]
+    compile: Callable[[], Any]
+    """Gives the `CompiledKernel` that Triton would launch. It holds no tensor."""
 
 
 class LaunchHandler(Protocol):
@@ -51,8 +66,8 @@ class LaunchHandler(Protocol):
 
     gpu: Gpu
 
-    def launch(self, kernel: Any, args: Any, kwargs: dict[str, Any], grid: Any) -> None:
-        """Stands for `JITFunction.run`."""
+    def launch(self, kernel: Any, args: Any, kwargs: dict[str, Any], grid: Any) -> Any:
+        """Stands for `JITFunction.run`. Gives the `KernelCall`, or what Triton gave."""
 
     def may_tune(self) -> bool:
         """Whether an autotuner with no choice yet may time its configs."""
@@ -72,23 +87,54 @@ def describe_launch(
 ) -> KernelCall:
     """Do what `JITFunction.run` does before it compiles, and then the first stage of compiling."""
     kwargs = with_knobs(kernel, kwargs)
-    backend = _backend(gpu)
     with no_function_modes():  # Triton may look at addresses, for their alignment.
-        bound, source, options = triton_internals.specialize(kernel, args, kwargs, backend)
-    key = triton_internals.source_key(source, options)
-    with _making_text:
-        if (text := _texts.get(key)) is None:
-            text = from_triton(triton_internals.first_stage(source, options, backend))
-            _texts.put(key, text)
+        bound, specialization, given = binding = _binder(kernel, gpu)(*args, **kwargs)
+    shown = repr((kernel.cache_key, specialization, given, triton_internals.globals_of(kernel)))
+    callees = leaves(specialization, JITFunction) if JITFunction.__name__ in shown else ()
+    key = (
+        kernel,
+        gpu,
+        shown,
+        *(each.cache_key for each in callees),
+        triton_internals.settings_state(),
+    )
+    source, text, options, build = _sources.get(key) or _sources.put(
+        key, _source_of(kernel, kwargs, binding, gpu)
+    )
     sizes = tuple(map(int, grid(bound) if callable(grid) else grid))
     x, y, z = (*sizes, 1, 1)[:3]
     arguments: list[Any] = []
     for parameter in kernel.params:
         value = bound[parameter.name]
         passed = list(_flatten([source.signature[parameter.name]], [value], gpu))
-        is_variable = parameter.do_not_specialize and type(value) is int
-        arguments += map(Variable, passed) if is_variable else passed
-    return KernelCall(text, (x, y, z), arguments, recorded_options(options, backend))
+        is_variable = parameter.do_not_specialize and type(value) in (int, TrackedInt)
+        origin = getattr(value, "position", None) if is_variable and passed == [value] else None
+        arguments += [Variable(each, origin) for each in passed] if is_variable else passed
+    return KernelCall(text, (x, y, z), arguments, dict(options), build)
+
+
+def _source_of(kernel: Any, kwargs: dict[str, Any], binding: Any, gpu: Gpu) -> _Source:
+    backend = _backend(gpu)
+    source, options = triton_internals.specialize(kernel, kwargs, binding, backend)
+    key = triton_internals.source_key(source, options)
+    with _making_text:
+        if (text := _texts.get(key)) is None:
+            text = from_triton(triton_internals.first_stage(source, options, backend))
+            _texts.put(key, text)
+    build = functools.partial(triton.compile, source, backend.target, vars(options))
+    return source, text, recorded_options(options, backend), build
+
+
+@functools.lru_cache(maxsize=512)
+def _binder(kernel: Any, gpu: Gpu) -> Callable[..., Any]:
+    return triton_internals.binder_of(kernel, _backend(gpu))
+
+
+@functools.lru_cache(maxsize=512)
+def written_arguments(text: str) -> frozenset[int]:
+    """The positions of the arguments through which the kernel of a `KernelCall` may store."""
+    module = ir.Module.parse(text, new_context())
+    return kernel_effects(ops_in(module.body)[0]).writes
 
 
 @functools.cache
@@ -142,30 +188,14 @@ def _run_kernel(
         return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
-    if not warmup:
-        handler.launch(kernel, args, kwargs, grid)
+    if warmup:
+        call = describe_launch(kernel, args, kwargs, (1,), handler.gpu)
+    elif not isinstance(call := handler.launch(kernel, args, kwargs, grid), KernelCall):
+        return call
     named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     variables = [each.name for each in kernel.params if not each.is_constexpr]
-    return _Specialized(kernel, {name: named[name] for name in named if name not in variables})
-
-
-@dataclass(frozen=True)
-class _Specialized:
-    """Stands for a compiled kernel, which some libraries keep and launch by themselves."""
-
-    kernel: Any
-    settings: dict[str, Any]
-    """The constant arguments and the options."""
-
-    def __getitem__(self, grid: Any) -> Callable[..., None]:
-        def launch(*args: Any) -> None:
-            names = self.kernel.arg_names
-            if len(args) != len(names):
-                names = [each.name for each in self.kernel.params if not each.is_constexpr]
-            named = self.settings | dict(zip(names, args, strict=True))
-            self.kernel.run(grid=grid, warmup=False, **named)
-
-        return launch
+    settings = {name: named[name] for name in named if name not in variables}
+    return KernelHandle(kernel, settings, call.compile, handler.gpu)
 
 
 def _index_compiled(handler: LaunchHandler, original: Any, compiled: Any, grid: Any) -> Any:
@@ -175,7 +205,16 @@ def _index_compiled(handler: LaunchHandler, original: Any, compiled: Any, grid: 
     constants = compiled.src.constants.items()
     settings = {kernel.arg_names[path[0]]: value for path, value in constants if len(path) == 1}
     settings |= compiled_options(compiled, _backend(handler.gpu))
-    return _Specialized(kernel, settings)[grid]
+    handle = KernelHandle(kernel, settings, lambda: compiled, handler.gpu)
+
+    def launch(*args: Any, stream: int | None = None) -> None:
+        if stream is None:
+            handle[grid](*args)
+        else:
+            handler.unsupported("it launches a kernel on a stream that it names")
+            original(compiled, grid)(*args, stream=stream)
+
+    return launch
 
 
 def _run_autotuner(

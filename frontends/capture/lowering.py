@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
+from collections.abc import Collection
 from typing import Any
 
 from opt_fuse.dialects_ext import host_ops
@@ -12,6 +13,8 @@ from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in
 from opt_fuse.dialects_ext.builder import attribute, build, constant, create, i64_attribute
 from opt_fuse.dialects_ext.host import ALIGNMENT, FORMAT_VERSION, Launch, symbol_name
 from opt_fuse.dialects_ext.numerics.formats import Format, format_named, format_of
+from opt_fuse.dialects_ext.variables import VARIABLE, VARIES
+from opt_fuse.frontends import collectives
 from opt_fuse.frontends.aliasing import overlapping
 from opt_fuse.frontends.capture.trace import (
     Buffer,
@@ -25,18 +28,22 @@ from opt_fuse.frontends.capture.trace import (
     TracedLaunch,
     TracedOp,
     Variable,
+    operands,
 )
 from opt_fuse.support import nesting
 from opt_fuse.support.errors import SourceLine
 
 
-def lower(trace: Trace, target: str) -> ir.Module:
-    """The module for a trace. It keeps no reference to the trace's tensors."""
+def lower(trace: Trace, target: str, varying: Collection[int] = ()) -> ir.Module:
+    """The module for a trace. It keeps no reference to the trace's tensors.
+
+    No pass may rely on the values of the variables whose numbers are in `varying`.
+    """
     with new_context(), ir.Location.unknown():
         module = ir.Module.create()
         module.operation.attributes["fuse.format"] = attribute(FORMAT_VERSION)
         module.operation.attributes["fuse.target"] = attribute(target)
-        _HostBuilder(module, trace).build()
+        _HostBuilder(module, trace, varying).build()
         return module
 
 
@@ -53,9 +60,11 @@ def _location(where: SourceLine | None) -> ir.Location:
 
 
 class _HostBuilder:
-    def __init__(self, module: ir.Module, trace: Trace) -> None:
+    def __init__(self, module: ir.Module, trace: Trace, varying: Collection[int]) -> None:
         self.module = module
         self.trace = trace
+        self.varying = varying
+        self.unread = trace.unread_results()
         self.kernels: dict[str, ir.Operation] = {}
         """By the text that each came from."""
         self.symbols = {"main"}
@@ -65,12 +74,12 @@ class _HostBuilder:
 
     def build(self) -> None:
         inputs = self.trace.inputs
-        types = [_type(buffer.whole) for buffer in inputs]
+        types = [_type(buffer.whole.real) for buffer in inputs]
         with ir.InsertionPoint(self.module.body):
             self.function = create("func.func", attributes={"sym_name": "main"}, regions=1)
         block = self.function.regions[0].blocks.append(*types)
         for buffer, value in zip(inputs, block.arguments, strict=True):
-            self.roots[buffer] = value, buffer.whole
+            self.roots[buffer] = value, buffer.whole.real
         with ir.InsertionPoint(block):
             for op in self.trace.ops:
                 with _location(op.where):
@@ -94,8 +103,8 @@ class _HostBuilder:
                 kernel = self.kernel(op.text)
                 parameters = kernel.regions[0].blocks[0].arguments
                 pairs = zip(op.arguments, parameters, strict=True)
-                operands = [self.operand(given, parameter.type) for given, parameter in pairs]
-                Launch.create(symbol_name(kernel), op.grid, operands, **op.options)
+                values = [self.operand(given, parameter.type) for given, parameter in pairs]
+                Launch.create(symbol_name(kernel), op.grid, values, **op.options)
             case TracedFill():
                 host_ops.create_fill(self.value(op.destination), op.value)
             case TracedData():
@@ -104,23 +113,21 @@ class _HostBuilder:
                 self.add_torch_call(op)
 
     def add_torch_call(self, op: TracedCall) -> None:
-        read = list(dict.fromkeys(nesting.leaves((op.args, op.kwargs), Ref)))
-        fresh = [ref for ref in op.results if ref is not None]
+        read = list(dict.fromkeys(operands(op)))
+        fresh = [ref for ref in op.results if ref is not None and ref.buffer not in self.unread]
         refs = read + fresh
-
-        def encoded(value: Any) -> Any:
-            return nesting.encode(value, lambda x: refs.index(x) if isinstance(x, Ref) else None)
-
         try:
             call = {
-                "args": encoded(list(op.args)),
-                "kwargs": {name: encoded(value) for name, value in op.kwargs.items()},
-                "results": [None if ref is None else refs.index(ref) for ref in op.results],
+                "args": _encoded(list(op.args), refs),
+                "kwargs": {name: _encoded(value, refs) for name, value in op.kwargs.items()},
+                "results": [refs.index(ref) if ref in fresh else None for ref in op.results],
             }
         except TypeError as error:
             raise CaptureError(f"it passes {error} to {op.operator}", op.where) from None
-        writes = sorted({refs.index(ref) for ref in op.mutated + fresh})
-        attributes = {"op": str(op.operator), "call": json.dumps(call)}
+        writes = sorted(map(refs.index, set(refs if op.is_ordered else op.mutated + fresh)))
+        attributes: dict[str, Any] = {"op": str(op.operator), "call": json.dumps(call)}
+        if op.is_ordered:
+            attributes["ordered"] = ir.UnitAttr.get()
         effects = host_ops.effects(range(len(read)), writes)
         create("fuse.torch", [self.value(ref) for ref in refs], (), attributes | effects)
 
@@ -150,7 +157,10 @@ class _HostBuilder:
             return build("fuse.descriptor", [base], type_, padding=given.padding, **rounding)
         if isinstance(given, Variable):
             value = constant(given.value, type_)
-            value.owner.attributes["fuse.variable"] = attribute(next(self.variable_numbers))
+            number = next(self.variable_numbers)
+            value.owner.attributes[VARIABLE] = attribute(number)
+            if number in self.varying:
+                value.owner.attributes[VARIES] = ir.UnitAttr.get()
             return value
         if isinstance(given, Ref):
             value, pointee = self.value(given), format_of(type_)
@@ -167,14 +177,13 @@ class _HostBuilder:
 
     def value(self, ref: Ref) -> ir.Value:
         if ref not in self.values:
-            self.values[ref] = self.view(ref)
+            self.values[ref] = self.view(ref.real)
         return self.values[ref]
 
     def root(self, buffer: Buffer) -> tuple[ir.Value, Ref]:
         """The argument or allocation of a buffer, and the part of its storage that it spans."""
         if buffer not in self.roots:
-            whole = buffer.whole
-            size = buffer.storage.nbytes()
+            whole, size = buffer.whole.real, buffer.size
             dense = host_ops.contiguous_strides(whole.shape)
             if whole.bytes != size or not host_ops.same_layout(whole.shape, whole.strides, dense):
                 whole = Ref(buffer, 0, whole.dtype, (size // whole.dtype.itemsize,), (1,))
@@ -200,6 +209,17 @@ class _HostBuilder:
         return host_ops.create_view(value, ref.shape, ref.strides, offset)
 
 
+def _encoded(value: Any, refs: list[Ref]) -> Any:
+    """JSON data, with each tensor as its position in `refs`. Raises `TypeError`."""
+
+    def held(leaf: Any) -> Any:
+        is_complex = isinstance(leaf, Ref) and leaf.dtype.is_complex
+        return nesting.Tagged("complex", leaf) if is_complex else collectives.named(leaf)
+
+    plain = nesting.map_leaves(held, value, Ref)
+    return nesting.encode(plain, lambda x: refs.index(x) if isinstance(x, Ref) else None)
+
+
 def _input_attributes(trace: Trace) -> list[dict[str, Any]]:
     starts = [buffer.whole.address for buffer in trace.inputs]
     sizes = [buffer.whole.bytes for buffer in trace.inputs]
@@ -218,7 +238,7 @@ def _input_attributes(trace: Trace) -> list[dict[str, Any]]:
 def _result_structure(result: Any, returned: list[Ref]) -> str | None:
     """JSON for what the function returned, unless that is nothing, a tensor or a plain tuple."""
     try:
-        data = nesting.encode(result, lambda x: returned.index(x) if isinstance(x, Ref) else None)
+        data = _encoded(result, returned)
     except TypeError as error:
         raise CaptureError(f"it returns {error}, which a program cannot hold") from None
     tensors = [{"tensor": position} for position in range(len(returned))]

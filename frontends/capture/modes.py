@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -13,62 +14,34 @@ from torch.overrides import TorchFunctionMode
 
 from opt_fuse.frontends import torch_internals
 from opt_fuse.frontends.capture.addresses import Address, is_only_tested, is_pointer_wrapper
+from opt_fuse.frontends.capture.calls import unwatched, watching_calls
 from opt_fuse.frontends.capture.launches import intercept_launches
-from opt_fuse.frontends.capture.pretend import pretend_again
+from opt_fuse.frontends.capture.operators import is_understood
+from opt_fuse.frontends.capture.pretend import DRIVER_PATCHES, pretend_again
 from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.trace import Buffer, Ref, is_machinery, is_plain_tensor
 from opt_fuse.support.nesting import leaves
 
 _READS_VALUES = frozenset(("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"))
 _LITERALS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
-_KNOWN_EXTENSIONS = ("torch", "triton", "jaxlib", "optree")
 
 
 def record(
     recorder: Recorder, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> None:
+) -> Any:
     """Call `function`, and tell the recorder all that it does."""
-    recorder.begin(args, kwargs)
-    try:
-        with (
-            intercept_launches(recorder),
-            _Operators(recorder),
-            _Methods(recorder),
-            _watching_extensions(recorder),
-        ):
-            result = function(*args, **kwargs)
-    except BaseException:
-        recorder.raised()
-        raise
-    recorder.returned(result)
+    with (
+        intercept_launches(recorder),
+        _Operators(recorder),
+        _Methods(recorder),
+        watching_calls(recorder),
+    ):
+        return function(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def _watching_extensions(recorder: Recorder) -> Iterator[None]:
-    """A C++ extension can launch kernels that no mode sees. Only a profiler sees it called."""
-
-    def hook(frame: FrameType, event: str, function: Any) -> None:
-        if (
-            event == "c_call"
-            and _is_pybind(function)
-            and not is_machinery(frame.f_code.co_filename)
-        ):
-            module = function.__module__ or ""
-            if module.partition(".")[0] not in _KNOWN_EXTENSIONS:
-                recorder.unsupported(f"it calls {module}.{function.__name__}, a C++ extension")
-
-    if sys.getprofile() is not None:
-        yield
-        return
-    sys.setprofile(hook)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-
-
-def _is_pybind(function: Any) -> bool:
-    return type(function.__self__).__name__.startswith(("PyCapsule", "pybind11"))
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    """Take the recorder's modes away, and leave the function's own."""
+    return torch_internals.without_modes((_Operators, _Methods))
 
 
 class _Operators(torch_internals.EagerDispatchMode):
@@ -79,17 +52,31 @@ class _Operators(torch_internals.EagerDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        recorder, kwargs = self.recorder, kwargs or {}
+        if not recorder.is_recording:
+            body = torch_internals.python_body(func) if DRIVER_PATCHES.state else None
+            return self._look_inside(body, args, kwargs) if body else func(*args, **kwargs)
+        if isinstance(func, torch_internals.HigherOrderOperator):
+            return recorder.higher_order(func, args, kwargs)
         if types and not all(map(is_plain_tensor, leaves((args, kwargs), torch.Tensor))):
+            recorder.unwraps(types[0])
             return NotImplemented  # The subclass unwraps its tensors, and they come back here.
-        if body := torch_internals.python_body(func):
-            with self, pretend_again(), _Methods(self.recorder):
-                return body(*args, **kwargs)
-        if body := torch_internals.composite_body(func):
+        if func not in recorder.opaque and (body := torch_internals.python_body(func)):
+            inside = functools.partial(self._look_inside, body, args, kwargs)
+            return recorder.custom(func, inside, args, kwargs)
+        if body := torch_internals.composite_body(func, recorder.device):
             with self:
                 return body(*args, **kwargs)
-        with torch_internals.no_function_modes():
-            return self.recorder.operator(func, args, kwargs)
+        if func.namespace == "profiler":
+            return func(*args, **kwargs)
+        if not is_understood(func, args, kwargs):
+            return recorder.ordered(func, args, kwargs)
+        with unwatched(), torch_internals.no_function_modes():
+            return recorder.operator(func, args, kwargs)
+
+    def _look_inside(self, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        with self, pretend_again(), _Methods(self.recorder):
+            return body(*args, **kwargs)
 
 
 class _Methods(TorchFunctionMode):  # type: ignore[misc]
@@ -104,7 +91,8 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        self.recorder.trace.inspected.update(map(id, args))
+        if not self.recorder.is_recording:
+            return func(*args, **kwargs)
         is_users = not is_machinery(sys._getframe(1).f_code.co_filename)
         if name in _READS_VALUES:
             self.recorder.unsupported(f"it reads a tensor's values, with {name}()")
@@ -112,6 +100,8 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
             self.recorder.unsupported("it assigns to a tensor's .data")
         elif name == "storage_offset" or (name == "as_strided" and len(args) + len(kwargs) > 3):
             self.recorder.trace.depends_on_offsets = True
+        elif "attention" in name:
+            self.recorder.trace.settings.update(torch_internals.ATTENTION_SETTINGS)
         elif name == "storage" or (name in ("data_ptr", "untyped_storage") and is_users):
             return self._address(func, args[0], sys._getframe(1))
         elif func in _LITERALS and self.recorder.device.type == "meta":

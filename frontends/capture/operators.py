@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from opt_fuse.frontends.torch_internals import schema_of, storage_id
+from opt_fuse.frontends.torch_internals import schema_of, storage_id, undeclared_writes
+from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.nesting import leaves, map_leaves
 
 ALLOCATIONS = frozenset(
@@ -38,10 +39,22 @@ def fill_value(operator: Any, args: Sequence[Any], dtype: torch.dtype) -> int | 
 def mutated_tensors(
     operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[torch.Tensor]:
-    """The arguments that the operator's schema says it writes."""
+    """The arguments that the operator is known to write."""
     given = _by_name(operator, args, kwargs)
-    written = [given.get(each.name) for each in schema_of(operator).arguments if each.is_write]
-    return leaves(written, torch.Tensor)
+    names = [each.name for each in schema_of(operator).arguments if each.is_write]
+    names += undeclared_writes(operator, given)
+    return leaves([given.get(name) for name in names], torch.Tensor)
+
+
+def is_understood(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether all that the operator does is in its schema, which holds only for torch's own."""
+    schema = schema_of(operator)
+    return (
+        operator.namespace in ("aten", "prims")
+        # One that neither returns nor writes, such as an assertion, is called for an effect.
+        and bool(schema.returns or schema.is_mutable)
+        and not undeclared_writes(operator, _by_name(operator, args, kwargs))
+    )
 
 
 def draws_random_numbers(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -59,25 +72,46 @@ class MetaRun:
     """An operator run on meta twins of its tensors: the layouts of its results, and no values."""
 
     def __init__(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self.result = operator(*map_leaves(self._twin, args), **map_leaves(self._twin, kwargs))
-
-    def _twin(self, value: Any) -> Any:
-        if isinstance(value, torch.device):
-            return torch.device("meta")
-        if not isinstance(value, torch.Tensor):
-            return value
-        storage = torch.UntypedStorage(value.untyped_storage().nbytes(), device="meta")
-        twin = torch.empty(0, dtype=value.dtype, device="meta")
-        twin.set_(storage, value.storage_offset(), value.shape, value.stride())
-        self._originals[storage_id(storage)] = (value, twin)
-        return twin
+        self._tensors = leaves((args, kwargs), torch.Tensor)
+        # Another library's meta kernel may depend on anything.
+        key = operator, torch.get_default_dtype(), repr(map_leaves(_layout, (args, kwargs)))
+        found = _runs.get(key) if operator.namespace == "aten" else None
+        if found is None:
+            args, kwargs = map_leaves(_twin, (args, kwargs))
+            found = _runs.put(
+                key, (operator(*args, **kwargs), leaves((args, kwargs), torch.Tensor))
+            )
+        self.result, self._twins = found
 
     def aliased(self, result: torch.Tensor) -> torch.Tensor | None:
         """The argument whose memory a result shares."""
-        pair = self._originals.get(storage_id(result.untyped_storage()))
-        return pair[0] if pair else None
+        storage = storage_id(result.untyped_storage())
+        pairs = zip(self._tensors, self._twins, strict=True)
+        return next(
+            (it for it, twin in pairs if storage_id(twin.untyped_storage()) == storage), None
+        )
 
     def resized(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """The `out=` arguments that the operator gave another shape, each with its twin."""
-        return [pair for pair in self._originals.values() if pair[0].shape != pair[1].shape]
+        pairs = zip(self._tensors, self._twins, strict=True)
+        return [(tensor, twin) for tensor, twin in pairs if tensor.shape != twin.shape]
+
+
+_runs: BoundedCache[tuple[Any, list[torch.Tensor]]] = BoundedCache(1024)
+"""What an operator returned, and the twins that it was given."""
+
+
+def _layout(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return "tensor", value.dtype, value.shape, value.stride(), value.storage_offset()
+
+
+def _twin(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return torch.device("meta")
+    if not isinstance(value, torch.Tensor):
+        return value
+    storage = torch.UntypedStorage(value.untyped_storage().nbytes(), device="meta")
+    twin = torch.empty(0, dtype=value.dtype, device="meta")
+    return twin.set_(storage, value.storage_offset(), value.shape, value.stride())

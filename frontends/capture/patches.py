@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+from opt_fuse.frontends.torch_internals import hide_from_dynamo
+
 State = TypeVar("State")
 Replacement = Callable[..., Any]
 """Called with the thread's state, the original function, and the caller's arguments."""
@@ -59,6 +61,7 @@ class ThreadPatches(Generic[State]):
         if isinstance(original, property):
             return property(self._wrap(original.fget, replacement), original.fset)
 
+        @hide_from_dynamo
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             state = self.state

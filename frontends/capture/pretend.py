@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -12,13 +14,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
-from opt_fuse.frontends.torch_internals import IS_CUDA
+from opt_fuse.frontends.torch_internals import IS_CUDA, hide_from_dynamo
 from opt_fuse.targets import triton_internals
 from opt_fuse.targets.gpus import Gpu, gpu_named
 
 _REGISTERS_PER_CORE = 65536
 _THREADS_PER_CORE = 2048
 _MEMORY_BYTES = 80 << 30
+_TORCH_FOLDER = os.path.join(torch.__path__[0], "")
 
 
 @dataclass(frozen=True)
@@ -85,11 +88,16 @@ def _answer(answer: Callable[[_PretendDriver], Any]) -> Replacement:
     return lambda driver, original, *args, **kwargs: answer(driver)
 
 
+def _is_available(driver: _PretendDriver, original: Callable[[], bool]) -> bool:
+    """Torch itself is told the truth: Dynamo, for one, would go on to start CUDA."""
+    return original() if sys._getframe(2).f_code.co_filename.startswith(_TORCH_FOLDER) else True
+
+
 def _replacements() -> Iterator[tuple[Any, str, Replacement]]:
     nothing = _answer(lambda driver: None)
     yield type(triton_internals.driver), "active", _answer(lambda driver: driver)
     for name, replacement in {
-        "is_available": _answer(lambda driver: True),
+        "is_available": _is_available,
         "is_bf16_supported": _answer(lambda driver: True),
         "is_current_stream_capturing": _answer(lambda driver: False),
         "device_count": _answer(lambda driver: 1),
@@ -109,18 +117,19 @@ def _replacements() -> Iterator[tuple[Any, str, Replacement]]:
 DRIVER_PATCHES: ThreadPatches[_PretendDriver] = ThreadPatches(_replacements)
 
 
-class _PretendTensors(TorchFunctionMode):  # type: ignore[misc]
+class PretendTensors(TorchFunctionMode):  # type: ignore[misc]
     """`is_cuda` is true, and whatever is sent to "cuda" stays on `device`."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
 
+    @hide_from_dynamo
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if DRIVER_PATCHES.state is None:
+        if torch.compiler.is_dynamo_compiling() or DRIVER_PATCHES.state is None:
             return func(*args, **kwargs)
         if getattr(func, "__self__", None) is IS_CUDA:
             return True
@@ -144,7 +153,7 @@ def pretend_gpu(gpu: Gpu | str, device: torch.device | str = "cpu") -> Iterator[
     Libraries that ask at import can be imported inside it.
     """
     gpu, device = gpu_named(gpu) if isinstance(gpu, str) else gpu, torch.device(device)
-    with DRIVER_PATCHES.applied(_PretendDriver(gpu, device)), _PretendTensors(device):
+    with DRIVER_PATCHES.applied(_PretendDriver(gpu, device)), PretendTensors(device):
         yield
 
 
@@ -154,5 +163,5 @@ def pretend_again() -> Iterator[None]:
     if DRIVER_PATCHES.state is None:
         yield
     else:
-        with _PretendTensors(DRIVER_PATCHES.state.device):
+        with PretendTensors(DRIVER_PATCHES.state.device):
             yield

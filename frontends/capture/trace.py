@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -24,6 +25,8 @@ MACHINERY = (
     *(os.path.join(PACKAGE_FOLDER, each, "") for each in _OWN_FOLDERS),
 )
 _KERNEL_LIBRARY = os.path.join(PACKAGE_FOLDER, "kernels", "")
+GRAPH_LINE: contextvars.ContextVar[SourceLine | None] = contextvars.ContextVar("line", default=None)
+"""While a node of one of Dynamo's graphs runs, the line that it came from."""
 
 
 class CaptureError(OptFuseError):
@@ -38,6 +41,21 @@ class Buffer:
     where: SourceLine | None = None
     whole: Ref = field(init=False)
     """The input itself, or the tensor that was allocated."""
+    is_literal: bool = False
+    released_bytes: int = 0
+    """The size that the storage had, once its memory is given back."""
+
+    @property
+    def size(self) -> int:
+        return self.released_bytes or int(self.storage.nbytes())
+
+    @property
+    def extent(self) -> Ref:
+        """A tensor that spans an allocation, which `resize_` may have outgrown."""
+        whole, size = self.whole, self.size
+        if whole.bytes == size:
+            return whole
+        return Ref(self, 0, whole.dtype, (size // whole.dtype.itemsize,), (1,))
 
 
 @dataclass(frozen=True)
@@ -70,6 +88,14 @@ class Ref:
         storage = self.buffer.storage
         return int(storage.data_ptr() or storage_id(storage) << 48) + self.offset
 
+    @property
+    def real(self) -> Ref:
+        """A complex tensor as a program holds it: real numbers, with a last axis of two."""
+        if not self.dtype.is_complex:
+            return self
+        strides = (*(2 * stride for stride in self.strides), 1)
+        return Ref(self.buffer, self.offset, self.dtype.to_real(), (*self.shape, 2), strides)
+
     def tensor(self) -> torch.Tensor:
         storage = self.buffer.storage
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -82,7 +108,7 @@ def is_plain_tensor(value: Any) -> bool:
         isinstance(value, torch.Tensor)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and has_storage(value)
-        and not (value.is_nested or value.is_neg())
+        and not (value.is_nested or value.is_neg() or value.is_conj())
     )
 
 
@@ -111,6 +137,14 @@ class Variable:
     """An integer that a kernel takes with `do_not_specialize`."""
 
     value: int
+    origin: int | None = None
+    """The position of the argument that it came from, if it is a `TrackedInt`."""
+
+
+class TrackedInt(int):
+    """An argument that goes nowhere but to `do_not_specialize` parameters."""
+
+    position: int
 
 
 @dataclass(frozen=True)
@@ -120,6 +154,8 @@ class TracedLaunch:
     grid: tuple[int, int, int]
     arguments: list[Any]
     options: dict[str, Any]
+    source: tuple[Any, Any, dict[str, Any]]
+    """The kernel, the arguments and the keywords as they were given, with a `Ref` for a tensor."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +163,7 @@ class TracedFill:
     where: SourceLine | None
     destination: Ref
     value: int | float
+    source: TracedCall
 
 
 @dataclass(frozen=True)
@@ -144,7 +181,9 @@ class TracedCall:
     kwargs: dict[str, Any]
     mutated: list[Ref]
     results: list[Ref | None]
-    """Where each tensor that the operator returns goes. None for one that is an argument."""
+    """Where each tensor in the operator's schema goes. None for an argument, or for no tensor."""
+    is_ordered: bool = False
+    """Whether it may do more than its schema says."""
 
 
 TracedOp = TracedLaunch | TracedFill | TracedData | TracedCall
@@ -161,20 +200,47 @@ class Trace:
     result: Any = None
     """What the function returned, with a `Ref` for each tensor."""
     saw_launch: bool = False
-    inspected: set[int] = field(default_factory=set)
-    """The `id` of each tensor that the function used or asked about."""
     depends_on_offsets: bool = False
     """Whether it matters where in their storages the inputs start."""
+    settings: set[Callable[[], Any]] = field(default_factory=set)
+    """The getters of those of torch's settings that chose among operators."""
+    is_batch_invariant: bool = False
+    """Whether a decorated function inside the call promises that."""
 
     @property
     def returned(self) -> list[Ref]:
         """The different tensors in the result."""
         return list(dict.fromkeys(leaves(self.result, Ref)))
 
+    @property
+    def variables(self) -> list[Variable]:
+        """In the order of their numbers."""
+        launches = (op for op in self.ops if isinstance(op, TracedLaunch))
+        return [each for op in launches for each in op.arguments if isinstance(each, Variable)]
+
+    def unread_results(self) -> set[Buffer]:
+        """The results of operators that nothing uses. A device's kernel may not even give them."""
+        made = (op.results for op in self.ops if isinstance(op, TracedCall))
+        unread = {ref.buffer for results in made for ref in results if ref is not None}
+        for refs in (self.returned, *map(operands, self.ops)):
+            unread.difference_update(ref.buffer for ref in refs)
+        return unread
+
     def fills_later(self, buffer: Buffer) -> bool:
         """Whether some op, which has not run, may be what gives a buffer its contents."""
         ops = [op for op in self.ops if not isinstance(op, TracedData)]
         return any(ref.buffer is buffer for ref in leaves(ops, Ref))
+
+
+def operands(op: TracedOp) -> list[Ref]:
+    """The tensors that an op is given."""
+    match op:
+        case TracedLaunch():
+            given = (getattr(each, "base", each) for each in op.arguments)
+            return [each for each in given if isinstance(each, Ref)]
+        case TracedCall():
+            return leaves((op.args, op.kwargs), Ref)
+    return [op.destination]
 
 
 def is_machinery(filename: str) -> bool:
@@ -184,6 +250,8 @@ def is_machinery(filename: str) -> bool:
 
 def user_line() -> SourceLine | None:
     """The innermost line of the running stack that is the user's."""
+    if (line := GRAPH_LINE.get()) is not None:
+        return line
     frame: FrameType | None = sys._getframe(1)
     library = None
     while frame is not None:
@@ -196,3 +264,9 @@ def user_line() -> SourceLine | None:
             break  # One of our own kernels' functions is itself what is being captured.
         frame = frame.f_back
     return library
+
+
+def users_among(lines: Iterable[SourceLine]) -> SourceLine | None:
+    """`user_line` for a stack that is given, innermost first."""
+    found = [line for line in lines if not is_machinery(line.file)]
+    return min(found, key=lambda line: line.file.startswith(_KERNEL_LIBRARY), default=None)

@@ -24,6 +24,13 @@ HAZARD = Reason(
     "Move that step before the first kernel or after the second, or give it a buffer of its own",
 )
 
+ORDERED_STEP = Reason(
+    "ordered-step",
+    "Between the two kernels is a collective, or an operator that may have effects which its "
+    "schema does not show. Nothing moves across one.",
+    "Call it before the first kernel or after the second",
+)
+
 Accesses = Mapping[Storage, list[range]]
 """For each storage, ranges of bytes that hold all that is touched."""
 
@@ -81,10 +88,18 @@ class Dependences:
     def __init__(self, host: HostFunction) -> None:
         self._touching: dict[Storage, list[Node]] = defaultdict(list)
         self._nodes: dict[int, Node] = {}
+        self._ordered: list[Node] = []
         kernels = kernels_of(host.module)
+        # An ordered step may reach the caller's memory, and what an earlier one was given.
+        exposed = {view.storage: None for view in map(host.view, host.arguments) if view}
         for position, op in enumerate(host.ops):
             if op.name == "fuse.group":
                 self.add(Node.of_group(Group.read(host, op), position))
+            elif "ordered" in op.attributes:
+                exposed |= {view.storage: None for view in map(host.view, op.operands) if view}
+                touched = {storage: [range(storage.bytes)] for storage in exposed}
+                self._ordered.append(Node(op, position, None, touched, touched))
+                self.add(self._ordered[-1])
             elif len(op.operands) and op.name != "memref.dealloc":
                 self.add(_opaque_node(host, op, position, kernels))
 
@@ -139,6 +154,10 @@ class Dependences:
 
     def meeting_place(self, first: Node, second: Node) -> Node:
         """The one of two nodes that the other can move to. Raises a `Refusal` if neither can."""
+        following = bisect.bisect_right(self._ordered, first.position, key=_position)
+        for step in self._ordered[following : following + 1]:
+            if step.position < second.position:
+                raise ORDERED_STEP(f"{step.label} stands between them", step.op)
         if (below := self._blocker(first, first, second)) is None:
             return second
         if self._blocker(second, first, second) is None:

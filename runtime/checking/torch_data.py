@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from opt_fuse.dialects_ext.host import ALIGNMENT, Storage, span
+from opt_fuse.dialects_ext.host import ALIGNMENT, span
 from opt_fuse.runtime.arguments import Parameters
 from opt_fuse.runtime.arguments import to_numpy as to_numpy  # Released under this module.
 from opt_fuse.runtime.checking.seeded import Values, seeded_arrays, with_edges
 from opt_fuse.runtime.host_evaluator import bytes_at
 from opt_fuse.runtime.program import Program
-from opt_fuse.runtime.torch.calls import bytes_from, torch_dtype, view_from
+from opt_fuse.runtime.torch.calls import bytes_from, torch_dtype, view_from, whole_storage
 
 Runner = Callable[..., list[torch.Tensor]]
 
@@ -27,7 +27,7 @@ def seeded_inputs(
     """`seeded_arrays`, as torch tensors on a device."""
     parameters = program.parameters
     arrays = seeded_arrays(parameters, seed, indices, values)
-    inputs = _in_new_storages(parameters, {}, torch.device(device))
+    inputs = _in_new_storages(parameters, torch.device(device))
     for storage, root in parameters.roots.items():
         data = bytes_at(arrays[root].ctypes.data, storage.bytes, arrays[root])
         bytes_from(inputs[root], storage.bytes).copy_(torch.from_numpy(data))
@@ -38,15 +38,17 @@ def copied_inputs(
     parameters: Parameters, inputs: Sequence[torch.Tensor], positions: Collection[int]
 ) -> list[torch.Tensor]:
     """The inputs, with copies of those at `positions` and of all that share memory with them."""
-    if not positions:
-        return list(inputs)
-    replaced = {parameters.views[position].storage for position in positions}
-    bases = {storage: inputs[root] for storage, root in parameters.roots.items()}
-    kept = {storage: base for storage, base in bases.items() if storage not in replaced}
-    copies = _in_new_storages(parameters, kept, inputs[0].device)
-    for storage in replaced:
-        base = copies[parameters.roots[storage]]
-        bytes_from(base, storage.bytes).copy_(bytes_from(bases[storage], storage.bytes))
+    copies = list(inputs)
+    for storage in {parameters.views[position].storage for position in positions}:
+        root = inputs[parameters.roots[storage]]
+        # A kernel may reach past a view, into the rest of its storage.
+        whole = whole_storage(root)
+        skipped, start = whole.data_ptr() % ALIGNMENT, root.storage_offset() * root.itemsize
+        base = whole.new_empty(skipped + len(whole))[skipped:].copy_(whole)
+        for position, view in enumerate(parameters.views):
+            if view.storage == storage:
+                layout = torch_dtype(view.format), view.shape, view.strides
+                copies[position] = view_from(base, start + view.offset, *layout)
     return copies
 
 
@@ -67,12 +69,10 @@ def with_random_floats(
     return copies
 
 
-def _in_new_storages(
-    parameters: Parameters, kept: dict[Storage, torch.Tensor], device: torch.device
-) -> list[torch.Tensor]:
-    """A tensor for each parameter, in zeroed memory unless its storage is one of those kept."""
-    bases = dict(kept)
-    for storage in parameters.roots.keys() - kept.keys():
+def _in_new_storages(parameters: Parameters, device: torch.device) -> list[torch.Tensor]:
+    """A tensor for each parameter, in zeroed memory."""
+    bases = {}
+    for storage in parameters.roots:
         start = storage.alignment % ALIGNMENT
         bases[storage] = torch.zeros(start + storage.bytes, dtype=torch.uint8, device=device)[
             start:

@@ -23,6 +23,7 @@ from opt_fuse.runtime.checking.stages import Execute, StagedRun, Timeline
 from opt_fuse.runtime.checking.variants import with_other_conversions, with_other_roundings
 from opt_fuse.runtime.emulator import Settings
 from opt_fuse.runtime.host_evaluator import Array
+from opt_fuse.runtime.host_plan import TorchStep
 from opt_fuse.runtime.program import Outputs, Program
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.compile import CompileError
@@ -73,6 +74,10 @@ class Reference:
 
     def __init__(self, original: Program, execute: Execute, inputs: Sequence[Any]) -> None:
         self._execute, self._inputs = execute, inputs
+        for step in original.host_plan.steps:
+            if isinstance(step, TorchStep) and "c10d" in step.operator.partition(".")[0]:
+                message = f"checking or timing would repeat the collective {step.operator}"
+                raise OptFuseError(f"{message}; capture the code on either side", step.where)
         try:
             self.outputs = outputs_of(original, execute, inputs)
         except CompileError:  # Stock Triton has no bf16 division. The legalize passes supply it.

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from opt_fuse.dialects_ext.numerics.formats import Format
-from opt_fuse.frontends.torch_internals import OpOverload, no_autocast
+from opt_fuse.frontends import collectives
+from opt_fuse.frontends.torch_internals import OpOverload, no_autocast, result_slots
+from opt_fuse.runtime.arguments import as_complex, as_real
 from opt_fuse.runtime.host_plan import TorchStep
 from opt_fuse.support import nesting
 from opt_fuse.support.errors import InvalidProgram
@@ -38,6 +40,11 @@ def bytes_from(tensor: torch.Tensor, count: int) -> torch.Tensor:
     return view_from(tensor, 0, torch.uint8, (count,), (1,))
 
 
+def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """All the bytes of a tensor's storage."""
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
 def operator_of(step: TorchStep) -> Any:
     name = step.operator
     namespace, packet, overload = name.split(".")
@@ -45,6 +52,33 @@ def operator_of(step: TorchStep) -> Any:
     if not isinstance(found, OpOverload) or name.startswith(_TOUCH_FILES):
         message = f"{name} is not an operator on tensors; import the library that defines it first"
         raise InvalidProgram(message, step.where)
+    return found
+
+
+def untagged(tag: str, value: Any) -> Any:
+    """An operator's argument that a program holds in another form."""
+    return as_complex(value) if tag == "complex" else collectives.argument_named(tag, value)
+
+
+def received(step: TorchStep, returned: Any) -> dict[int, torch.Tensor]:
+    """The results that are used, by the operand that receives each. Waits for a collective."""
+    if collectives.is_collective(step.operator):
+        collectives.wait_for(step.operator, returned)
+    if all(position is None for position in step.results):
+        return {}
+    outputs = result_slots(returned)
+    if len(outputs) != len(step.results):  # Format 1 has no entry for a result that was None.
+        outputs = [each for each in outputs if each is not None]
+    found = {}
+    for position, output in zip(step.results, outputs, strict=True):
+        if position is not None:
+            view, real = step.views[position], as_real(output)
+            if real is None or (real.shape, real.dtype) != (view.shape, torch_dtype(view.format)):
+                given = real if real is None else f"{real.dtype}{list(real.shape)}"
+                promised = f"{torch_dtype(view.format)}{list(view.shape)}"
+                message = f"{step.operator} gave {given}, and its meta kernel gives {promised}"
+                raise InvalidProgram(message, step.where)
+            found[position] = real
     return found
 
 
@@ -57,15 +91,14 @@ def run_torch_step(step: TorchStep, arrays: Sequence[np.ndarray[Any, Any]]) -> N
     ]
 
     def decoded(data: Any) -> Any:
-        return nesting.decode(data, operands.__getitem__, torch.device("cpu"))
+        return nesting.decode(data, operands.__getitem__, torch.device("cpu"), untagged)
 
     kwargs = {name: decoded(data) for name, data in step.kwargs.items()}
     try:
         with torch.no_grad(), no_autocast():
-            outputs = nesting.leaves(operator(*decoded(step.args), **kwargs), torch.Tensor)
-            for position, output in zip(step.results, outputs, strict=True):
-                if position is not None:
-                    operands[position].copy_(output)
+            outputs = received(step, operator(*decoded(step.args), **kwargs))
+            for position, output in outputs.items():
+                operands[position].copy_(output)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         reason = str(error).partition("\n")[0]
         raise InvalidProgram(f"{operator} failed: {reason}", step.where) from error

@@ -12,10 +12,20 @@ import torch
 
 from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in
 from opt_fuse.frontends.capture import choose_gpu, device_for
-from opt_fuse.frontends.capture.launches import describe_launch, intercept_launches, untraced
+from opt_fuse.frontends.capture.launches import (
+    KernelCall,
+    describe_launch,
+    intercept_launches,
+    untraced,
+)
 from opt_fuse.frontends.capture.pretend import pretend_again
 from opt_fuse.frontends.capture.trace import DescriptorArgument, Variable, user_line
-from opt_fuse.frontends.torch_internals import EagerDispatchMode, python_body, storage_id
+from opt_fuse.frontends.torch_internals import (
+    EagerDispatchMode,
+    hide_from_dynamo,
+    python_body,
+    storage_id,
+)
 from opt_fuse.runtime.emulation import EmulatedKernel, Stream
 from opt_fuse.runtime.evaluator import Argument, Descriptor, Memory, Pointer, PreparedKernel
 from opt_fuse.runtime.host_evaluator import bytes_at
@@ -36,7 +46,7 @@ def evaluate_launches(
     check_choice("executor", executor, ("evaluator", "emulator"))
     device = torch.device(device)
     evaluation = Evaluation(choose_gpu(target, device), executor)
-    with device_for(evaluation.gpu, device), intercept_launches(evaluation), _CustomOperators():
+    with device_for(evaluation.gpu, device), intercept_launches(evaluation), CustomOperators():
         yield evaluation
 
 
@@ -59,10 +69,10 @@ class Evaluation:
     def unsupported(self, what: str) -> None:
         raise OptFuseError(f"the {self.executor} cannot run this code: {what}", user_line())
 
-    def launch(self, kernel: Any, args: Any, kwargs: dict[str, Any], grid: Any) -> None:
+    def launch(self, kernel: Any, args: Any, kwargs: dict[str, Any], grid: Any) -> KernelCall:
         call = describe_launch(kernel, args, kwargs, grid, self.gpu)
         if 0 in call.grid:
-            return
+            return call
         self.launches.append(kernel.__name__)
         with untraced(), timed("launch", kernel.__name__, grid=call.grid, executor=self.executor):
             storages = _Storages()
@@ -77,6 +87,7 @@ class Evaluation:
                     prepared = _prepared(call.text, self.gpu.name)
                     prepared.launch(call.grid, arguments, check_races=self.check_races)
             storages.copy_back()
+        return call
 
 
 _lock = threading.Lock()
@@ -126,9 +137,10 @@ class _Storages:
                 original.copy_(here)
 
 
-class _CustomOperators(EagerDispatchMode):
+class CustomOperators(EagerDispatchMode):
     """Sends CPU tensors to the GPU implementation of a custom operator, where the launches are."""
 
+    @hide_from_dynamo
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -14,9 +14,12 @@ if TYPE_CHECKING:
     from opt_fuse.runtime.program import capture as capture
     from opt_fuse.runtime.program import load as load
     from opt_fuse.runtime.program import parse as parse
-    from opt_fuse.runtime.torch.decorator import FallbackWarning as FallbackWarning
+    from opt_fuse.runtime.torch.ahead_of_time import precompile as precompile
     from opt_fuse.runtime.torch.decorator import fuse as fuse
     from opt_fuse.runtime.torch.eager import evaluate_launches as evaluate_launches
+    from opt_fuse.runtime.torch.explanation import explain as explain
+    from opt_fuse.runtime.torch.replays import FallbackWarning as FallbackWarning
+    from opt_fuse.runtime.torch.replays import HostTimeWarning as HostTimeWarning
     from opt_fuse.runtime.tuning.tuner import tune as tune
     from opt_fuse.support.errors import InvalidProgram as InvalidProgram
     from opt_fuse.support.errors import OptFuseError as OptFuseError
@@ -27,7 +30,8 @@ if TYPE_CHECKING:
 _MODULE_OF = {
     "ArgumentError": "runtime.arguments",
     "CaptureError": "frontends.capture",
-    "FallbackWarning": "runtime.torch.decorator",
+    "FallbackWarning": "runtime.torch.replays",
+    "HostTimeWarning": "runtime.torch.replays",
     "InvalidProgram": "support.errors",
     "OptFuseError": "support.errors",
     "Program": "runtime.program",
@@ -35,10 +39,12 @@ _MODULE_OF = {
     "add_gpus": "targets.gpus",
     "capture": "runtime.program",
     "evaluate_launches": "runtime.torch.eager",
+    "explain": "runtime.torch.explanation",
     "legalize_triton": "runtime.compile_hook",
     "fuse": "runtime.torch.decorator",
     "load": "runtime.program",
     "parse": "runtime.program",
+    "precompile": "runtime.torch.ahead_of_time",
     "pretend_gpu": "frontends.capture",
     "rank_tiles": "targets.cost.ranking",
     "tune": "runtime.tuning.tuner",

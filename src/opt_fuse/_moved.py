@@ -35,6 +35,9 @@ _MOVES = [
 ]
 _RENAMES = {
     "runtime.check": "runtime.checking.torch_data",
+    "runtime.decorator.first_use": "runtime.torch.first_use",
+    "runtime.torch.decorator.first_use": "runtime.torch.first_use",
+    "runtime.decorator.tracing": "runtime.torch.options",
     "runtime.torch_calls": "runtime.torch.calls",
     "runtime.tuning_bench": "runtime.tuning.bench",
     "targets.cost_model": "targets.cost.model",
@@ -49,7 +52,7 @@ MOVED = {
 class _Redirector:
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         package, _, module = name.rpartition(".")
-        new = f"{MOVED[package]}.{module}" if package in MOVED else MOVED.get(name)
+        new = MOVED.get(name) or (f"{MOVED[package]}.{module}" if package in MOVED else None)
         return ModuleSpec(name, self, loader_state=new) if new else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:

@@ -31,9 +31,9 @@ class NoLaunches:
         raise CaptureError(what, user_line())
 
 
-def has_no_values(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def has_no_values(args: Sequence[Any], kwargs: Mapping[str, Any], or_meta: bool) -> bool:
     tensors = leaves((args, kwargs), torch.Tensor)
-    return any(each.is_meta or isinstance(each, FakeTensor) for each in tensors)
+    return any(isinstance(each, FakeTensor) or (or_meta and each.is_meta) for each in tensors)
 
 
 def shapes_only(

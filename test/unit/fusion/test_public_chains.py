@@ -6,12 +6,15 @@ import itertools
 import pytest
 import triton
 
+import opt_fuse
 import planted_errors
 from corpus import CHAINS
 from corpus.inputs import Inputs
-from corpus.measure import capture, measure
+from corpus.measure import capture, importing_for, measure
+from differential import mismatches, outputs
 from opt_fuse.dialects_ext.text.shim import triton_version
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.support.timeline import recording
 from opt_fuse.targets.store import Key
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -68,3 +71,17 @@ def test_verdicts_that_the_first_release_stored_are_still_found(name, fingerprin
     program, _ = capture(installed(name), Inputs(16, 256, 512))
     run_pipeline(program.module, default_pipeline(), verdicts=asked.append)
     assert set(asked) == {Key(fingerprint, 16)}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_chain_under_the_decorator(name):
+    original, arguments = capture(installed(name), Inputs(37, 256, 512))
+    with importing_for("h100"):
+        function, _ = CHAINS[name].build(Inputs(37, 256, 512))
+    fused = opt_fuse.fuse(function, fusion="always", target="h100", strict=True)
+    expected = outputs(original.optimize("always").run, arguments)
+    for _ in range(2):
+        with recording() as spans:
+            assert not mismatches(expected, outputs(fused, arguments), [])
+        assert sum(span.category == "launch" for span in spans) == 1
+    assert fused.cache_info() == (1, 1, 0)

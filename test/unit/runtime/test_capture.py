@@ -330,7 +330,7 @@ def test_tests_of_alignment_and_aliasing_are_allowed():
         (lambda x: scale(x, distance.cdist([[0]], [[2]])[0, 0]), r"a C\+\+ extension"),
         (lambda x: setattr(x, "data", scale(x)), r"\.data"),
         (lambda x: (scale(x), object()), "returns a value of type object"),
-        (lambda x: scale(torch.view_as_real(x.to(torch.complex64))[:, 0]), "complex64"),
+        (lambda x: scale(x.to_sparse().values()), "not known without|not a plain"),
     ],
 )
 def test_what_cannot_be_replayed_is_an_error(function, message):

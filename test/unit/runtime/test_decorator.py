@@ -6,6 +6,7 @@ import gc
 import operator
 import pickle
 import types
+import warnings
 import weakref
 
 import pytest
@@ -17,16 +18,17 @@ from launch_kernels import chain, integers, layer, linear_oracle, scale, scale_k
 from opt_fuse.kernels import w8a8
 
 fuse = functools.partial(opt_fuse.fuse, fusion="always", strict=True)
+pytestmark = pytest.mark.filterwarnings("error::opt_fuse.HostTimeWarning")
 SETTINGS = {"factor": 2}
 WEIGHT = integers(8, seed=5)
 
 
 def test_it_traces_once_and_returns_fresh_results():
-    traces = []
+    calls = []
 
     @fuse
     def function(x, y):
-        traces.append(x.shape)
+        calls.append(len(x))
         return chain(x, y)
 
     pairs = [(integers(n, seed=seed), integers(n)) for seed in range(3) for n in (8, 40)]
@@ -34,7 +36,8 @@ def test_it_traces_once_and_returns_fresh_results():
     for result, (x, y) in zip(results, pairs, strict=True):
         assert torch.equal(result, x * 2 - y)
     assert function.program(*pairs[0]).launch_count == 1
-    assert len(traces) == 2 and function.__name__ == "function"
+    assert calls == [8, 40] * 3 and function.__name__ == "function"
+    assert function.cache_info() == (2, 2, 0)
 
 
 def test_changing_m_and_every_layout():
@@ -223,7 +226,7 @@ def test_a_function_as_an_argument():
     for factor in (2, 3, 2):
         assert torch.equal(function(x, lambda y, by=factor: scale(y, by)), x * 2 * factor)
         assert torch.equal(function(x, functools.partial(scale, factor=factor)), x * 2 * factor)
-    assert function.cache_info().traces == 4
+    assert function.cache_info().traces == 2
 
 
 def test_lazy_initialisation_really_happens():
@@ -239,7 +242,7 @@ def test_lazy_initialisation_really_happens():
     x = integers(8)
     for lazy in [Lazy(), Lazy(), Lazy()] * 3:
         assert torch.equal(lazy(x), x * 2 - WEIGHT * 3 - 1)
-    assert Lazy.__call__.cache_info() == (4, 1, 0)
+    assert Lazy.__call__.cache_info() == (2, 2, 0)
 
 
 def test_in_place_effects_happen_once_a_call():
@@ -255,11 +258,13 @@ def test_in_place_effects_happen_once_a_call():
     assert torch.equal(x, integers(8) * 8) and torch.equal(state, integers(8) + 3)
 
 
-def test_absolute_storage_offsets_are_guarded():
+@pytest.mark.parametrize("pure", [False, True])
+def test_absolute_storage_offsets_are_guarded(pure):
     base = integers(32)
-    function = fuse(lambda x: scale(x, x.storage_offset() + 2))
+    function = fuse(lambda x: scale(x, x.storage_offset() + 2), pure=pure)
     for start in (0, 8):
-        assert torch.equal(function(base[start:][:8]), base[start:][:8] * (start + 2))
+        with warnings.catch_warnings(action="ignore"):  # Some releases of Dynamo cannot trace it.
+            assert torch.equal(function(base[start:][:8]), base[start:][:8] * (start + 2))
 
 
 def test_autocast_and_the_default_type_are_guarded():
@@ -287,6 +292,7 @@ def test_the_cache_keeps_no_argument_alive():
         return [weakref.ref(each) for each in (module, module.weight, x, y, result)]
 
     function = fuse(lambda module, x, get: subtract(module(x), get()))
+    fuse(scale)(integers(8))  # Importing Dynamo leaves garbage of its own.
     gc.disable()
     try:
         assert [each() for each in call()] == [None] * 5

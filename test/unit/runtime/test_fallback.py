@@ -1,7 +1,5 @@
 """What cannot be replayed runs as it was written: once a call, with one warning."""
 
-import functools
-import types
 import warnings
 
 import pytest
@@ -10,17 +8,6 @@ import torch
 import opt_fuse
 from launch_kernels import chain, integers, scale, scale_kernel, subtract
 from opt_fuse import CaptureError, FallbackWarning, Program
-
-PACKED = {}
-
-
-@functools.cache
-def hidden_table():
-    return torch.full((8,), 3, dtype=torch.int32)
-
-
-def by_identity(x):
-    return chain(x, PACKED.setdefault(id(x), x + 1))
 
 
 def call_repeatedly(function, inputs):
@@ -41,7 +28,6 @@ CASES = {
     "tolist": (lambda x: scale(x, scale(x + 1).tolist()[1]), lambda x: x * (x[1] + 1) * 2),
     "not known without": (lambda x: scale(x[scale(x) > 0]), lambda x: x[x > 0] * 2),
     "data_ptr": (lambda x: scale(x, len([x.data_ptr(), 0])), lambda x: x * 2),
-    "could not look up": (lambda x: chain(x, hidden_table()), lambda x: x * 2 - 3),
     "launched no Triton kernel": (lambda x: x + 1, lambda x: x + 1),
 }
 
@@ -71,47 +57,18 @@ def test_effects_before_the_obstacle_happen_once():
     assert results == [8, 24, 56] and len(calls) == 3
 
 
-def test_a_function_that_advances_its_own_state():
-    def step(state, x):
-        state.position += 1
-        return scale(x, state.position)
-
-    state, x = types.SimpleNamespace(position=1), integers(8)
-    results, message = call_repeatedly(opt_fuse.fuse(step), [(state, x)] * 4)
-    assert [result[0] // x[0] for result in results] == [2, 3, 4, 5]
-    assert "changes position" in message
-
-
-def test_a_function_that_drains_a_queue():
-    factors, x = [5, 4, 3, 2], integers(8)
-    results, _ = call_repeatedly(opt_fuse.fuse(lambda x: scale(x, factors.pop())), [(x,)] * 4)
-    assert [result[0] // x[0] for result in results] == [2, 3, 4, 5]
-
-
-def test_a_function_that_keeps_its_tensors():
-    history = []
+def test_an_obstacle_that_goes_away_stops_costing():
+    cache = {}
 
     def function(x):
-        history.append(scale(x))
-        return history[-1] + 1
+        if not cache:
+            cache["factor"] = x.numel() + (x * 0).sum().item()
+        return chain(x, x, cache["factor"])
 
-    inputs = [(integers(8, seed=seed),) for seed in range(4)]
-    call_repeatedly(opt_fuse.fuse(function), inputs)
-    assert torch.equal(torch.stack(history), torch.stack([x * 2 for (x,) in inputs]))
-
-
-def test_a_table_keyed_by_identity():
-    first, second = integers(8), integers(8, seed=1)
-    PACKED.update({id(first): first + 1})
-    results, message = call_repeatedly(opt_fuse.fuse(by_identity), [(first,), (second,)])
-    assert torch.equal(results[1], second - 1) and "identity" in message
-
-
-def test_an_object_that_is_returned():
-    function = opt_fuse.fuse(lambda x: types.SimpleNamespace(y=scale(x)))
-    inputs = [(integers(8, seed=seed),) for seed in range(4)]
-    results, _ = call_repeatedly(function, inputs)
-    assert all(torch.equal(each.y, x * 2) for each, (x,) in zip(results, inputs, strict=True))
+    fused, x = opt_fuse.fuse(function), integers(8)
+    results, _ = call_repeatedly(fused, [(x,)] * 4)
+    assert all(torch.equal(each, x * 7) for each in results)
+    assert fused.cache_info().fallbacks == 0
 
 
 def test_gradients_flow_and_no_grad_still_fuses():

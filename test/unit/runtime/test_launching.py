@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 import triton
+from opt_fuse.runtime.torch.decorator.first_use import MismatchError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import opt_fuse
@@ -25,7 +26,6 @@ from launch_kernels import (
 )
 from opt_fuse import FallbackWarning, Program
 from opt_fuse.kernels import w8a8
-from opt_fuse.runtime.torch.decorator.first_use import MismatchError
 from opt_fuse.tools import fuse_run
 from stand_in import StandIn
 

@@ -1,12 +1,14 @@
 """`torch.compile(fullgraph=True)` around a fused function."""
 
 import functools
+import threading
 
 import pytest
 import torch
+import triton
 
 import opt_fuse
-from launch_kernels import chain, integers, scale, subtract
+from launch_kernels import chain, integers, scale, scale_kernel, subtract
 
 fused_chain = opt_fuse.fuse(chain, fusion="always", strict=True)
 
@@ -88,24 +90,63 @@ def test_a_result_that_is_a_view(compiled):
         assert torch.equal(result, expected + 1)
 
 
-def test_what_cannot_be_replayed_breaks_the_graph_on_the_cpu():
+def test_objects_and_settings_that_the_graph_makes(compiled):
     class Settings:
         def __init__(self, factor):
             self.factor = factor
 
     settings, x = Settings(2), integers(8)
-    by_setting = opt_fuse.fuse(lambda x, settings: scale(x, settings.factor))
-    by_value = opt_fuse.fuse(lambda x: scale(x, x[0].item()))
+    by_setting = opt_fuse.fuse(lambda x, settings: scale(x, settings.factor), strict=True)
 
     def assigns(x):
         settings.factor = 5
-        return by_setting(x + 0, settings) + 1
+        return by_setting(x + 0, settings) + by_setting(x, Settings(3))
 
-    for function, factor, reason in [
-        (lambda x: by_value(x + 0) + 1, x[0], "item"),
-        (lambda x: by_setting(x + 0, Settings(3)) + 1, 3, "an object"),
-        (assigns, 5, "factor, which is set"),
-    ]:
-        torch.compiler.reset()
-        with pytest.warns(opt_fuse.FallbackWarning, match=reason):
-            assert torch.equal(torch.compile(function, backend="eager")(x), x * factor + 1)
+    assert torch.equal(compiled(assigns)(x), x * 8) and settings.factor == 5
+
+
+def test_a_graph_break_inside_calls_the_decorated_function_itself():
+    lock = threading.Lock()
+
+    @opt_fuse.fuse(fusion="always", strict=True, pure=True)
+    def locked(x, y):
+        half = scale(x)
+        with lock:
+            return subtract(half, y)
+
+    by_value = opt_fuse.fuse(lambda x: scale(x, x[0].item()))
+    x = integers(8)
+    function = torch.compile(lambda x: by_value(locked(x + 0, x)) + 1, backend="eager")
+    with pytest.warns(opt_fuse.FallbackWarning, match="item"):
+        assert torch.equal(function(x), x * x[0] + 1)
+    assert locked.cache_info() == (1, 1, 0)
+
+
+def test_only_what_a_region_writes_is_declared_written():
+    graphs = []
+
+    def backend(module, inputs):
+        graphs.append(module.graph)
+        return module.forward
+
+    step = opt_fuse.fuse(lambda x, y, out: subtract(scale(x), y, out=out), fusion="always")
+    x, y, out = integers(8), integers(8, seed=1), integers(8, seed=2)
+    torch.compile(lambda *given: step(*given) + 1, backend=backend, fullgraph=True)(x, y, out)
+    (call,) = (node for node in graphs[0].nodes if "opt_fuse" in str(node.target))
+    pairs = zip(call.args, call.target._schema.arguments, strict=True)
+    assert [node.name for node, it in pairs if it.is_write] == ["l_given_2_"]
+    assert torch.equal(out, x * 2 - y)
+
+
+def test_an_autotuner_on_a_dynamic_size(compiled):
+    tuned = triton.autotune([triton.Config({"BLOCK": n}) for n in (8, 16)], ["n"])(scale_kernel)
+
+    @opt_fuse.fuse(strict=True)
+    def double(x):
+        y, n = torch.empty_like(x), x.shape[0]
+        tuned[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, y, 2, n, 1)
+        return y
+
+    function = compiled(lambda x: double(x) + 1)
+    for n in (9, 20, 33):
+        assert torch.equal(function(integers(n)), integers(n) * 2 + 1)

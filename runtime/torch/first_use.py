@@ -1,14 +1,16 @@
-"""On a GPU, trust a fused program only after it has matched its original there."""
+"""On a GPU, trust a fused program only after it has matched the user's own code there."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from opt_fuse.runtime.arguments import to_numpy
 from opt_fuse.runtime.checking import torch_data
 from opt_fuse.runtime.checking.seeded import kinds_of_values, may_take_indices
 from opt_fuse.runtime.checking.verification import Reference, on_device
@@ -24,24 +26,65 @@ NOISE = 0.03
 
 
 class MismatchError(OptFuseError):
-    """A fused program did not give its original's results."""
+    """A program did not give the results of the code that it stands for."""
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What the user's own code did, with its kernels as Triton compiles them."""
+
+    before: Sequence[torch.Tensor]
+    """The inputs as it found them."""
+    after: Sequence[torch.Tensor]
+    results: Sequence[torch.Tensor]
 
 
 def verify(
-    original: Program, fused: Program, fusion: str, inputs: Sequence[torch.Tensor], site: LaunchSite
+    original: Program, fused: Program, fusion: str, observed: Observed, site: LaunchSite
 ) -> Program:
-    """The program to use from now on. The inputs stay as they are. Raises `MismatchError`."""
-    parameters = fused.parameters
-    for data, trial in _trials(fused, inputs):
-        if found := Reference(original, on_device(site.device), trial).mismatches(fused):
+    """The program to use from now on. No tensor changes. Raises `MismatchError`.
+
+    The chain is: the user's code, the recorded program, the fused one.
+    """
+    reference = Reference(original, on_device(site.device), observed.before)
+    tensors = {"result": observed.results, "argument": observed.after}
+    theirs = {(kind, n): to_numpy(tensors[kind][n]) for kind, n in reference.outputs}
+    if found := original.mismatches(theirs, reference.outputs):
+        raise MismatchError(f"it does something that was not recorded, in {found[0]}")
+    if str(fused) == str(original):
+        return fused
+    for data, trial in _references(original, fused, reference, observed.before, site):
+        if found := trial.mismatches(fused):
             saved = _save_reproducer(original, fusion, f"on {data}, {found[0]}")
             raise MismatchError(f"on {data} the fused kernels differ, in {found[0]}{saved}")
     if fusion != "auto" or not site.has_clock:
         return fused
+    return _faster(original, fused, observed.before, site)
+
+
+def _references(
+    original: Program,
+    fused: Program,
+    first: Reference,
+    inputs: Sequence[torch.Tensor],
+    site: LaunchSite,
+) -> Iterator[tuple[str, Reference]]:
+    yield "its arguments", first
+    # A server warms up on zeros or on uninitialised memory, which would hide most faults.
+    for values in kinds_of_values(fused.parameters, may_take_indices(fused)):
+        name = "random values" if values == "normal values" else values
+        seeded = torch_data.with_random_floats(fused.parameters, inputs, values)
+        yield name, Reference(original, on_device(site.device), seeded)
+
+
+def _faster(
+    original: Program, fused: Program, inputs: Sequence[torch.Tensor], site: LaunchSite
+) -> Program:
     try:
         launchers = [each.launcher(site.device) for each in (original, fused)]
     except OptFuseError:
         return fused
+    parameters = fused.parameters
     scratch = torch_data.copied_inputs(parameters, inputs, parameters.written)
     # A counter that the program advances would, if repeated, index beyond its table.
     counters = [each for each in parameters.written if not inputs[each].is_floating_point()]
@@ -53,16 +96,6 @@ def verify(
 
     before, after = time_calls(site, [functools.partial(repeat, run) for run in launchers])
     return original if before < after * (1 - NOISE) else fused
-
-
-def _trials(
-    fused: Program, inputs: Sequence[torch.Tensor]
-) -> Iterator[tuple[str, Sequence[torch.Tensor]]]:
-    yield "its arguments", inputs
-    # A server warms up on zeros or on uninitialised memory, which would hide most faults.
-    for values in kinds_of_values(fused.parameters, may_take_indices(fused)):
-        name = "random values" if values == "normal values" else values
-        yield name, torch_data.with_random_floats(fused.parameters, inputs, values)
 
 
 def _save_reproducer(original: Program, fusion: str, fault: str) -> str:

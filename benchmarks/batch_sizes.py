@@ -1,0 +1,84 @@
+"""What a new batch size costs: binaries, the time of its first call, and memory.
+
+    python benchmarks/batch_sizes.py
+
+The subject is a decorated fp8 MLP with the sizes of Llama 3 8B. Its launches go through Triton's
+own launcher to a stand-in driver that returns at once, so this needs no GPU and measures none.
+The caches start empty. The exit status is 1 if a figure is over its limit.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+import opt_fuse.kernels
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "test" / "support"))
+from mlp import fp8_mlp, fp8_weights
+from stand_in import StandIn
+
+HIDDEN, INNER = 4096, 14336
+MOST_BINARIES, MOST_MILLISECONDS, MOST_GROWTH = 32, 50, 0.05
+
+
+def resident_mib() -> float:
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def sweep(call: Callable[[int], object], gpu: StandIn, sizes: range) -> list[float]:
+    """The milliseconds of processor time for each size that loaded no new binary."""
+    times = []
+    for m in sizes:
+        loads, start = len(gpu.loads), time.process_time()
+        call(m)
+        if len(gpu.loads) == loads:
+            times.append((time.process_time() - start) * 1e3)
+    return times
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--target", default="h100")
+    parser.add_argument("--sizes", type=int, default=2000, help="how many, for the memory")
+    parser.add_argument("--pure", action="store_true")
+    options = parser.parse_args()
+    folder = tempfile.TemporaryDirectory()
+    os.environ["OPT_FUSE_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = folder.name
+    dtype = opt_fuse.kernels.fp8_dtype(options.target)
+    weights = fp8_weights(HIDDEN, INNER, lambda *shape: torch.zeros(shape, dtype=torch.int8), dtype)
+    x = torch.zeros(max(options.sizes, 256), HIDDEN, dtype=torch.bfloat16)
+    fused = opt_fuse.fuse(fp8_mlp, executor="triton", verify=False, strict=True, pure=options.pure)
+
+    def call(m: int) -> object:
+        return fused(x[:m], *weights)
+
+    with StandIn(options.target, evaluate=False) as gpu:
+        start = time.perf_counter()
+        times = sorted(sweep(call, gpu, range(1, 257)))
+        binaries, seconds = len(gpu.loads), time.perf_counter() - start
+        median, tail = statistics.median(times), times[len(times) * 95 // 100]
+        print(f"M = 1 to 256: {binaries} binaries, {seconds:.0f} s")
+        print(f"a new M with no new binary: median {median:.0f} ms, 95th percentile {tail:.0f} ms,")
+        print(f"  most {times[-1]:.0f} ms, over {len(times)} sizes")
+        marks = []
+        for quarter in range(4):
+            sweep(call, gpu, range(options.sizes - quarter, 256, -4))
+            marks.append(resident_mib())
+        print(f"resident MiB after each quarter of {options.sizes} sizes:", *map(round, marks))
+    is_flat = marks[-1] <= marks[0] * (1 + MOST_GROWTH)
+    return 0 if binaries <= MOST_BINARIES and tail < MOST_MILLISECONDS and is_flat else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
