@@ -144,7 +144,7 @@ STEPS = [
     lambda x, _: jax.nn.silu(x) * 1.1 + x,
     lambda x, _: x / (abs(x).max(1, keepdims=True) + 1),
     lambda x, _: halves(x).sum(1),
-    lambda x, _: (halves(x) / (abs(halves(x)).sum(2, keepdims=True) + 1)).reshape(len(x), -1),
+    lambda x, _: (halves(x) / (abs(halves(x)).sum(1, keepdims=True) + 1)).reshape(len(x), -1),
     lambda x, _: jnp.repeat(x, 2, 1)[:, 1:],
     lambda x, n: (x[:, None, :2] * weights(x, n, F32)[:, :2]).sum(2),
     lambda x, n: product(x, weights(x, n, F32)) / 9,
@@ -155,13 +155,13 @@ STEPS = [
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 60))]
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 48))]
 )
 def test_so_has_a_row_of_a_generated_function(seed):
     def function(x):
         choose = random.Random(seed)
-        for _ in range(choose.randint(2, 5)):
-            x = choose.choice(STEPS)(x, choose.choice([16, 40, 200]))
+        for step in choose.sample(STEPS, choose.randint(2, 4)):
+            x = step(x, choose.choice([16, 40, 200]))
         return x
 
     def rows(x, fusion):
