@@ -150,6 +150,43 @@ def test_torch_compile(card, fuse):
         assert torch.equal(compiled(x[:m]), w8a8.linear(x[:m], w, w_scale))
 
 
+def test_the_backend_around_attention_and_a_norm(card):
+    from opt_fuse.runtime.torch.backend import backend
+
+    def block(x, w, w_scale):
+        with torch.cuda.device(x.device) if x.is_cuda else torch.no_grad():
+            q = w8a8.linear(torch.nn.functional.rms_norm(x, [256]), w, w_scale).view(1, 4, -1, 64)
+        attended = torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+        return w8a8.linear(attended.reshape(-1, 256), w, w_scale)
+
+    x, w, w_scale = layer(8, 256, 256, device=card.device)
+    options = {"fusion": "always", "strict": True, "executor": card.executor}
+    compiled = torch.compile(block, backend=backend, options=options, fullgraph=True)
+    with torch.inference_mode():
+        for m in card.size((8, 8, 5, 3), (2, 2)):
+            assert torch.equal(compiled(x[:m], w, w_scale), block(x[:m], w, w_scale))
+
+
+@pytest.mark.filterwarnings("ignore::opt_fuse.HostTimeWarning")
+def test_a_side_stream_inside_a_function(real_card, fuse):
+    side, done = torch.cuda.Stream(), torch.cuda.Event()
+
+    @fuse
+    def function(x, y):
+        first = chain(x, y)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10_000_000)
+            second = chain(first, y)
+            done.record()
+        done.wait()
+        return chain(second, y)
+
+    for seed in range(3):
+        x, y = integers(1 << 20, seed=seed).cuda(), integers(1 << 20).cuda()
+        assert torch.equal(function(x, y), x * 8 - y * 7)
+
+
 def test_the_benchmarks_contenders_give_right_values(card, root):
     benchmark = runpy.run_path(str(root / "benchmarks" / "w8a8_on_gpu.py"))
     names = [name for name in benchmark["contenders"]() if "torch" not in name]
