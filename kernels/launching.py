@@ -10,13 +10,15 @@ from typing import Any
 import torch
 
 from opt_fuse.frontends.capture import capture_target, choose_gpu, on_device
+from opt_fuse.frontends.capture.pretend import DRIVER_PATCHES
 from opt_fuse.frontends.torch_internals import constant_to_dynamo
 from opt_fuse.kernels.checks import spell
 from opt_fuse.kernels.settings import settings_by_size
 from opt_fuse.runtime.evaluator import MemoryLimit
 from opt_fuse.runtime.torch.eager import evaluate_launches
 from opt_fuse.targets.arithmetic import deviations_of
-from opt_fuse.targets.gpus import GPUS, gpu_named
+from opt_fuse.targets.gpus import GPUS, gpu_named, known_gpus
+from opt_fuse.targets.triton_internals import ACTIVE_DRIVER_FIELD, driver
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 
@@ -34,7 +36,16 @@ def fp8_dtype(target: str | None = None) -> torch.dtype:
 
 @constant_to_dynamo
 def _target_for(target: str | None, device: torch.device) -> str:
-    return choose_gpu(target or capture_target(), device).name
+    if named := target or capture_target():
+        return gpu_named(named).name
+    asked = DRIVER_PATCHES.state or getattr(driver, ACTIVE_DRIVER_FIELD)
+    return _present(device, asked, len(known_gpus()))
+
+
+@functools.lru_cache(maxsize=64)
+def _present(device: torch.device, *what_it_depends_on: object) -> str:
+    """Asking a driver for a device's properties takes longer than a launch."""
+    return choose_gpu(None, device).name
 
 
 @constant_to_dynamo

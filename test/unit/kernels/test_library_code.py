@@ -72,6 +72,17 @@ def test_an_architecture_overrides_a_vendor_which_overrides_the_default():
     assert settings("mi300x")["block_m"] == settings("l40s")["block_m"]
 
 
+def test_the_gpu_is_asked_for_once_and_again_when_it_is_another(monkeypatch):
+    asked, detect = [], opt_fuse.frontends.capture.present_gpu
+    monkeypatch.setattr(
+        opt_fuse.frontends.capture, "present_gpu", lambda: asked.append(1) or detect()
+    )
+    for target, dtype in (("mi325x", torch.float8_e4m3fnuz), ("h200", torch.float8_e4m3fn)):
+        with opt_fuse.pretend_gpu(target):
+            assert [kernels.fp8_dtype() for _ in range(3)] == [dtype] * 3
+    assert len(asked) == 2
+
+
 def test_every_row_of_the_table_can_apply():
     scopes = {"default", *ARCHITECTURES, *(each.backend for each in ARCHITECTURES.values())}
     reach = {}
