@@ -116,7 +116,7 @@ class Layer(torch.nn.Module):
 
     @property
     def factor(self):
-        return self.config.factor + self.offset + self.training
+        return self.config.factor + self.offset + int(self.training)
 
     @fuse
     def forward(self, x):
