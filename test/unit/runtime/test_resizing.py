@@ -24,7 +24,7 @@ from opt_fuse.runtime.disk_cache import optimize_cached
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.targets.gpus import gpu_named
 from opt_fuse.targets.store import Store
-from resized import optimized_quickly, summary
+from resized import fuzz_sizes, optimized_quickly, summary
 from stand_in import StandIn
 from user_kernels import maps, matmuls, oracles, quantizers
 
@@ -107,6 +107,13 @@ def test_any_style_of_kernel_is_right(quantize, matmul):
     quick = routes(linear, lambda rows: oracles.layer(rows, 40, 96), (37, 51, 33))
     # A clamp reads the last row for others, and partial sums have the batch size in a stride.
     assert quick[-1] == (quantize is not quantizers.clamped and "second" not in matmul.__name__)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 100), marks=pytest.mark.slow)])
+def test_generated_chains_are_right_at_other_sizes(seeds):
+    failures, quick = zip(*map(fuzz_sizes, seeds), strict=True)
+    assert not any(failures) and any(quick)
 
 
 @triton.jit(do_not_specialize=["seed"])
