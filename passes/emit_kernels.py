@@ -12,7 +12,9 @@ from opt_fuse.dialects_ext.expr.group import Computation, Group
 from opt_fuse.dialects_ext.expr.scalar_ir import launch_operand
 from opt_fuse.dialects_ext.group_ops import GroupOp
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of, symbol_name
+from opt_fuse.dialects_ext.host_ops import create_view
 from opt_fuse.dialects_ext.numerics import bounds
+from opt_fuse.dialects_ext.numerics.formats import format_of
 from opt_fuse.dialects_ext.stored_plans import StoredPlans, group_text
 from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.dialects_ext.variables import release
@@ -28,6 +30,7 @@ from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.fusion.merging import check_dots
 from opt_fuse.passes.legalization.base import Legalization
+from opt_fuse.passes.planning.bases import bases_of, from_bases
 from opt_fuse.passes.planning.plan import KernelPlan, plan_kernel
 from opt_fuse.passes.planning.schedule import TOO_LARGE, check_size
 from opt_fuse.passes.registry import pass_text
@@ -81,7 +84,7 @@ class GroupEmitter:
         if on_amd != writes and (amd_entries := _bound_entries(on_amd, group, earlier)) != entries:
             attributes[AMD_BOUNDS] = amd_entries
         with ir.InsertionPoint(group.op), group.op.location:
-            operands = [storage.root for storage in group.storages]
+            operands = list(map(_pointer, group.storages, bases_of(group.computation)))
             with ir.Location.unknown():
                 operands += map(launch_operand, kernel.scalars)
             launch = Launch.create(
@@ -122,8 +125,16 @@ class GroupEmitter:
 
 def emission_plan(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
     """The plan from which a computation's kernel is built."""
-    writes = keeping_f16_overflow(computation.writes)
+    writes = keeping_f16_overflow(from_bases(computation.writes, bases_of(computation)))
     return plan_kernel(replace(computation, writes=writes), tile, gpu)
+
+
+def _pointer(storage: Storage, base: int) -> ir.Value:
+    """A storage from so many bytes on."""
+    if not base:
+        return storage.root
+    size = format_of(storage.root.type).bytes
+    return create_view(storage.root, [(storage.bytes - base) // size], [1], base // size)
 
 
 def _bound_entries(

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.expr import Write
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation
 from opt_fuse.dialects_ext.expr.index import Axis
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of, layout_of
@@ -47,7 +45,9 @@ def mark_lengths(host: HostFunction, family: Family, gpu: Gpu) -> None:
             computation = Computation(tuple(map(Buffer.of, storages)), writes)
             tile = Tile.from_dict(get_attribute(launch.op, "fuse.tile"))
             by_slot = {slot: pitches[each] for slot, each in enumerate(storages) if pitches[each]}
-            _mark_launch(host, launch, emission_plan(computation, tile, gpu), rows, by_slot)
+            if not all(by_rows(write, rows, by_slot) for write in writes):
+                raise SIZE_BY_SIZE(f"@{launch.kernel_name} does not keep to its rows", launch.op)
+            _mark_launch(host, launch, emission_plan(computation, tile, gpu), rows)
 
 
 def _mark_allocation(storage: Storage, rows: int) -> None:
@@ -55,9 +55,7 @@ def _mark_allocation(storage: Storage, rows: int) -> None:
     storage.root.owner.attributes[_GROWS] = ir.UnitAttr.get()
 
 
-def _mark_launch(
-    host: HostFunction, launch: Launch, plan: KernelPlan, rows: int, pitches: Mapping[int, int]
-) -> None:
+def _mark_launch(host: HostFunction, launch: Launch, plan: KernelPlan, rows: int) -> None:
     batch, position = plan.batch, len(plan.computation.buffers)
     refusal = SIZE_BY_SIZE(f"the length passed to @{launch.kernel_name} is not its rows", launch.op)
     if batch is None or batch.column_major or batch.length % rows:
@@ -69,7 +67,6 @@ def _mark_launch(
         and per_row % batch.alignment == 0
         and all(store.write.axes and store.write.leading_axis == axis for store in stores)
         and all(axis not in each.grains for store in stores for each in store.conditions)
-        and _keep_to_rows(plan.computation.writes, rows, pitches)
     )
     lanes = plan.grid[batch.axis].lanes
     grid = Formula(0, plan.programs(lanes), per_row, lanes)
@@ -79,8 +76,12 @@ def _mark_launch(
     launch.op.attributes[_GROWS] = ir.DenseI64ArrayAttr.get([position, *astuple(grid)])
 
 
-def _keep_to_rows(writes: Sequence[Write], rows: int, pitches: Mapping[int, int]) -> bool:
-    return all(by_rows(write, rows, pitches) for write in writes)
+def _end_with_storage(host: HostFunction, value: ir.Value) -> None:
+    """An emitted launch is given a storage, or the rest of one."""
+    if (view := host.view(value)) and view.offset:
+        size = view.format.bytes
+        count = (view.storage.bytes - view.offset) // size
+        set_layout(value, Layout((count,), (1,), view.offset // size))
 
 
 def cut_short(host: HostFunction, rows: int, top: int) -> None:
@@ -94,6 +95,8 @@ def cut_short(host: HostFunction, rows: int, top: int) -> None:
             grid = Formula(*terms)
             op.attributes["grid"] = ir.DenseI32ArrayAttr.get([grid.at(rows), 1, 1])
             set_integer(op, position, grid.per_row * rows)
+            for value in op.operands:
+                _end_with_storage(host, value)
             shortened.append(Launch(op))
         del op.attributes[_GROWS]
     if rows < top:

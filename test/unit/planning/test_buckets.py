@@ -11,7 +11,7 @@ import triton.language as tl
 import opt_fuse
 from compiled import compiled_mismatches
 from differential import mismatches, outputs
-from launch_kernels import layer, linear_oracle
+from launch_kernels import integers, layer, linear_oracle, scale, subtract
 from layer_kernels import capture_w8a8, matmul, optimized
 from opt_fuse.kernels import w8a8
 from opt_fuse.passes.planning.buckets import bucket_of
@@ -126,3 +126,17 @@ def test_specialized_warps_store_every_row(m):
     tile = "128x32x64:num_stages=5:descriptor_loads=1:warp_specialize=1"
     program = optimized(opt_fuse.capture(matmul, a, b, target="h100"), retile=True, tile=tile)
     assert torch.equal(program.run(a, b, executor="emulator"), (a.float() @ b.float().T).bfloat16())
+
+
+@pytest.mark.parametrize(("width", "count"), [(40, 1), (42, 2)])
+def test_slices_of_one_tensor_share_a_binary_if_they_are_aligned_alike(width, count):
+    def function(x, weights, cache, layer):
+        subtract(scale(x), weights[layer], out=cache[layer])
+
+    x, weights, cache = integers(width), integers(5, width, seed=1), integers(5, width, seed=2)
+    captured = (opt_fuse.capture(function, x, weights, cache, n, target="h100") for n in range(5))
+    programs = [program.optimize("always") for program in captured]
+    for program, executor in zip(programs, itertools.cycle(["evaluator", "emulator"])):
+        program.run(x, weights, cache, executor=executor)
+    assert torch.equal(cache, x * 2 - weights)
+    assert len(binaries(programs)) == count

@@ -243,6 +243,20 @@ def test_steps_that_are_not_understood_come_from_the_new_program():
     assert routes(function, matrix, SIZES) == [False, True, True, True, True]
 
 
+def test_a_slice_of_each_row():
+    @triton.jit
+    def second_half(X, Y):
+        row, column = tl.program_id(0), tl.arange(0, 32)
+        tl.store(Y + row * 32 + column, tl.load(X + row * 64 + column))
+
+    def function(x):
+        second_half[(len(x),)](x[:, 32:], y := x.new_empty(len(x), 32))
+        return stepped(y)
+
+    quick = routes(function, lambda rows: [integers(rows, 64)], SIZES)
+    assert quick == [False, True, True, True, True]
+
+
 def test_rows_may_lie_on_several_axes():
     def function(x):
         return stepped(stepped(x.view(-1, 32))).view(x.shape)

@@ -1,0 +1,39 @@
+"""Moves each buffer's constant offset out of a kernel, so that equal slices share a binary."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr import Expr, Load, Write
+from opt_fuse.dialects_ext.expr.group import Computation
+from opt_fuse.dialects_ext.host import ALIGNMENT
+from opt_fuse.passes.analysis.overlap import as_load
+
+
+def bases_of(computation: Computation) -> list[int]:
+    """For each buffer, the bytes before its first access. They keep the pointer's alignment."""
+    starts: list[list[int]] = [[] for _ in computation.buffers]
+    for load in (*computation.loads, *map(as_load, computation.writes)):
+        starts[load.buffer].append(load.offset.bounds[0] * load.format.bytes)
+    return [
+        max(0, min(own, default=0)) // ALIGNMENT * ALIGNMENT * (buffer.alignment >= ALIGNMENT)
+        for buffer, own in zip(computation.buffers, starts, strict=True)
+    ]
+
+
+def from_bases(writes: Sequence[Write], bases: Sequence[int]) -> tuple[Write, ...]:
+    """The same writes, for pointers that are so many bytes into their buffers."""
+
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Load):
+            return node
+        return replace(node, offset=node.offset - bases[node.buffer] // node.format.bytes)
+
+    if not any(bases):
+        return tuple(writes)
+    return tuple(
+        replace(write, offset=write.offset - bases[write.buffer] // write.value.format.bytes)
+        for write in expr.rewrite_writes(writes, rule)
+    )
