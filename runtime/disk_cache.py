@@ -9,6 +9,7 @@ import hashlib
 import importlib
 import json
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,8 @@ class _Bucket:
     refusals: list[Refusal] = dataclasses.field(default_factory=list)
     latest: Outline | None = None
     """The last program that no template served."""
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    """Threads that come with sizes of one bucket wait for one template."""
 
 
 _buckets = BoundedCache[_Bucket](MOST_BUCKETS)
@@ -69,11 +72,13 @@ def optimize_cached(program: Program, **options: Any) -> Program:
     if outline is None or not 1 < len(bucket_of(outline.rows)) <= _WIDEST_BUCKET:
         return _optimize_alone(program, options)
     bucket = _bucket(program, outline, options)
-    if template := _known_template(bucket, outline):
-        return template.program_for(outline, program.captured)
-    earlier, bucket.latest = bucket.latest, outline
-    optimized = _stored_program(program, options)
-    if optimized is None and (template := _learn(bucket, program, outline, earlier, options)):
+    optimized = earlier = None
+    with bucket.lock:
+        if (template := _known_template(bucket, outline)) is None:
+            earlier, bucket.latest = bucket.latest, outline
+            if (optimized := _stored_program(program, options)) is None:
+                template = _learn(bucket, program, outline, earlier, options)
+    if template:
         return template.program_for(outline, program.captured)
     optimized = optimized or _optimize_alone(program, options)
     if bucket.refusals and earlier and earlier.rows != outline.rows:

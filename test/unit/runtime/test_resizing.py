@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -331,6 +332,15 @@ def test_a_damaged_template_is_made_again(folder, size, monkeypatch):
     monkeypatch.setattr(disk_cache, "_buckets", BoundedCache(1))
     assert routes(twice("plain"), matrix, (40, 41)) == [False, True]
     assert entry.read_bytes() == sound
+
+
+def test_threads_make_one_template(folder):
+    originals = [opt_fuse.capture(twice("plain"), *matrix(rows)) for rows in range(33, 39)]
+    with ThreadPoolExecutor(len(originals)) as pool:
+        programs = list(pool.map(optimize_cached, originals))
+    assert len(list(folder.iterdir())) == 1
+    for rows, program in enumerate(programs, 33):
+        assert torch.equal(program.run(*matrix(rows)), *matrix(rows))
 
 
 def test_another_process_finds_the_template():
