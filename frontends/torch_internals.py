@@ -20,7 +20,7 @@ require_supported("torch")
 
 from torch._library import custom_ops, triton
 from torch._subclasses import fake_tensor
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -46,6 +46,8 @@ DATA, IS_CUDA = torch._C.TensorBase.data, torch._C.TensorBase.is_cuda
 """The descriptors through which a function mode sees `tensor.data` and `tensor.is_cuda`."""
 
 assert_async = torch._assert_async
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+count_function_modes = torch._C._len_torch_function_stack
 has_storage = torch._C._has_storage
 is_autocasting = torch._C._is_any_autocast_enabled
 
@@ -70,6 +72,17 @@ ATTENTION_SETTINGS = (
 STREAM_CHANGES = frozenset(("_cuda_setStream", "_accelerator_setStream"))
 DEVICE_WAITS = frozenset(("_cuda_synchronize", "_accelerator_synchronizeDevice"))
 """Names of functions in `torch._C`."""
+
+DLPACK_EXPORTS = frozenset(("_to_dlpack", "_to_dlpack_versioned"))
+_HARMLESS_SETTERS = (
+    "_set_grad_",
+    "_set_fwd_grad",
+    "_set_sdp_",
+    "_set_dispatch",
+    "_set_view_replay",
+    "_set_multithreading",
+)
+"""Those of `_set_sdp_` choose an operator, which a recording holds."""
 
 _Key = torch._C.DispatchKey
 
@@ -223,7 +236,24 @@ def result_slots(returned: Any) -> list[torch.Tensor | None]:
 
 
 def has_modes() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
+    """Whether a mode is on, other than the one for a default device."""
+    functions = torch.overrides._get_current_function_mode_stack()
+    return bool(count_dispatch_modes()) or any(
+        type(it) is not _device.DeviceContext for it in functions
+    )
+
+
+def foreign_dispatch_mode() -> Any:
+    """A mode that expects to see each operator as it runs, if one is on."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return next((each for each in modes if not isinstance(each, EagerDispatchMode)), None)
+
+
+def is_making_a_graph() -> bool:
+    proxy = torch._C._TorchDispatchModeKey.PROXY
+    return bool(
+        torch._C._get_dispatch_mode(proxy) or torch._ops._get_dispatch_mode_pre_dispatch(proxy)
+    )
 
 
 def script_class(value: Any) -> str | None:
@@ -259,3 +289,8 @@ def constant_to_dynamo(function: Function) -> Function:
 def is_compiled_call(frame: FrameType) -> bool:
     """Whether a frame is the wrapper that `torch.compile` returns."""
     return frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename
+
+
+def changes_a_setting(name: str) -> bool:
+    """Whether a function of `torch._C` may change what later operators compute."""
+    return name.startswith(("_set_", "_cuda_set_")) and not name.startswith(_HARMLESS_SETTERS)

@@ -18,7 +18,7 @@ from opt_fuse.frontends.capture.lowering import lower
 from opt_fuse.frontends.capture.modes import record
 from opt_fuse.frontends.capture.pretend import pretend_gpu
 from opt_fuse.frontends.capture.recorder import Recorder
-from opt_fuse.frontends.capture.trace import CaptureError, is_plain_tensor, tensor_arguments
+from opt_fuse.frontends.capture.trace import Buffer, CaptureError, is_plain_tensor, tensor_arguments
 from opt_fuse.support.nesting import leaves
 from opt_fuse.support.versions import require_supported
 from opt_fuse.targets.detection import present_gpu
@@ -44,8 +44,12 @@ def record_call(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     target: str | None,
+    fill: Callable[[Recorder, list[Buffer]], bool] | None = None,
 ) -> Recorder:
-    """Record one call, and run nothing of it."""
+    """Record one call, and run nothing of it.
+
+    `fill` may give their contents to the tensors that the function keeps, and says if it did.
+    """
     require_supported("triton")
     device = device_of(leaves((args, kwargs), torch.Tensor))
     gpu = choose_gpu(target, device)
@@ -55,10 +59,11 @@ def record_call(
         recorder.returned(record(recorder, function, args, kwargs))
     if not recorder.trace.saw_launch:
         raise CaptureError(f"{name_of(function)} launched no Triton kernel")
-    if kept := next(filter(recorder.trace.fills_later, recorder.held()), None):
+    kept = list(filter(recorder.trace.fills_later, recorder.held()))
+    if kept and not (fill and fill(recorder, kept)):
         warnings.warn(
-            f"{kept.where}: {name_of(function)} keeps the tensor made here, which has no contents"
-            " because a capture runs nothing. Call the function once before capturing it.",
+            f"{kept[0].where}: {name_of(function)} keeps the tensor made here, which has no"
+            " contents because a capture runs nothing. Call the function once beforehand.",
             stacklevel=4,
         )
     return recorder

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import queue
 import sys
+import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -13,30 +14,55 @@ import torch
 
 from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.trace import is_machinery
-from opt_fuse.frontends.torch_internals import DEVICE_WAITS, STREAM_CHANGES, is_compiled_call
+from opt_fuse.frontends.torch_internals import (
+    DEVICE_WAITS,
+    DLPACK_EXPORTS,
+    STREAM_CHANGES,
+    changes_a_setting,
+    is_compiled_call,
+)
 
 _KNOWN_EXTENSIONS = ("torch", "triton", "jaxlib", "optree")
 _STREAM_CLASSES = (torch.Stream, torch.Event, torch.cuda.Event)
 _WAITS = DEVICE_WAITS | {"start_new_thread", "start_joinable_thread"}
+_NOTIFY = threading.Condition.notify.__code__
+"""By which a queue, an event or a future wakes another thread."""
+_TORCH_BINDINGS = "torch._C"
+_FAST_PATHS = frozenset(
+    each.forward.__code__
+    for each in (
+        torch.nn.MultiheadAttention,
+        torch.nn.TransformerEncoderLayer,
+        torch.nn.TransformerEncoder,
+    )
+)
+"""These run other kernels, with other roundings, if they find a function mode."""
 
 
 class _Watcher:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.compiled: FrameType | None = None
-        """The outermost running call of something that `torch.compile` returned."""
+        self.apart: FrameType | None = None
+        """The outermost running call that the recorder stays out of."""
         self.around = contextlib.ExitStack()
 
     def __call__(self, frame: FrameType, event: str, function: Any) -> None:
-        if self.compiled is not None:
-            if event == "return" and frame is self.compiled:
-                self.compiled = None
+        if self.apart is not None:
+            if event == "return" and frame is self.apart:
+                self.apart = None
                 self.around.close()
         elif event == "c_call":
             self.native_call(frame, function)
-        elif event == "call" and is_compiled_call(frame):
+        elif event != "call":
+            return
+        elif frame.f_code is _NOTIFY:
+            self.recorder.waits()
+        elif is_compiled_call(frame):
             self.around.enter_context(self.recorder.compiled_call())
-            self.compiled = frame
+            self.apart = frame
+        elif frame.f_code in _FAST_PATHS and (around := self.recorder.fast_path()):
+            self.around.enter_context(around)
+            self.apart = frame
 
     def native_call(self, frame: FrameType, function: Any) -> None:
         owner, name = type(function.__self__), function.__name__
@@ -46,6 +72,10 @@ class _Watcher:
             self.recorder.uses_streams("set_stream()")
         elif name in _WAITS or owner is queue.SimpleQueue:
             self.recorder.waits()
+        elif name in DLPACK_EXPORTS:
+            self.recorder.unsupported("it hands a tensor's memory on, with DLPack")
+        elif function.__module__ == _TORCH_BINDINGS and changes_a_setting(name):
+            self.recorder.changes_setting(name)
         elif _is_pybind(owner) and not is_machinery(frame.f_code.co_filename):
             module = function.__module__ or ""
             if module.partition(".")[0] not in _KNOWN_EXTENSIONS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
@@ -22,8 +23,24 @@ from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.trace import Buffer, Ref, is_machinery, is_plain_tensor
 from opt_fuse.support.nesting import leaves
 
-_READS_VALUES = frozenset(("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"))
-_LITERALS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
+_READS_VALUES = frozenset(
+    {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__", "__reduce_ex__"}
+    | {"__deepcopy__", "apply_", "map_", "map2_", "share_memory_"}
+)
+_READS_LAYOUT = frozenset(
+    {"size", "stride", "dim", "ndimension", "numel", "nelement", "element_size", "get_device"}
+    | {"type", "dim_order", "storage_offset", "register_hook", "__get__", "__len__", "__hash__"}
+    | {"__iter__", "__dir__", "data_ptr", "untyped_storage", "device", "_parse_to", "sym_int"}
+)
+"""What may give a number or an object without an operator. Anything else may have read memory."""
+_SAYS_NO_VALUES = (type(None), bool, torch.Tensor, torch.dtype, torch.device)
+_ADDRESSES = ("data_ptr", "untyped_storage", "_typed_storage")
+_LITERALS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+_MAY_SEE_STORAGES = tuple(
+    os.path.join(torch.__path__[0], each)
+    for each in ("_library", "_subclasses", "_dynamo", "utils")
+)
+"""The parts of torch that ask for a storage only to tell which tensors share one."""
 
 
 def record(
@@ -56,6 +73,7 @@ class _Operators(torch_internals.EagerDispatchMode):
         if not recorder.is_recording:
             body = torch_internals.python_body(func) if DRIVER_PATCHES.state else None
             return self._look_inside(body, args, kwargs) if body else func(*args, **kwargs)
+        recorder.dispatched += 1
         if isinstance(func, torch_internals.HigherOrderOperator):
             return recorder.higher_order(func, args, kwargs)
         if types and not all(map(is_plain_tensor, leaves((args, kwargs), torch.Tensor))):
@@ -93,7 +111,7 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
         name = getattr(func, "__name__", "")
         if not self.recorder.is_recording:
             return func(*args, **kwargs)
-        is_users = not is_machinery(sys._getframe(1).f_code.co_filename)
+        caller = sys._getframe(1)
         if name in _READS_VALUES:
             self.recorder.unsupported(f"it reads a tensor's values, with {name}()")
         elif name == "__set__" and func.__self__ is torch_internals.DATA:
@@ -102,11 +120,21 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
             self.recorder.trace.depends_on_offsets = True
         elif "attention" in name:
             self.recorder.trace.settings.update(torch_internals.ATTENTION_SETTINGS)
-        elif name == "storage" or (name in ("data_ptr", "untyped_storage") and is_users):
-            return self._address(func, args[0], sys._getframe(1))
+        elif name == "storage" or (name in _ADDRESSES and _may_read_through(caller)):
+            return self._address(func, args[0], caller)
+        elif _reads_operands(func, name, args, kwargs):
+            self.recorder.unsupported(f"it reads a tensor's values, with {name}()")
         elif func in _LITERALS and self.recorder.device.type == "meta":
             # A literal made on the meta device has already lost its values when it is dispatched.
             return func(*args, **kwargs | {"device": "cpu"}).to("meta")
+        dispatched = self.recorder.dispatched
+        result = func(*args, **kwargs)
+        if dispatched != self.recorder.dispatched or name in _READS_LAYOUT:
+            return result
+        says_nothing = all(isinstance(each, _SAYS_NO_VALUES) for each in leaves(result))
+        if says_nothing or not self.recorder.is_recording or not leaves(args, torch.Tensor):
+            return result
+        self.recorder.unsupported(f"it may read a tensor's values, with {name}()")
         return func(*args, **kwargs)
 
     def _address(self, method: Any, tensor: torch.Tensor, caller: FrameType) -> Any:
@@ -121,3 +149,21 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
         address = Address(Ref.of(Buffer(tensor.untyped_storage()), tensor).address)
         address.misused = misused
         return address
+
+
+def _may_read_through(caller: FrameType) -> bool:
+    """Whether the code that asks for an address or a storage may go on to use the memory."""
+    filename = caller.f_code.co_filename
+    if filename.startswith(os.path.join(torch.__path__[0], "")):
+        return not filename.startswith(_MAY_SEE_STORAGES)
+    return not is_machinery(filename)
+
+
+def _reads_operands(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """The functions that read a tensor directly, though they also dispatch an operator."""
+    if name == "__get__":
+        return func.__self__ is torch.Tensor.__cuda_array_interface__
+    if name == "tensor_split":
+        return len(leaves((args, kwargs), torch.Tensor)) > 1
+    given = (*args, *kwargs.values()) if func in _LITERALS else ()
+    return any(leaves(each, torch.Tensor) for each in given if isinstance(each, list | tuple))

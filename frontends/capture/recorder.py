@@ -60,6 +60,8 @@ class Recorder:
         self.obstacle: CaptureError | None = None
         """Why the call cannot be replayed."""
         self.is_recording = True
+        self.dispatched = 0
+        """How many operators the modes have seen."""
         self.tracks_gradients = torch.is_grad_enabled()
         self.opaque: set[Any] = set()
         """The custom operators that are not looked into."""
@@ -113,6 +115,14 @@ class Recorder:
 
     def uses_streams(self, what: str) -> None:
         self.unsupported(f"it calls {what}, and a program runs on one stream")
+
+    def changes_setting(self, name: str) -> None:
+        if any(isinstance(op, TracedCall) for op in self.trace.ops):
+            self.unsupported(f"it changes a setting of torch's after an operator, with {name}()")
+
+    def fast_path(self) -> contextlib.AbstractContextManager[Any] | None:
+        """Around a call of one of torch's layers that has one. A program holds the general path."""
+        return None
 
     def unwraps(self, subclass: type) -> None:
         """A tensor subclass is about to turn an operator into others."""

@@ -9,6 +9,9 @@ from typing import Any
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opt_fuse.frontends.capture.launches import INTERCEPTION
+from opt_fuse.frontends.capture.trace import CaptureError, user_line
+from opt_fuse.frontends.torch_internals import FakeTensor, is_making_a_graph
+from opt_fuse.support.nesting import leaves
 from opt_fuse.targets.triton_internals import Autotuner, JITFunction
 
 
@@ -34,6 +37,9 @@ class GraphLaunch:
         return launch
 
     def _launch(self, grids: Sequence[Sequence[int]], given: Mapping[str, Any]) -> None:
+        if any(isinstance(each, FakeTensor) for each in leaves(given)):
+            refuse_to_be_traced()
+            return  # Dynamo runs a branch or an `autograd.Function` for the shapes of its results.
         named = {**self.constants, **given}
         for name in self.descriptors:
             tensor, block = named[name]
@@ -42,7 +48,9 @@ class GraphLaunch:
 
         def grid(meta: Mapping[str, Any]) -> Sequence[int]:
             pairs = zip(configs_of(self.kernel), grids, strict=True)
-            return next(each for config, each in pairs if config.items() <= meta.items())
+            # One config may set only some of what another sets.
+            fitting = [(config, each) for config, each in pairs if config.items() <= meta.items()]
+            return max(fitting, key=lambda pair: len(pair[0]))[1]
 
         if self.is_batch_invariant:
             require_batch_invariance()
@@ -87,6 +95,13 @@ def configs_of(kernel: Any) -> list[dict[str, Any]]:
         {name: value for name, value in each.all_kwargs().items() if name in kernel.arg_names}
         for each in kernel.configs
     ]
+
+
+def refuse_to_be_traced() -> None:
+    """For where launches are dropped. A graph that is made meanwhile would silently lack them."""
+    if is_making_a_graph():
+        message = "torch.export and make_fx cannot hold its launches; use torch.compile"
+        raise CaptureError(message, user_line())
 
 
 def require_batch_invariance() -> None:

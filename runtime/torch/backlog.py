@@ -64,15 +64,19 @@ class Backlog:
         # After an error the rest is dropped, since the original would have stopped there too.
         pending, self.done = self._ops[self.done :], len(self._ops)
         for op in pending:
-            self.require(operands(op) if self._missing else ())
+            self._require([ref.buffer for ref in operands(op)] if self._missing else [])
             if observes:
                 self._snapshot(written_by(op))
             self._perform(op)
 
-    def require(self, refs: Sequence[Ref]) -> None:
-        for ref in refs:
-            if ref.buffer in self._missing:
-                raise CaptureError(self._missing[ref.buffer], ref.buffer.where)
+    def require_held(self) -> None:
+        """Raise if the call holds a result that it was not given."""
+        self._require([each for each in self._missing if use_count(each.storage) > 1])
+
+    def _require(self, buffers: Sequence[Buffer]) -> None:
+        for buffer in buffers:
+            if buffer in self._missing:
+                raise CaptureError(self._missing[buffer], buffer.where)
 
     def observed(self, segment: Segment) -> Observed:
         after = [each.whole.real.tensor() for each in segment.inputs]

@@ -27,8 +27,9 @@ from opt_fuse.frontends.graphs.regions import (
     regions_of,
     replace_regions,
 )
+from opt_fuse.frontends.torch_internals import count_dispatch_modes
 from opt_fuse.runtime.torch.lazy import LazyCall
-from opt_fuse.runtime.torch.options import Place
+from opt_fuse.runtime.torch.options import DISABLE, ENVIRONMENT, Place, must_run_as_written
 from opt_fuse.runtime.torch.pure import Entries, only_replay
 from opt_fuse.runtime.torch.replays import Replays
 from opt_fuse.runtime.torch.signatures import MISS, Signature, Unsignable
@@ -55,6 +56,8 @@ class FusedRegion:
         self.entries = entries = Entries(replays.options.max_signatures, self.variables)
 
         def fused(*args: Any) -> Any:
+            if (DISABLE in ENVIRONMENT or count_dispatch_modes()) and must_run_as_written():
+                return self._unfused(device_of(leaves(args, torch.Tensor)), *args)
             result = entries.recent(args, _NO_KEYWORDS)
             if result is MISS and (result := entries.call(args, _NO_KEYWORDS)) is MISS:
                 return self._record(args)

@@ -29,7 +29,7 @@ from opt_fuse.frontends.capture.trace import (
     is_plain_tensor,
     user_line,
 )
-from opt_fuse.frontends.torch_internals import storage_id, without_modes
+from opt_fuse.frontends.torch_internals import no_autocast, storage_id, without_modes
 from opt_fuse.runtime.torch.backlog import Backlog
 from opt_fuse.runtime.torch.calls import bytes_from, whole_storage
 from opt_fuse.runtime.torch.eager import CustomOperators, Evaluation
@@ -107,6 +107,7 @@ class LazyCall(Recorder):
             return
         obstacle = CaptureError(what, user_line())
         self._catch_up()
+        self._backlog.require_held()
         self.saw_launch |= self.trace.saw_launch
         self.is_recording = False
         self.cuts += 1
@@ -154,9 +155,19 @@ class LazyCall(Recorder):
     def unwraps(self, subclass: type) -> None:
         self.unguarded = self.unguarded or f"it uses the tensor subclass {subclass.__name__}"
 
+    def changes_setting(self, name: str) -> None:
+        self.unguarded = self.unguarded or f"it changes a setting of torch's, with {name}()"
+        self.waits()
+
+    def compiled_call(self) -> contextlib.AbstractContextManager[Any]:
+        return self._apart("it calls something that torch.compile returned")
+
+    def fast_path(self) -> contextlib.AbstractContextManager[Any]:
+        return self._apart("it calls a layer of torch's whose fast path no graph takes")
+
     @contextlib.contextmanager
-    def compiled_call(self) -> Iterator[None]:
-        self.unguarded = self.unguarded or "it calls something that torch.compile returned"
+    def _apart(self, reason: str) -> Iterator[None]:
+        self.unguarded = self.unguarded or reason
         handler = None if self.place.site else self._evaluation
         # Dynamo would trace our modes, and believe in a GPU that is not there.
         pretence = without_modes((PretendTensors,))
@@ -268,11 +279,11 @@ class LazyCall(Recorder):
                 self._play()
             else:
                 self._catch_up()
+        self._backlog.require_held()
         self.start_trace()
 
     def _play(self) -> None:
         expected = {ref.buffer for ref in self.trace.returned}
-        self._backlog.require(self.trace.returned)
         held = [each for each in self.held(expected, 1) if self.is_here(each.storage.device)]
         segment = Segment(self.trace, held)
         replay = self.replays.get(segment, self.place, lambda: self._observe(segment))
@@ -310,7 +321,8 @@ class LazyCall(Recorder):
         return self._backlog.observed(segment)
 
     def _catch_up(self, observes: bool = False) -> None:
-        with unwatched(), untraced(), self._on_its_stream():
+        # The operators were recorded below autocast.
+        with unwatched(), untraced(), no_autocast(), self._on_its_stream():
             self._backlog.catch_up(observes)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from opt_fuse.frontends.capture import capture_target, choose_gpu, device_for, device_of, on_device
+from opt_fuse.frontends.torch_internals import foreign_dispatch_mode
 from opt_fuse.passes.framework import Policy
 from opt_fuse.runtime.devices import LaunchSite, launch_site
 from opt_fuse.runtime.program import EXECUTORS, check_choice
@@ -17,6 +19,19 @@ from opt_fuse.runtime.torch.eager import evaluate_launches
 from opt_fuse.targets.gpus import Gpu, gpu_named
 
 MOST_SIGNATURES = 256
+DISABLE_VARIABLE = "OPT_FUSE_DISABLE"
+
+# `os.environ.get` would encode the name on every call, and takes ten times as long.
+ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # noqa: SLF001
+DISABLE = DISABLE_VARIABLE.encode()
+
+
+def must_run_as_written() -> bool:
+    """Whether fusion is switched off, or a mode is on that must see each operator.
+
+    It is false, and need not be asked, unless `DISABLE in ENVIRONMENT or count_dispatch_modes()`.
+    """
+    return ENVIRONMENT.get(DISABLE, b"0") not in (b"0", b"") or foreign_dispatch_mode() is not None
 
 
 @dataclass(frozen=True)

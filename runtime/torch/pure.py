@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+import gc
+import types
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from opt_fuse.frontends.capture.recorder import written_by
 from opt_fuse.frontends.capture.segments import Segment
-from opt_fuse.frontends.capture.trace import Buffer, Ref, identity, is_plain_tensor
+from opt_fuse.frontends.capture.trace import Buffer, Ref, TracedLaunch, identity, is_plain_tensor
 from opt_fuse.frontends.torch_internals import storage_id
 from opt_fuse.runtime.torch.calls import view_from
 from opt_fuse.runtime.torch.lazy import LazyCall
@@ -23,6 +26,7 @@ Entry = Callable[..., Any]
 """Takes the arguments and the keywords. Gives the function's result, or `MISS`."""
 _Tensor = torch.Tensor
 _KEYED = (int, str, float)
+_CLOSURE_DEPTH, _CLOSURE_WIDTH = 10, 2000
 
 
 def _never(args: Any, kwargs: Any) -> Any:
@@ -86,6 +90,24 @@ class Entries:
         return tuple(key)
 
 
+def reaches(function: Callable[..., Any], tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether one of these is near in a function's closure, or in the globals that it names."""
+    wanted, level = set(map(id, tensors)), [function]
+    seen: set[int] = set()
+    for _ in range(_CLOSURE_DEPTH):
+        level = [each for each in level if id(each) not in seen][:_CLOSURE_WIDTH]
+        seen.update(map(id, level))
+        level = [found for each in level for found in _held_by(each)]
+    return not wanted.isdisjoint(seen)
+
+
+def _held_by(value: Any) -> list[Any]:
+    if isinstance(value, types.FunctionType):
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        return [value.__closure__, value.__defaults__, *named]
+    return [] if isinstance(value, types.ModuleType | type | _Tensor) else gc.get_referents(value)
+
+
 def only_replay(call: LazyCall) -> tuple[Segment, Replay | None]:
     """Raises `Unsignable` unless the whole of a call was one segment."""
     if call.cuts or len(call.played) != 1:
@@ -122,6 +144,8 @@ class _Writer:
             raise Unsignable("it keeps a tensor that it makes")
         signature.finish(place)
         source.line(f"outputs = {self.refer(self.replay.run)}({', '.join(operands)})")
+        for name in self.changed_in_place():  # Autograd checks these against what it saved.
+            source.line(f"{self.refer(torch.autograd.graph.increment_version)}({name})")
         source.line(f"return {returned}")
         return source.function()
 
@@ -134,6 +158,11 @@ class _Writer:
             name = self.names[whole.identity] = self.refer(tensor := whole.tensor())
             self.signature.tensor(name, tensor)
         return f"{self.refer(torch.view_as_real)}({name})" if whole.dtype.is_complex else name
+
+    def changed_in_place(self) -> set[str]:
+        ops = (op for op in self.segment.trace.ops if not isinstance(op, TracedLaunch))
+        buffers = {ref.buffer for op in ops for ref in written_by(op)}
+        return {self.names[it.whole.identity] for it in self.segment.inputs if it in buffers}
 
     def variables(self) -> list[str]:
         texts = []
@@ -189,5 +218,8 @@ class _Writer:
     def view(self, base: str, whole: Ref, ref: Ref, is_new: bool = False) -> str:
         if whole.identity == ref.identity and not is_new:
             return base
+        if whole.dtype == ref.dtype:  # Autograd then knows it for a view.
+            start = f"{base}.storage_offset() + {(ref.offset - whole.offset) // ref.dtype.itemsize}"
+            return f"{base}.as_strided({self.refer(ref.shape)}, {self.refer(ref.strides)}, {start})"
         layout = ref.offset - whole.offset, ref.dtype, ref.shape, ref.strides
         return f"{self.refer(view_from)}({base}, {', '.join(map(self.refer, layout))})"

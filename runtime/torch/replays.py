@@ -23,7 +23,7 @@ from opt_fuse.runtime.program import Program
 from opt_fuse.runtime.torch import first_use
 from opt_fuse.runtime.torch.options import Options, Place
 from opt_fuse.support.caches import BoundedCache
-from opt_fuse.support.errors import OptFuseError
+from opt_fuse.support.errors import InvalidProgram, OptFuseError
 
 _TRACES_TO_A_WARNING = 4
 """In multiples of `max_signatures`."""
@@ -188,9 +188,12 @@ class Replays:
         def run(*given: Any) -> list[Any]:
             inputs, variables = given[:count], (*given[count:], None)[0]
             with untraced():
-                if emulates:
-                    return program.emulate(inputs, None, variables)
-                return program.evaluate(inputs, variables)
+                try:
+                    if emulates:
+                        return program.emulate(inputs, None, variables)
+                    return program.evaluate(inputs, variables)
+                except InvalidProgram as error:  # An operator's own error is the user's to catch.
+                    raise (error.__cause__ or error) from None
 
         return run
 

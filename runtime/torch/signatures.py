@@ -16,7 +16,7 @@ import triton.language as tl
 from opt_fuse.dialects_ext.host import ALIGNMENT, span
 from opt_fuse.frontends.aliasing import overlapping
 from opt_fuse.frontends.capture.trace import is_plain_tensor
-from opt_fuse.frontends.torch_internals import is_autocasting
+from opt_fuse.frontends.torch_internals import count_function_modes, is_autocasting
 from opt_fuse.runtime.source import FunctionSource
 from opt_fuse.runtime.torch.options import Place
 from opt_fuse.targets.triton_internals import ACTIVE_DRIVER_FIELD, JITFunction, driver
@@ -91,6 +91,8 @@ class Signature:
         """The state of torch that changes what a function does."""
         refer = self.refer
         self.require(f"{refer(torch.get_default_dtype)}() is {refer(torch.get_default_dtype())}")
+        if self.looks_inside:  # A default device is a mode.
+            self.require(f"{refer(count_function_modes)}() == {count_function_modes()}")
         if is_autocasting():
             self.require(f"{refer(_autocast)}() == {refer(_autocast())}")
         else:
@@ -175,6 +177,8 @@ class Signature:
             self.require(gradients if needs_gradients else f"not {gradients}")
             if tensor.is_complex():
                 self.require(f"not {name}.is_conj()")
+            if tensor.numel() < 2 or not tensor.is_contiguous():  # As `conj().imag` is.
+                self.require(f"not {name}.is_neg()")
         self.tensors[name] = tensor
 
     def finish(self, place: Place) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -20,21 +19,22 @@ from opt_fuse.frontends.capture import name_of
 from opt_fuse.frontends.capture.launches import INTERCEPTION
 from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.graphs.launches import require_batch_invariance
-from opt_fuse.frontends.torch_internals import hide_from_dynamo
+from opt_fuse.frontends.torch_internals import count_dispatch_modes, hide_from_dynamo
 from opt_fuse.runtime.program import Program
 from opt_fuse.runtime.torch.decorator.programs import program_for
 from opt_fuse.runtime.torch.decorator.routes import Routes
 from opt_fuse.runtime.torch.decorator.shapes import NoLaunches
-from opt_fuse.runtime.torch.options import MOST_SIGNATURES, Options
+from opt_fuse.runtime.torch.options import (
+    DISABLE,
+    ENVIRONMENT,
+    MOST_SIGNATURES,
+    Options,
+    must_run_as_written,
+)
+from opt_fuse.runtime.torch.options import DISABLE_VARIABLE as DISABLE_VARIABLE
 from opt_fuse.runtime.torch.replays import CacheInfo as CacheInfo
 from opt_fuse.runtime.torch.replays import FallbackWarning as FallbackWarning
 from opt_fuse.runtime.torch.signatures import MISS
-
-DISABLE_VARIABLE = "OPT_FUSE_DISABLE"
-
-# `os.environ.get` would encode the name on every call, and takes ten times as long.
-_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # noqa: SLF001
-_DISABLE = DISABLE_VARIABLE.encode()
 
 
 class Fused:
@@ -76,7 +76,7 @@ class Fused:
             if self.options.batch_invariant:
                 require_batch_invariance()
             return self.__wrapped__(*args, **kwargs)  # The caller's own capture fuses it.
-        if _DISABLE in _environment and _environment[_DISABLE] not in (b"0", b""):
+        if (DISABLE in ENVIRONMENT or count_dispatch_modes()) and must_run_as_written():
             return self.routes.run_original(args, kwargs)
         result = self.routes.quickest(args, kwargs)
         return self.routes.call(args, kwargs) if result is MISS else result

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ from opt_fuse.runtime.torch.lazy import LazyCall
 from opt_fuse.support.errors import OptFuseError
 
 _library = torch.library.Library("opt_fuse", "FRAGMENT")
-_calls: dict[int, _Call] = {}
+_calls: weakref.WeakValueDictionary[int, _Call] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _KINDS = {torch.SymInt: "SymInt", int: "SymInt", torch.SymBool: "bool", bool: "bool"}
 
@@ -58,18 +59,25 @@ def _enter(context: Any) -> None:
 
 def _with_operators(backend: Callable[..., Any]) -> Callable[..., Any]:
     def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
-        for each in module.modules():
-            if isinstance(each, GraphModule):
-                _replace_regions(each)
-        return backend(module, inputs)
+        graphs = [each for each in module.modules() if isinstance(each, GraphModule)]
+        calls = [call for each in graphs for call in _replace_regions(each, each is not module)]
+        compiled = backend(module, inputs)
+
+        def run(*inputs: Any, _kept_alive: Any = calls) -> Any:
+            return compiled(*inputs)
+
+        return run
 
     compile_graph.__name__ = getattr(backend, "__name__", "backend")
     return compile_graph
 
 
-def _replace_regions(module: GraphModule) -> None:
+def _replace_regions(module: GraphModule, is_inner: bool) -> list[_Call]:
     graph = module.graph
     facts = {node: facts_of(node) for node in graph.nodes}
+    owners = [node.meta[OWNER] for node in graph.nodes if OWNER in node.meta]
+    for node in graph.nodes if is_inner and owners else ():  # A branch, or an autograd.Function.
+        node.meta.setdefault(OWNER, owners[0])
     left_out = hoist_numbers(graph, facts) | {it for it in graph.nodes if OWNER not in it.meta}
     while True:
         regions = list(regions_of(graph, facts, left_out))
@@ -77,8 +85,9 @@ def _replace_regions(module: GraphModule) -> None:
         if not unfit:
             break
         left_out |= unfit
-    calls = {region: _Call(region, facts).add_to for region in regions}
-    module.graph = replace_regions(graph, calls)  # type: ignore[arg-type]
+    calls = [_Call(region, facts) for region in regions]
+    module.graph = replace_regions(graph, {each.region: each.add_to for each in calls})
+    return calls
 
 
 def _unfit(region: Region) -> Iterator[Node]:
@@ -155,7 +164,11 @@ class _Call:
                 for ref in written_by(op)
             }
             if recorder.trace.saw_launch:
-                return {n for n in tensors if _storage(args[n]) in written}
+                # Torch keeps two arguments in one buffer only if both are declared written.
+                shared = {
+                    _storage(self.examples[n]) for n in tensors if _storage(args[n]) in written
+                }
+                return {n for n in tensors if _storage(self.examples[n]) in shared}
         return set(tensors)
 
     def run(self, *args: Any) -> Any:

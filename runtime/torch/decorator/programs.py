@@ -11,11 +11,21 @@ import torch
 
 from opt_fuse.frontends.capture import capture_target, record_call
 from opt_fuse.frontends.capture.lowering import lower
+from opt_fuse.frontends.capture.recorder import Recorder, written_by
 from opt_fuse.frontends.capture.segments import likely_varying, returned_segment
+from opt_fuse.frontends.capture.trace import (
+    Buffer,
+    Trace,
+    TracedCall,
+    TracedLaunch,
+    TracedOp,
+    operands,
+)
 from opt_fuse.frontends.graphs.regions import Region, call_node, facts_of
-from opt_fuse.frontends.torch_internals import has_modes
+from opt_fuse.frontends.torch_internals import has_modes, no_autocast
 from opt_fuse.runtime.disk_cache import optimize_cached
 from opt_fuse.runtime.program import Program
+from opt_fuse.runtime.torch.backlog import Backlog
 from opt_fuse.runtime.torch.decorator.guarded import Untraceable, collected_afterwards, trace_call
 from opt_fuse.runtime.torch.replays import Replays
 from opt_fuse.support.errors import OptFuseError
@@ -32,7 +42,7 @@ def program_for(
         target = target if place.site is None else place.gpu.name
     with collected_afterwards():
         function = _without_side_effects(function, args, kwargs)
-    recorder = record_call(function, args, kwargs, target)
+    recorder = record_call(function, args, kwargs, target, _fill_tables)
     trace = recorder.trace
     replay = place and replays.find(returned_segment(recorder, trace.result), place)
     module = lower(
@@ -42,6 +52,24 @@ def program_for(
     if replay and replay.is_original:
         return original
     return optimize_cached(original, **options.passes(trace.is_batch_invariant))
+
+
+def _fill_tables(recorder: Recorder, kept: list[Buffer]) -> bool:
+    """Compute what a function keeps, if that takes no kernel and changes nothing else."""
+    needed = set(kept)
+    ops: list[TracedOp] = []
+    for op in reversed(recorder.trace.ops):
+        results = op.results if isinstance(op, TracedCall) else []
+        written = {ref.buffer for ref in (*written_by(op), *results) if ref is not None}
+        if written & needed:
+            is_ordered = isinstance(op, TracedCall) and op.is_ordered
+            if isinstance(op, TracedLaunch) or is_ordered or written & {*recorder.trace.inputs}:
+                return False
+            needed.update(ref.buffer for ref in operands(op))
+            ops.insert(0, op)
+    with no_autocast():
+        Backlog(Trace(ops=ops), {}, lambda *launch: None).catch_up()
+    return True
 
 
 class _All:

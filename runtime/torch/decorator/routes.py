@@ -20,7 +20,7 @@ from opt_fuse.runtime.torch.decorator.guarded import Graphs, owner_of
 from opt_fuse.runtime.torch.decorator.shapes import has_no_values, shapes_only
 from opt_fuse.runtime.torch.lazy import LazyCall
 from opt_fuse.runtime.torch.options import Options, Place
-from opt_fuse.runtime.torch.pure import Entries, only_replay
+from opt_fuse.runtime.torch.pure import Entries, only_replay, reaches
 from opt_fuse.runtime.torch.replays import POSTPONED, CacheInfo, HostTimeWarning, Replays, bucket
 from opt_fuse.runtime.torch.signatures import MISS, Signature, Unsignable
 from opt_fuse.support.caches import BoundedCache
@@ -67,8 +67,13 @@ class Routes:
         return CacheInfo(traces, signatures + obstacles, fallbacks + obstacles)
 
     def run_original(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if has_no_values(args, kwargs, or_meta=True):
+            return self._shapes_only(args, kwargs)
         with self.options.as_written(device_of(leaves((args, kwargs), torch.Tensor))):
             return self.function(*args, **kwargs)
+
+    def _shapes_only(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return shapes_only(self.function, args, kwargs, self.options.target or capture_target())
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call that `quickest` missed."""
@@ -79,7 +84,9 @@ class Routes:
             if (result := self.graphs.call(args, kwargs)) is not MISS:
                 return result
         if has_no_values(args, kwargs, POSTPONED.get() is None):
-            return shapes_only(self.function, args, kwargs, self.options.target or capture_target())
+            return self._shapes_only(args, kwargs)
+        if torch.jit.is_tracing():
+            return self.run_original(args, kwargs)
         key = _roughly(args, kwargs)
         kind = self._kinds.get(key) or self._kinds.put(key, _Kind())
         # An obstacle may be gone once something is initialised, so look again, ever more seldom.
@@ -147,9 +154,11 @@ class Routes:
         if self.entries is None or kind.unsigned >= 2:
             return None
         try:
-            return Signature(args, kwargs, looks_inside=True)
+            signature = Signature(args, kwargs, looks_inside=True)
         except Unsignable:
             return None
+        # A recording could not tell the argument from the constant.
+        return None if reaches(self.function, signature.tensors.values()) else signature
 
     def _add_entry(self, signature: Signature, call: LazyCall, result: Any, kind: _Kind) -> None:
         assert self.entries is not None

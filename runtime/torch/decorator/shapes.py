@@ -10,6 +10,7 @@ import torch
 from opt_fuse.frontends.capture import choose_gpu, device_for, device_of
 from opt_fuse.frontends.capture.launches import intercept_launches
 from opt_fuse.frontends.capture.trace import CaptureError, user_line
+from opt_fuse.frontends.graphs.launches import refuse_to_be_traced
 from opt_fuse.frontends.torch_internals import FakeTensor
 from opt_fuse.support.nesting import leaves
 from opt_fuse.targets.gpus import Gpu
@@ -39,6 +40,7 @@ def has_no_values(args: Sequence[Any], kwargs: Mapping[str, Any], or_meta: bool)
 def shapes_only(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None
 ) -> Any:
+    refuse_to_be_traced()
     device = device_of(leaves((args, kwargs), torch.Tensor))
     gpu = choose_gpu(target, device)
     with device_for(gpu, device), intercept_launches(NoLaunches(gpu)):

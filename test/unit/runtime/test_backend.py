@@ -6,6 +6,7 @@ import importlib.metadata
 import pytest
 import torch
 import triton
+import triton.language as tl
 from torch.testing._internal.two_tensor import TwoTensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -66,6 +67,11 @@ def test_dynamic_sizes():
         result, count = launches(linear, x[:m], w, w_scale)
         assert torch.equal(result, linear_oracle(x[:m], w, w_scale)) and count == 1
     assert backend.cache_info() == (9, 9, 0)
+
+
+def test_an_argument_that_is_also_a_global():
+    model = compiled(lambda x: chain(x, Y))
+    assert all(torch.equal(model(x), x * 2 - Y) for x in (Y, X, Y))
 
 
 def test_graph_breaks_and_side_effects():
@@ -153,6 +159,23 @@ def test_launch_options_autotuners_heuristics_and_descriptors():
     for x in (X[::2], X):
         scaled, out = model(x, table)
         assert torch.equal(scaled, x * 30) and torch.equal(out, table[8:] + 1)
+
+
+def test_the_grid_is_that_of_the_chosen_config():
+    @triton.jit
+    def ones(y_ptr, BLOCK: tl.constexpr, PARTS: tl.constexpr = 1):
+        tl.store(y_ptr + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), 1)
+
+    configs = [triton.Config({"BLOCK": 4}), triton.Config({"BLOCK": 4, "PARTS": 2})]
+    tuned = triton.autotune(configs, [])(ones)
+    tuned.cache["torch.int32",] = configs[1]
+
+    def function(x):
+        y = torch.zeros_like(x)
+        tuned[lambda meta: (meta["PARTS"],)](y)
+        return y
+
+    assert compiled(function)(X[:8]).tolist() == [1] * 8
 
 
 def test_a_descriptors_padding_is_not_lost():

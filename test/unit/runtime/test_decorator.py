@@ -105,6 +105,12 @@ def test_an_argument_that_is_also_in_the_closure():
         assert torch.equal(function(x), x * 2 - y)
 
 
+def test_an_argument_that_is_also_a_global():
+    function = fuse(with_global)
+    for x in (WEIGHT, integers(8, seed=1), WEIGHT):
+        assert torch.equal(function(x), x * 2 - WEIGHT)
+
+
 class Layer(torch.nn.Module):
     offset = 0
 

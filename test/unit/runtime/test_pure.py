@@ -120,3 +120,15 @@ def test_the_choice_of_attention_is_part_of_a_signature():
         with sdpa_kernel(choice), opt_fuse.evaluate_launches():
             assert torch.equal(fused(q), function(q))
     assert fused.cache_info().traces == 2
+
+
+def test_a_first_argument_that_is_also_in_the_closure():
+    function = fuse(lambda x: chain(x, Y))
+    assert all(torch.equal(function(x), x * 2 - Y) for x in (Y, X, Y))
+
+
+def test_a_lazy_negation_is_not_taken_for_its_memory():
+    function, z = fuse(lambda x: scale(x + 0), strict=False), torch.complex(X.float(), Y.float())
+    assert torch.equal(function(z.imag), Y * 2.0)
+    with pytest.warns(opt_fuse.FallbackWarning):
+        assert torch.equal(function(z.conj().imag), Y * -2.0)

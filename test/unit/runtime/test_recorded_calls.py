@@ -1,9 +1,13 @@
 """What Dynamo cannot trace is recorded on each call, and what must keep its order does."""
 
+import copy
 import ctypes
 import functools
+import io
 import itertools
 import logging
+import pickle
+import queue
 import threading
 import types
 import warnings
@@ -14,6 +18,7 @@ import torch
 import triton
 import triton.language as tl
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import opt_fuse
 from launch_kernels import chain, integers, layer, scale, scale_kernel, subtract
@@ -53,9 +58,120 @@ def test_a_lock_and_a_logger_cost_one_warning_and_no_fusion(h100, caplog):
 
 
 def test_code_that_can_tell_it_is_compiled_runs_as_it_does_in_eager():
-    function = fuse(lambda x: scale(x, 3 if torch.compiler.is_compiling() else 2))
-    with pytest.warns(HostTimeWarning, match="something else when Dynamo traces it"):
-        assert all(torch.equal(function(X), X * 2) for _ in range(3))
+    calls = []
+
+    @fuse
+    def function(x):
+        doubled, tripled = scale(x), scale(x, 3)
+        if torch.compiler.is_compiling():
+            return tripled, doubled
+        calls.append(1)
+        return doubled, tripled
+
+    assert all(torch.equal(function(X)[0], X * 2) for _ in range(3)) and len(calls) == 3
+
+
+def test_state_behind_a_cache_is_made_once():
+    total = functools.cache(lambda: torch.zeros(40, dtype=torch.int32))
+    function = fuse(lambda x: subtract(total(), scale(x), out=total()))
+    assert all(torch.equal(function(X), X * -2 * count) for count in (1, 2, 3))
+
+
+def test_the_program_of_a_call_leaves_a_cached_table_filled():
+    table = functools.cache(lambda: torch.arange(40, dtype=torch.int32) * 3)
+    function = fuse(lambda x: chain(x, table()))
+    assert function.program(X).launch_count == 1
+    assert torch.equal(function(X), X * 2 - torch.arange(40) * 3)
+
+
+def test_an_operator_runs_under_the_autocast_and_the_settings_that_it_was_called_under():
+    def function(x):
+        with torch.autocast("cpu", enabled=False):
+            product = x @ x
+        torch.set_default_dtype(torch.float64)
+        try:
+            ones = torch.ones(4, 4) / 3
+        finally:
+            torch.set_default_dtype(torch.float32)
+        return product + 0, ones, scale(x.view(-1))
+
+    x, fused = X[:16].float().view(4, 4) / 7, fuse(function)
+    for _ in range(2):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            product, ones, _ = fused(x)
+        assert torch.equal(product, x @ x) and ones[0, 0].item() == 1 / 3
+
+
+READS = {
+    "a literal": lambda y: torch.tensor([y[0], y[1]]),
+    "pickle": lambda y: pickle.loads(pickle.dumps(y))[:2],
+    "deepcopy": lambda y: copy.deepcopy(y)[:2],
+    "save": lambda y: (torch.save(y, file := io.BytesIO()), file.seek(0), torch.load(file))[2][:2],
+    "tensor_split": lambda y: y.tensor_split((y[:1] * 0 + 2).long())[0],
+    "DLPack": lambda y: torch.from_dlpack(torch.utils.dlpack.to_dlpack(y)).clone()[:2],
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_read_that_is_no_operator_sees_contents(name):
+    function = opt_fuse.fuse(lambda x: READS[name](chain(x, x, 4)))
+    with pytest.warns(FallbackWarning):
+        assert all(torch.equal(function(x), x[:2] * 3) for x in (X, Y, X + 1))
+
+
+def test_a_worker_that_is_already_running_sees_contents():
+    requests, answers = queue.Queue(), queue.Queue()
+    work = threading.Thread(target=lambda: [answers.put(requests.get().tolist()) for _ in "ab"])
+    work.start()
+    function = fuse(lambda x: (requests.put(chain(x, x, 4)), answers.get())[1])
+    assert [function(x) for x in (X, Y)] == [(x * 3).tolist() for x in (X, Y)]
+
+
+def test_torchs_fast_path_for_attention_keeps_its_bits():
+    torch.manual_seed(0)
+    attention, x = (
+        torch.nn.MultiheadAttention(16, 2, batch_first=True).eval(),
+        torch.randn(1, 5, 16),
+    )
+    function = fuse(lambda x: scale(attention(x, x, x, need_weights=False)[0].reshape(-1)))
+    with torch.no_grad():
+        expected = attention(x, x, x, need_weights=False)[0].reshape(-1) * 2
+        assert all(torch.equal(function(x), expected) for _ in range(2))
+
+
+@pytest.mark.parametrize("pure", [False, True])
+def test_a_users_dispatch_mode_sees_each_operator_of_a_warm_call(pure):
+    function, x = fuse(lambda x: scale((x @ x).view(-1)), pure=pure), torch.eye(4)
+    function(x)
+    with FlopCounterMode(display=False) as counter:
+        assert torch.equal(function(x), x.view(-1) * 2)
+    assert counter.get_total_flops() == 2 * 4**3
+
+
+def test_a_global_hook_that_comes_later():
+    identity = torch.nn.Identity()
+    function = fuse(lambda x: scale(identity(x)))
+    function(X)
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, given, y: y + 1):
+        assert torch.equal(function(X), X * 2 + 2)
+
+
+def test_a_write_in_place_is_known_to_autograd():
+    function, weight = fuse(lambda x: scale(x.add_(1))), torch.ones(40, requires_grad=True)
+    for _ in range(2):
+        x = X.float()
+        loss = (weight * x).sum()
+        function(x)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            loss.backward()
+
+
+def test_export_refuses_rather_than_drop_the_launches():
+    class Model(torch.nn.Module):
+        forward = fuse(lambda self, x: scale(x))
+
+    with pytest.raises(CaptureError, match="cannot hold its launches"):
+        torch.export.export(torch.nn.Sequential(Model()), (X,), strict=False)
 
 
 def test_state_that_advances():
@@ -107,7 +223,7 @@ def test_forty_layers_that_name_their_index_share_binaries(h100):
         for each in layers:
             each(X + token + each.index, cache)
     assert torch.equal(cache, X + 1 + torch.arange(40)[:, None])
-    assert Layer.forward.cache_info() == (40, 40, 0)
+    assert Layer.forward.cache_info() == (40, 40, 0) and len(h100.loads) == 1
 
 
 def test_a_position_in_a_cache_that_only_torch_uses_stops_tracing():

@@ -150,3 +150,37 @@ def test_an_autotuner_on_a_dynamic_size(compiled):
     function = compiled(lambda x: double(x) + 1)
     for n in (9, 20, 33):
         assert torch.equal(function(integers(n)), integers(n) * 2 + 1)
+
+
+def test_a_write_through_one_argument_is_seen_through_another(compiled):
+    step = opt_fuse.fuse(lambda slot, cache: (scale(slot, 3, out=slot), scale(cache, 1))[1])
+    cache = torch.arange(8.0)
+    result = compiled(lambda cache: step(cache[2:4], cache))(cache)
+    assert result.tolist() == cache.tolist() == [0, 1, 6, 9, 4, 5, 6, 7]
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return scale(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * 2
+
+
+@pytest.mark.parametrize("name", ["aot_eager", "ours"])
+def test_a_launch_inside_an_autograd_function(name):
+    from opt_fuse.runtime.torch.backend import backend
+
+    fused, x = opt_fuse.fuse(lambda x: Double.apply(x * 3)), torch.ones(8, requires_grad=True)
+    result = torch.compile(lambda x: fused(x), backend=backend if name == "ours" else name)(x)
+    result.sum().backward()
+    assert result.tolist() == x.grad.tolist() == [6] * 8
+
+
+def test_the_environment_variable_turns_it_off(compiled, monkeypatch):
+    monkeypatch.setenv("OPT_FUSE_DISABLE", "1")
+    x = integers(8)
+    assert torch.equal(compiled(lambda x: fused_chain(x, x) + 1)(x), x + 1)
+    assert fused_chain.cache_info().traces == 0
