@@ -22,6 +22,7 @@ from pathlib import Path
 import torch
 
 import opt_fuse.kernels
+from opt_fuse.passes.planning.buckets import bucket_of
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "test" / "support"))
 from mlp import fp8_mlp, fp8_weights
@@ -36,14 +37,18 @@ def resident_mib() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
-def sweep(call: Callable[[int], object], gpu: StandIn, sizes: range) -> list[float]:
-    """The milliseconds of processor time for each size that loaded no new binary."""
-    times = []
+def sweep(call: Callable[[int], object], sizes: range) -> list[float]:
+    """The milliseconds of processor time for each size but the first of its kind in its bucket.
+
+    Triton compiles an author's kernel once for the multiples of 16, and once for the other sizes.
+    """
+    times, compiled = [], set()
     for m in sizes:
-        loads, start = len(gpu.loads), time.process_time()
+        kind, start = (bucket_of(m), m % 16 == 0), time.process_time()
         call(m)
-        if len(gpu.loads) == loads:
+        if kind in compiled:
             times.append((time.process_time() - start) * 1e3)
+        compiled.add(kind)
     return times
 
 
@@ -65,15 +70,17 @@ def main() -> int:
 
     with StandIn(options.target, evaluate=False) as gpu:
         start = time.perf_counter()
-        times = sorted(sweep(call, gpu, range(1, 257)))
+        times = sorted(sweep(call, range(1, 257)))
         binaries, seconds = len(gpu.loads), time.perf_counter() - start
         median, tail = statistics.median(times), times[len(times) * 95 // 100]
         print(f"M = 1 to 256: {binaries} binaries, {seconds:.0f} s")
-        print(f"a new M with no new binary: median {median:.0f} ms, 95th percentile {tail:.0f} ms,")
+        print(
+            f"a new M in a compiled bucket: median {median:.0f} ms, 95th percentile {tail:.0f} ms,"
+        )
         print(f"  most {times[-1]:.0f} ms, over {len(times)} sizes")
         marks = []
         for quarter in range(4):
-            sweep(call, gpu, range(options.sizes - quarter, 256, -4))
+            sweep(call, range(options.sizes - quarter, 256, -4))
             marks.append(resident_mib())
         print(f"resident MiB after each quarter of {options.sizes} sizes:", *map(round, marks))
     is_flat = marks[-1] <= marks[0] * (1 + MOST_GROWTH)

@@ -19,7 +19,7 @@ from opt_fuse.runtime import host_plan
 from opt_fuse.runtime.devices import LaunchSite
 from opt_fuse.runtime.host_plan import HostPlan, Step
 from opt_fuse.runtime.source import FunctionSource
-from opt_fuse.runtime.torch.calls import operator_of, received, torch_dtype, untagged, view_from
+from opt_fuse.runtime.torch.calls import operator_of, receiver, torch_dtype, untagged, view_from
 from opt_fuse.support import nesting
 from opt_fuse.targets.compile import CompileError, compile_kernel
 from opt_fuse.targets.triton_internals import SCRATCH_ALLOCATOR, knobs
@@ -155,7 +155,7 @@ class _Writer:
         if not used and not call.is_ordered:
             self.source.line(text)
             return
-        self.source.line(f"outputs = {self.refer(functools.partial(received, call))}({text})")
+        self.source.line(f"outputs = {self.refer(receiver(call))}({text})")
         for position in used:
             self.receive(views[position], f"outputs[{position}]")
         self.source.line("del outputs")

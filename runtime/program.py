@@ -109,7 +109,7 @@ class Program:
 
     def with_captured(self, tensors: Sequence[Any]) -> Program:
         """The same program, reading these tensors in place of its `captured`."""
-        twin = object.__new__(Program)
+        twin = object.__new__(type(self))
         vars(twin).update(vars(self), captured=tuple(tensors))
         return twin
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -47,6 +48,9 @@ class Template:
 
     def program_for(self, outline: Outline, captured: Sequence[Any]) -> Program:
         """The optimized form of a program that the family admits."""
+        return _Resized(self, outline, captured)
+
+    def module_for(self, outline: Outline) -> ir.Module:
         module = ir.Module.parse(self.text, new_context())
         with module.context, ir.Location.unknown():
             host = _host(module)
@@ -54,7 +58,7 @@ class Template:
             cut_short(host, outline.rows, self.family.sizes[-1])
             for op in (op for op in host.ops if STEP in op.attributes):
                 del op.attributes[STEP]
-        return _Resized(module, self, outline, captured)
+        return module
 
     def fitted(self, target: str) -> Template | None:
         """With the tiles that `Program.fitted` gives, or None if those cannot be cut short."""
@@ -74,13 +78,20 @@ class Template:
 
 
 class _Resized(Program):
-    """Its tiles are fitted once for the whole bucket."""
+    """Its tiles are fitted once for the whole bucket.
 
-    def __init__(
-        self, module: ir.Module, template: Template, outline: Outline, captured: Sequence[Any]
-    ) -> None:
-        super().__init__(module, template.remarks, captured)
+    Its module is made on first use, since a launch needs only that of its fitted copy.
+    """
+
+    def __init__(self, template: Template, outline: Outline, captured: Sequence[Any]) -> None:
+        super().__init__(None, template.remarks, captured)
+        del self.module
         self._template, self._outline = template, outline
+
+    @functools.cached_property
+    def module(self) -> ir.Module:
+        with self.lock:
+            return vars(self).setdefault("module", self._template.module_for(self._outline))
 
     def fitted(self, target: str | None = None) -> Program:
         name = gpu_named(target or self.target).name

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,26 +60,34 @@ def untagged(tag: str, value: Any) -> Any:
     return as_complex(value) if tag == "complex" else collectives.argument_named(tag, value)
 
 
-def received(step: TorchStep, returned: Any) -> dict[int, torch.Tensor]:
-    """The results that are used, by the operand that receives each. Waits for a collective."""
-    if collectives.is_collective(step.operator):
-        collectives.wait_for(step.operator, returned)
-    if all(position is None for position in step.results):
-        return {}
-    outputs = result_slots(returned)
-    if len(outputs) != len(step.results):  # Format 1 has no entry for a result that was None.
-        outputs = [each for each in outputs if each is not None]
-    found = {}
-    for position, output in zip(step.results, outputs, strict=True):
-        if position is not None:
-            view, real = step.views[position], as_real(output)
-            if real is None or (real.shape, real.dtype) != (view.shape, torch_dtype(view.format)):
+def receiver(step: TorchStep) -> Callable[[Any], dict[int, torch.Tensor]]:
+    """A function from what an operator returned to the results that are used, by operand.
+
+    It waits for a collective. It holds nothing of the program's module.
+    """
+    name, where, count = step.operator, step.where, len(step.results)
+    is_collective = collectives.is_collective(name)
+    wanted = [
+        (slot, position, step.views[position].shape, torch_dtype(step.views[position].format))
+        for slot, position in enumerate(step.results)
+        if position is not None
+    ]
+
+    def receive(returned: Any) -> dict[int, torch.Tensor]:
+        if is_collective:
+            collectives.wait_for(name, returned)
+        outputs, found = result_slots(returned), {}
+        if len(outputs) != count:  # Format 1 has no entry for a result that was None.
+            outputs = [each for each in outputs if each is not None]
+        for slot, position, shape, dtype in wanted:
+            found[position] = real = as_real(outputs[slot]) if len(outputs) == count else None
+            if real is None or real.shape != shape or real.dtype != dtype:
                 given = real if real is None else f"{real.dtype}{list(real.shape)}"
-                promised = f"{torch_dtype(view.format)}{list(view.shape)}"
-                message = f"{step.operator} gave {given}, and its meta kernel gives {promised}"
-                raise InvalidProgram(message, step.where)
-            found[position] = real
-    return found
+                message = f"{name} gave {given}, and its meta kernel gives {dtype}{list(shape)}"
+                raise InvalidProgram(message, where)
+        return found
+
+    return receive
 
 
 def run_torch_step(step: TorchStep, arrays: Sequence[np.ndarray[Any, Any]]) -> None:
@@ -96,7 +104,7 @@ def run_torch_step(step: TorchStep, arrays: Sequence[np.ndarray[Any, Any]]) -> N
     kwargs = {name: decoded(data) for name, data in step.kwargs.items()}
     try:
         with torch.no_grad(), no_autocast():
-            outputs = received(step, operator(*decoded(step.args), **kwargs))
+            outputs = receiver(step)(operator(*decoded(step.args), **kwargs))
             for position, output in outputs.items():
                 operands[position].copy_(output)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:

@@ -288,13 +288,12 @@ class LazyCall(Recorder):
         segment = Segment(self.trace, held)
         replay = self.replays.get(segment, self.place, lambda: self._observe(segment))
         self.played.append((segment, replay))
-        if replay is None or replay.program is None:
+        if replay is None or replay.fault:
             self._catch_up()
             return
         if self.replays.listener is not None:
             self.replays.listener(replay)
-        written = replay.program.parameters.written
-        self.written.update(storage_id(segment.inputs[each].storage) for each in written)
+        self.written.update(storage_id(segment.inputs[each].storage) for each in replay.written)
         if self._backlog.done or self.device.type == "meta":
             self._catch_up()
             return
@@ -304,9 +303,9 @@ class LazyCall(Recorder):
         try:
             results = replay.run(*inputs, [each.value for each in segment.variables], outputs)
         except Exception as error:
-            if written:  # The original cannot take over.
+            if replay.written:  # The original cannot take over.
                 raise
-            replay.program, replay.fault = None, error.with_traceback(None)
+            replay.fault = error.with_traceback(None)
             self._catch_up()
             return
         for buffer, output, result in zip(segment.outputs, outputs, results, strict=True):

@@ -6,7 +6,7 @@ import contextvars
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -54,6 +54,9 @@ class Replay:
     """What to do with the segments that have one key."""
 
     program: Program | None = None
+    """Kept only for a listener: its MLIR context takes a megabyte, and a launcher does without."""
+    written: Sequence[int] = ()
+    """The positions of the inputs that it may write."""
     run: Callable[..., list[Any]] = list
     """Takes the inputs, and then perhaps the variables, and tensors to put the outputs in."""
     fault: Exception | None = None
@@ -88,7 +91,7 @@ class Replays:
 
     def cache_info(self) -> CacheInfo:
         alike = [list(each.values()) for each in self._cache.values()]
-        failed = sum(any(replay.program is None for replay in each) for each in alike)
+        failed = sum(any(replay.fault for replay in each) for each in alike)
         return CacheInfo(self.traces, len(alike), failed)
 
     def find(self, segment: Segment, place: Place) -> Replay | None:
@@ -142,9 +145,11 @@ class Replays:
         if observe is not None:
             program = self._checked(original, program, place, observe)
         replay.run = self._runner(program, place)
-        replay.program, replay.is_original = program, program is original
-        replay.launches_before = original.launch_count
-        replay.pinned = {n: segment.variables[n].value for n in pinned(program.host)}
+        replay.program = program if self.listener else None
+        replay.is_original, replay.launches_before = program is original, original.launch_count
+        launched = program.fitted(place.site.gpu.name) if place.site else program
+        replay.written = launched.parameters.written
+        replay.pinned = {n: segment.variables[n].value for n in pinned(launched.host)}
         return True
 
     def count_trace(self) -> None:
@@ -165,7 +170,7 @@ class Replays:
     ) -> Program:
         """One check serves every size in a bucket that has the same binaries."""
         assert place.site is not None
-        plan = fused.host_plan
+        plan = fused.fitted(place.site.gpu.name).host_plan
         key: Any = (
             place,
             *(each.kernel.hash for each in fused.compile(place.site.gpu.name)),
