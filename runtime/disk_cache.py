@@ -50,6 +50,7 @@ class _Bucket:
     key: str
     templates: list[Template] = dataclasses.field(default_factory=list)
     refusals: list[Refusal] = dataclasses.field(default_factory=list)
+    misses: int = 0
     latest: Outline | None = None
     """The last program that no template served."""
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
@@ -133,9 +134,17 @@ def _learn(
     earlier: Outline | None,
     options: Mapping[str, Any],
 ) -> Template | None:
-    """A first guess that fails gets one more try, with a second size to go by."""
+    """A first guess that fails gets another try, with a second size to go by.
+
+    Later programs may have other numbers, so it goes on trying, ever more seldom.
+    """
     is_news = earlier is not None and earlier.rows != outline.rows
-    if len(bucket.templates) >= _MOST_TEMPLATES or len(bucket.refusals) > is_news:
+    bucket.misses += 1
+    if len(bucket.templates) >= _MOST_TEMPLATES:
+        bucket.refusals = [SIZE_BY_SIZE("a number that a kernel computes with differs each time")]
+        return None
+    is_due = is_news and (len(bucket.refusals) == 1 or bucket.misses.bit_count() == 1)
+    if bucket.refusals and not is_due:
         return None
     try:
         with contained():

@@ -31,9 +31,10 @@ _READS_LAYOUT = frozenset(
     {"size", "stride", "dim", "ndimension", "numel", "nelement", "element_size", "get_device"}
     | {"type", "dim_order", "storage_offset", "register_hook", "__get__", "__len__", "__hash__"}
     | {"__iter__", "__dir__", "data_ptr", "untyped_storage", "device", "_parse_to", "sym_int"}
+    | {"sym_size", "sym_stride", "sym_numel", "_debug_has_internal_overlap"}
 )
 """What may give a number or an object without an operator. Anything else may have read memory."""
-_SAYS_NO_VALUES = (type(None), bool, torch.Tensor, torch.dtype, torch.device)
+_SAYS_NO_VALUES = (type(None), type(NotImplemented), bool, torch.Tensor, torch.dtype, torch.device)
 _ADDRESSES = ("data_ptr", "untyped_storage", "_typed_storage")
 _LITERALS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 _MAY_SEE_STORAGES = tuple(

@@ -119,6 +119,14 @@ def test_a_read_that_is_no_operator_sees_contents(name):
         assert all(torch.equal(function(x), x[:2] * 3) for x in (X, Y, X + 1))
 
 
+def test_questions_that_read_no_values_are_no_obstacle():
+    def function(x, bias):
+        assert None not in (x, bias) and x.type() == "torch.IntTensor" and x.dim_order() == (0,)
+        return chain(x, bias, torch.ops.aten.sym_size(x, 0))
+
+    assert torch.equal(fuse(function, pure=True)(X, Y), X * 40 - Y)
+
+
 def test_a_worker_that_is_already_running_sees_contents():
     requests, answers = queue.Queue(), queue.Queue()
     work = threading.Thread(target=lambda: [answers.put(requests.get().tolist()) for _ in "ab"])

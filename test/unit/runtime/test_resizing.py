@@ -366,3 +366,24 @@ def test_no_program_outlives_its_user(how):
     del original
     gc.collect()
     assert not any(program() for program in programs)
+
+
+def test_calls_that_cannot_be_proved_do_not_spoil_a_bucket_for_those_that_can():
+    @triton.jit
+    def double(x_ptr, y_ptr, live):
+        row = tl.program_id(0)
+        at = row * 32 + tl.arange(0, 32)
+        tl.store(y_ptr + at, tl.load(x_ptr + at, row < live) * 2, row < live)
+
+    def function(x, live):
+        y = torch.zeros_like(x)
+        double[(len(x),)](x, y, live)
+        return y
+
+    quick = []
+    for rows, live in [(40, 20), (37, 21), *((rows, rows) for rows in range(41, 46))]:
+        x = integers(rows, 32)
+        program, is_quick = optimized_quickly(opt_fuse.capture(function, x, live), fusion="always")
+        assert torch.equal(program.run(x), x * 2 * (torch.arange(rows) < live)[:, None])
+        quick.append(is_quick)
+    assert quick[-3:] == [True] * 3
