@@ -1,4 +1,4 @@
-"""Fits the cost model's constants and its correction, and writes targets/cost/fitted.json.
+"""Fits the cost model's constants, correction and error, and writes targets/cost/fitted.json.
 
     python benchmarks/fit_cost_model.py DATA_FOLDER
 
@@ -17,7 +17,15 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares, minimize
 
-from matmul_timings import Measured, best_times, is_held_out, read_measured, stack
+from matmul_timings import (
+    Measured,
+    best_times,
+    gain_error,
+    is_held_out,
+    measured_card,
+    read_measured,
+    stack,
+)
 from opt_fuse import Tile
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.expr.group import groups_of
@@ -30,7 +38,13 @@ from opt_fuse.targets.gpus import Gpu, gpu_named
 from opt_fuse.targets.tiles import Array
 from w8a8_programs import capture_layer, with_tile
 
-UNMEASURED = ("launch_microseconds", "l2_latency_clocks", "prologue_scale", "prologue_stall")
+UNMEASURED = (
+    "launch_microseconds",
+    "l2_latency_clocks",
+    "combining_clocks",
+    "prologue_scale",
+    "prologue_stall",
+)
 AMD_CONSTANTS = (
     "dram_efficiency",
     "l2_bytes_per_clock",
@@ -150,7 +164,8 @@ def fit_nvidia(measured: list[Measured], gpu: Gpu) -> dict[str, Any]:
         for name, members in sorted(classes.items())
         if len(members) >= FEWEST_TO_CORRECT
     }
-    return {"constants": asdict(constants), "correction": weights}
+    error = round(gain_error(seen, constants), 2)
+    return {"constants": asdict(constants), "correction": weights, "error": error}
 
 
 def fit_amd(folder: Path, gpu: Gpu, start: Constants) -> dict[str, Any]:
@@ -192,9 +207,11 @@ def main() -> None:
     arguments = parser.parse_args()
     measured = read_measured(arguments.folder)
     families = {
-        gpu.arch.family: fit_nvidia(measured, gpu) for gpu in map(gpu_named, ("a100", "h100"))
+        gpu.arch.family: fit_nvidia(measured, gpu) for gpu in map(measured_card, ("a100", "h100"))
     }
-    families["gfx942"] = fit_amd(arguments.folder, gpu_named("mi300x"), Constants())
+    # AMD's timings compare no two tiles, so it takes the larger of the errors that were measured.
+    borrowed = {"error": max(entry["error"] for entry in families.values())}
+    families["gfx942"] = fit_amd(arguments.folder, gpu_named("mi300x"), Constants()) | borrowed
     for family, entry in families.items():
         entry["constants"]["prologue_scale"] = calibrate_prologue(gpu_named(family))
     document = {"version": FITTED_VERSION, "families": families}

@@ -11,11 +11,27 @@ from pathlib import Path
 
 import numpy as np
 
+from opt_fuse.targets.cost.constants import Constants
+from opt_fuse.targets.cost.model import estimate
+from opt_fuse.targets.cost.prediction import roofline_microseconds
 from opt_fuse.targets.cost.problems import Matmul, Operand, plain_matmul
 from opt_fuse.targets.gpus import Gpu, gpu_named
 from opt_fuse.targets.tiles import Array, Tile, Tiles
 
 TILE_COLUMNS = ("block_m", "block_n", "block_k", "num_warps", "num_stages")
+RIVALS = 1.5
+"""Only tiles predicted within this factor of the best count towards the error of a gain.
+
+The model's error decides only close cases, and is larger there than over all tiles.
+"""
+H100_TERABYTES_PER_SECOND = 2.4
+"""No H100 timing moves more, so they very likely come from the variant with that bandwidth."""
+
+
+def measured_card(target: str) -> Gpu:
+    """The card on which every tile was timed, where it differs from the table's."""
+    gpu = gpu_named(target)
+    return replace(gpu, terabytes_per_second=H100_TERABYTES_PER_SECOND) if target == "h100" else gpu
 
 
 def read_rows(folder: Path, name: str) -> list[dict[str, str]]:
@@ -66,6 +82,23 @@ def read_measured(folder: Path) -> list[Measured]:
         Measured(target, lhs, rhs, layout, (int(m), int(n), int(k)), by_tile)
         for (target, lhs, rhs, layout, m, n, k), by_tile in times.items()
     ]
+
+
+def gain_error(measured: list[Measured], constants: Constants) -> float:
+    """The median by which predicted gains miss measured ones, as a share of the time in doubt.
+
+    Each gain is that of exchanging a tile for the one that is predicted to be fastest.
+    """
+    errors = []
+    for one in measured:
+        gpu, problem = measured_card(one.target), one.problem
+        predicted = estimate(problem, Tiles.of(list(one.times)), gpu, constants).microseconds
+        missed = predicted - np.array(list(one.times.values()))
+        roofline = roofline_microseconds(problem, problem.bytes, gpu, constants)
+        excess = predicted - constants.launch_microseconds - roofline
+        rivals = (predicted > predicted.min()) & (predicted < RIVALS * predicted.min())
+        errors.append((abs(missed - missed[predicted.argmin()]) / excess)[rivals])
+    return float(np.median(np.concatenate(errors)))
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 from opt_fuse.dialects_ext.expr.group import groups_of
 from opt_fuse.dialects_ext.text.reader import clone_module
-from opt_fuse.passes.fusion.policy import predicted_microseconds
 from opt_fuse.passes.pipeline import run_pipeline
+from opt_fuse.passes.planning.replacing import as_emitted
 from opt_fuse.passes.registry import parse_pipeline
 from opt_fuse.runtime.program import Program
 from opt_fuse.targets.gpus import gpu_named
@@ -34,7 +34,9 @@ def predicted(program: Program, pipeline: str, launches: int) -> float:
     assert fused.launch_count == launches
     with fused.module.context:
         groups = groups_of(fused.host)
-    return sum(predicted_microseconds(each.computation, gpu_named(fused.target)) for each in groups)
+    return sum(
+        as_emitted(each.computation, gpu_named(fused.target)).microseconds for each in groups
+    )
 
 
 def main() -> None:

@@ -15,9 +15,19 @@ from pathlib import Path
 
 import numpy as np
 
-from matmul_timings import best_times, is_held_out, read_measured, read_rows, w8a8_problem
+from matmul_timings import (
+    Measured,
+    best_times,
+    gain_error,
+    is_held_out,
+    measured_card,
+    read_measured,
+    read_rows,
+    w8a8_problem,
+)
+from opt_fuse.targets.cost.constants import constants_for, fitted
 from opt_fuse.targets.cost.model import estimate
-from opt_fuse.targets.cost.ranking import rank_tiles, ranked_space
+from opt_fuse.targets.cost.ranking import order, ranked_space
 from opt_fuse.targets.gpus import gpu_named
 from opt_fuse.targets.tiles import Tiles
 
@@ -37,16 +47,16 @@ def geometric_mean(values: list[float]) -> float:
     return float(np.exp(np.mean(np.log(values))))
 
 
-def score_picks(folder: Path) -> bool:
+def score_picks(held_out: list[Measured]) -> bool:
     rows: dict[tuple[str, str], list[tuple[float, ...]]] = defaultdict(list)
-    for one in read_measured(folder):
-        if is_held_out(*one.shape):
-            ranked = rank_tiles(*one.shape, one.lhs, one.rhs, one.layout, one.target, one.times)
-            times = np.array([one.times[tile] for tile in ranked])
-            predicted = estimate(one.problem, Tiles.of(ranked), gpu_named(one.target)).microseconds
-            picks = times[0], times[:5].min(), times[predicted.argmin()]
-            error = abs(predicted[0] / times[0] - 1)
-            rows[one.target, one.operands].append((*(times.min() / picks), error))
+    for one in held_out:
+        gpu, tried = measured_card(one.target), list(one.times)
+        ranked = [tried[position] for position in order(one.problem, Tiles.of(tried), gpu)]
+        times = np.array([one.times[tile] for tile in ranked])
+        predicted = estimate(one.problem, Tiles.of(ranked), gpu).microseconds
+        picks = times[0], times[:5].min(), times[predicted.argmin()]
+        error = abs(predicted[0] / times[0] - 1)
+        rows[one.target, one.operands].append((*(times.min() / picks), error))
     print(
         "| GPU | operands | problems | first pick | best of five | worst decile | uncorrected "
         "| time error |"
@@ -62,6 +72,14 @@ def score_picks(folder: Path) -> bool:
         print(f"| {target} | {operands} | {len(first)} | {scores} | {np.median(errors):.0%} |")
         met &= operands == "32-bit" or geometric_mean(first) >= GOAL
     return met
+
+
+def score_gains(held_out: list[Measured]) -> None:
+    print("\n| GPU | error of a gain, as `auto` takes it | on these shapes |")
+    print("|---" * 3 + "|")
+    for gpu in map(gpu_named, sorted({one.target for one in held_out})):
+        error = gain_error([one for one in held_out if one.target == gpu.name], constants_for(gpu))
+        print(f"| {gpu.name} | {fitted()[gpu.arch.family]['error']:.0%} | {error:.0%} |")
 
 
 def score_agreement(folder: Path) -> None:
@@ -102,7 +120,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the folder of timings")
     folder = parser.parse_args().folder
-    met = score_picks(folder)
+    held_out = [one for one in read_measured(folder) if is_held_out(*one.shape)]
+    met = score_picks(held_out)
+    score_gains(held_out)
     score_agreement(folder)
     score_times(folder)
     return 0 if met else 1

@@ -3,27 +3,24 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from opt_fuse.dialects_ext.bindings import source_line
-from opt_fuse.dialects_ext.builder import attribute, get_attribute
+from opt_fuse.dialects_ext.builder import attribute
 from opt_fuse.dialects_ext.expr.group import Group, groups_of
-from opt_fuse.dialects_ext.host import HostFunction, kernels_of
+from opt_fuse.dialects_ext.host import HostFunction
 from opt_fuse.dialects_ext.numerics.formats import Format
 from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.fusion.merging import check_dots
-from opt_fuse.passes.planning.launch_cost import authors_tile
 from opt_fuse.passes.planning.plan import plan_kernel
+from opt_fuse.passes.planning.replacing import alone, as_emitted, as_written, unpriced_features
 from opt_fuse.passes.planning.split_k import split_k
-from opt_fuse.passes.planning.workload import describe, describe_bucket, tuning_key
+from opt_fuse.passes.planning.workload import describe_bucket, tuning_key
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.cost.problems import Matmul, Problem
-from opt_fuse.targets.cost.ranking import best_tile, microseconds
+from opt_fuse.targets.cost.ranking import best_tile
 from opt_fuse.targets.cost.search_space import check_tile
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import ImpossibleTile, Tile
-
-GAIN_TO_REPLACE = 1.3
-"""How much faster than an author's a new kernel must be predicted: the model errs by 20%."""
 
 CROSSWISE_OPERAND = Reason(
     "crosswise-operand",
@@ -41,9 +38,9 @@ EMULATED_FP8 = Reason(
 class SelectTiles(HostPass):
     """Choose a tile for each group that will be emitted: the tuned one, or else the model's.
 
-    A group that is still one author's launch gets a tile only under `auto`, and only if that is
-    predicted to be much faster. Only `auto` splits K, since that costs a launch. Each
-    choice and prediction is for the top of the group's bucket of batch sizes.
+    A group that is still one author's launch gets a tile only under `auto`, and only if the
+    predicted gain is larger than the model's error. Only `auto` splits K, since that costs a
+    launch. Each choice and prediction is for the top of the group's bucket of batch sizes.
     """
 
     name = "select-tiles"
@@ -90,33 +87,24 @@ class SelectTiles(HostPass):
         may_keep = group.has_origin and not self.retile
         if may_keep and not (is_auto and isinstance(problem, Matmul)):
             return None
-        tile, predicted = best_tile(problem, gpu, may_split=is_auto)
+        tile = best_tile(problem, gpu, may_split=is_auto)[0]
         verdict = report.context.verdict(tuning_key(group.computation, gpu))
         is_tuned = False
         if verdict and verdict.tile and _suits(verdict.tile, problem, gpu):
             is_tuned = is_auto or verdict.tile.split_k == 1
             tile = verdict.tile if is_tuned else tile
-            predicted = microseconds(problem, tile, gpu)
-        estimates = f"predicted {predicted:.1f} us"
+        estimates = f"predicted {as_emitted(group.computation, gpu, tile)}"
         if may_keep:
-            written = _microseconds_as_written(host, group, problem, gpu) or predicted
-            estimates += f" emitted and {written:.1f} us as written"
-            if not (verdict.emit if verdict else written > GAIN_TO_REPLACE * predicted):
+            if features := unpriced_features(host, group, gpu):
+                estimates += f" emitted, and the model has no price for its {features}"
+            else:
+                estimates += f" emitted and {as_written(host, group, gpu)} as written"
+            if alone(host, group, report.context).is_authors:
                 report.note(group.op, "kept", f"{group.label} keeps its own kernel: {estimates}")
                 return None
         source = "the tuned tile" if is_tuned else "the tile"
         report.note(group.op, "tile", f"{group.label} gets {source} {tile}: {estimates}")
         return tile
-
-
-def _microseconds_as_written(
-    host: HostFunction, group: Group, problem: Problem, gpu: Gpu
-) -> float | None:
-    launched = describe(group.computation, gpu)
-    assert isinstance(launched, Matmul)
-    origin = get_attribute(group.op, "origin")
-    tile = authors_tile(kernels_of(host.module)[origin["kernel"].value], origin, launched, gpu)
-    return microseconds(problem, tile, gpu) if tile else None
 
 
 def _check(tile: Tile, group: Group, problem: Matmul, gpu: Gpu) -> None:

@@ -133,7 +133,7 @@ class FusionPass(HostPass):
         why = ""
         if self.fusion is Policy.AUTO:
             merged = Computation(tuple(map(Buffer.of, storages)), writes)
-            why = ": " + policy.judge(merged, parts, report.context)
+            why = ": " + policy.judge(host, merged, parts, report.context)
         _keep_pins(host, dependences, first, second, place, needed)
         group = _replace(parts, storages, writes, options, place.op)
         report.passed(group.op, "fused", f"{first.label} and {second.label} are one kernel{why}")

@@ -3,50 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from opt_fuse.dialects_ext.expr.group import Computation, Group
-from opt_fuse.passes.analysis.shuffles import shuffles_in
+from opt_fuse.dialects_ext.host import HostFunction
 from opt_fuse.passes.context import Context
+from opt_fuse.passes.planning.replacing import (
+    UNPRICED_SCHEDULE,
+    alone,
+    as_emitted,
+    unpriced_features,
+)
 from opt_fuse.passes.planning.workload import describe_bucket, tuning_key
 from opt_fuse.passes.remarks import Reason
-from opt_fuse.targets.cost.problems import Matmul, Rowwise
+from opt_fuse.targets.cost.prediction import Gain, Prediction
+from opt_fuse.targets.cost.problems import Matmul
 from opt_fuse.targets.cost.ranking import best_tile
 from opt_fuse.targets.gpus import Gpu
 
 NOT_PROFITABLE = Reason(
     "not-profitable",
-    "One kernel is predicted, or was timed, to be slower than two.",
+    "One kernel was timed to be slower than two, or is not predicted to be faster by more than "
+    "the cost model's error.",
     'Use `fusion="always"` to merge them anyway, or `fuse-run --tune` to let timing decide',
 )
 
 
-def predicted_microseconds(computation: Computation, gpu: Gpu) -> float:
-    return best_tile(describe_bucket(computation, gpu), gpu)[1]
-
-
-def _microseconds_alone(group: Group, gpu: Gpu) -> float:
-    problem = describe_bucket(group.computation, gpu)
-    is_butterfly = shuffles_in(write.value for write in group.computation.writes)
-    if group.has_origin and is_butterfly and isinstance(problem, Rowwise):
-        # Its author's kernel would stay, and that may move lanes for less than an emitted one.
-        problem = replace(problem, instructions=0, depth_instructions=0)
-    return best_tile(problem, gpu)[1]
-
-
-def judge(merged: Computation, parts: Sequence[Group], context: Context) -> str:
+def judge(host: HostFunction, merged: Computation, parts: Sequence[Group], context: Context) -> str:
     """Why a merge pays, for its remark. Raises a `Refusal` if it does not."""
     gpu = context.gpu
-    together = predicted_microseconds(merged, gpu)
-    apart = sum(_microseconds_alone(part, gpu) for part in parts)
-    estimates = f"predicted {together:.1f} us merged and {apart:.1f} us apart on {gpu.name}"
-    if verdict := context.verdict(tuning_key(merged, gpu)):
+    together = as_emitted(merged, gpu)
+    verdict = context.verdict(tuning_key(merged, gpu))
+    # The tuner takes each question for a decision that it must store, so ask no needless one.
+    kernels = [alone(host, part, Context(gpu) if verdict else context) for part in parts]
+    apart = Prediction.total(kernel.time for kernel in kernels)
+    estimates = f"predicted {together} merged and {apart} apart on {gpu.name}"
+    if verdict:
         if verdict.emit:
             return f"tuning chose this ({estimates})"
         raise NOT_PROFITABLE(f"tuning found that faster ({estimates})")
-    if together > apart:
-        raise NOT_PROFITABLE(estimates + _cause(merged, gpu))
-    return estimates
+    for part, kernel in zip(parts, kernels, strict=True):
+        if kernel.is_authors and (features := unpriced_features(host, part, gpu)):
+            raise UNPRICED_SCHEDULE(f"{part.label} would lose its {features}")
+    authors = Prediction.total(kernel.time for kernel in kernels if kernel.is_authors)
+    emitted = Prediction.total(kernel.time for kernel in kernels if not kernel.is_authors)
+    gain = Gain.of(together, authors, emitted, gpu)
+    if gain.is_clear:
+        return estimates
+    if gain.microseconds > 0:
+        raise NOT_PROFITABLE(f"{estimates}, and the model may err by {gain.error:.1f} us")
+    raise NOT_PROFITABLE(estimates + _cause(merged, gpu))
 
 
 def _cause(merged: Computation, gpu: Gpu) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from opt_fuse.passes.planning.workload import bytes_moved, describe
 from opt_fuse.passes.raise_kernels import LaunchReader
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.targets.cost.constants import constants_for
-from opt_fuse.targets.cost.model import dram_microseconds, matrix_teraops
+from opt_fuse.targets.cost.model import Estimate, dram_microseconds, matrix_teraops
 from opt_fuse.targets.cost.problems import Matmul, Problem
 from opt_fuse.targets.cost.ranking import best_tile
 from opt_fuse.targets.gpus import Gpu
@@ -64,6 +64,13 @@ def authors_tile(
         return None
 
 
+def in_one_launch(predicted: Estimate, gpu: Gpu) -> Estimate:
+    """An author's launch that splits K adds the parts itself, where an emitted one needs two."""
+    launch = constants_for(gpu).launch_microseconds
+    microseconds = predicted.microseconds - predicted.launch + launch
+    return replace(predicted, microseconds=microseconds, launch=launch)
+
+
 def launch_costs(module: ir.Module, gpu: Gpu) -> list[LaunchCost]:
     """One for each launch, in order, whether its kernel is an author's or was emitted."""
     host = HostFunction.find(module)
@@ -102,6 +109,8 @@ def _tile_of(launch: Launch, kernel: ir.Operation, problem: Problem, gpu: Gpu) -
 def _cost(computation: Computation, problem: Problem, tile: Tile | None, gpu: Gpu) -> LaunchCost:
     """An author's kernel with no dot has no tile to read, and counts as well tiled."""
     predicted = plan_kernel(computation, tile or best_tile(problem, gpu)[0], gpu).estimate
+    if tile:
+        predicted = in_one_launch(predicted, gpu)
     parts = {"launch": predicted.launch, "memory": predicted.memory, "compute": predicted.compute}
     bound = max(parts, key=lambda name: np.max(parts[name]))
     peak = matrix_teraops(problem, gpu) * 1e12 if isinstance(problem, Matmul) else _vector_peak(gpu)

@@ -135,9 +135,13 @@ def describe(computation: Computation, gpu: Gpu) -> Problem:
 @lru_cache(maxsize=1 << 10)
 def describe_bucket(computation: Computation, gpu: Gpu) -> Problem:
     """The problem at the top of its bucket, which is what each choice is made for."""
+    return _problem(bucketed(computation).schedule, top_of_bucket(computation), gpu)
+
+
+@lru_cache(maxsize=1 << 10)
+def top_of_bucket(computation: Computation) -> Computation:
     top = bucketed(computation)
-    writes = tuple(store.write for store in top.schedule.stores)
-    return _problem(top.schedule, Computation(top.buffers, writes), gpu)
+    return Computation(top.buffers, tuple(store.write for store in top.schedule.stores))
 
 
 def _problem(plan: Schedule, computation: Computation, gpu: Gpu) -> Problem:

@@ -32,6 +32,8 @@ class Constants:
     """What a row of a tile beyond the matrix costs to load, against a real one."""
     latency_clocks: float = 700.0
     l2_latency_clocks: float = 300.0
+    combining_clocks: float = 250.0
+    """Assumed: to finish a reduction, by five shuffles and a round trip through shared memory."""
     load_drain: float = 1.0
     """How much of a K tile's transfer time adds to its latency."""
     stage_exponent: float = 1.0
@@ -75,7 +77,7 @@ class Constants:
 
 @functools.cache
 def fitted() -> dict[str, Any]:
-    """The constants, and the correction's coefficients, by family."""
+    """By family: the constants, the correction's coefficients, and the error of a gain."""
     document = json.loads(FITTED_FILE.read_text())
     if document["version"] != FITTED_VERSION:
         raise RuntimeError(f"{FITTED_FILE} has version {document['version']}: fit it again")

@@ -7,6 +7,7 @@ The whole launch is bound by that, or by DRAM. Times inside a core are in clocks
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 
@@ -80,7 +81,9 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
     ends = _start_and_end(problem, tiles, gpu, fit)
 
     def sweeping(resident: Array) -> Array:
-        return trips * _clocks(sweep, resident, tiles.num_warps, fit) if sweep else 0
+        if sweep is None:
+            return 0
+        return trips * _clocks(sweep, resident, tiles.num_warps, fit) + _sweep_ends(sweeps, fit)
 
     def wave(resident: Array) -> Array:
         loop = trips * _clocks(trip, resident, tiles.num_warps, fit)
@@ -97,8 +100,9 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
     moved, added = priced(PartialSums, tiles, gpu, lambda s: s.overhead(problem, tiles, gpu, fit))
     memory = dram_microseconds(traffic + moved, gpu, fit)
     launch = fit.launch_microseconds + added
-    # No program reads the other operand until the first wave has finished its sweeps.
-    opening = sweeping(np.minimum(on_busiest_core, use.resident)) / (gpu.clock_ghz * 1e3)
+    # DRAM idles until the first wave has finished its sweeps, and its first weights have arrived.
+    first_wave = np.minimum(on_busiest_core, use.resident)
+    opening = (sweeping(first_wave) + fit.latency_clocks) / (gpu.clock_ghz * 1e3)
     total = launch + opening + smooth_max(fit.memory_overlap, compute - opening, memory)
     return Estimate(total, launch, memory, compute, on_busiest_core / use.resident, trips, use)
 
@@ -189,6 +193,11 @@ def _sweep_trip(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> _Wor
     ahead = np.maximum(tiles.num_stages - 1, 1) if gpu.arch.async_copy else 1
     latency = sweeps * fit.l2_latency_clocks / ahead
     return _Work(0, 0, instructions / gpu.arch.vector_lanes, l2, latency, prologue=prologue)
+
+
+def _sweep_ends(sweeps: float, fit: Constants) -> float:
+    """A sweep waits for its first load, and then for its warps to combine what they found."""
+    return math.ceil(sweeps) * (fit.l2_latency_clocks + fit.combining_clocks)
 
 
 def _start_and_end(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> _Work:

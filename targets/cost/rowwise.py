@@ -80,6 +80,8 @@ def estimate(problem: Rowwise, tiles: Tiles, gpu: Gpu) -> Estimate:
     busy = on_busiest_core * np.maximum(issue, transfer)
     compute = smooth_max(fit.trip_overlap, busy, waves * alone) / (gpu.clock_ghz * 1e3)
     memory = dram_microseconds(traffic, gpu, fit)
-    total = fit.launch_microseconds + smooth_max(fit.memory_overlap, compute, memory)
+    opening = fit.latency_clocks / (gpu.clock_ghz * 1e3)  # DRAM idles until the first load arrives.
+    streaming = smooth_max(fit.memory_overlap, compute - opening, memory)
+    total = fit.launch_microseconds + opening + streaming
     use = Footprint(False, warps, 1, 0, np.zeros_like(warps), registers, limit, resident)
     return Estimate(total, fit.launch_microseconds, memory, compute, waves, trips, use)

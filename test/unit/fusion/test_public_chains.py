@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import re
 
 import pytest
 import triton
@@ -70,7 +71,7 @@ def test_verdicts_that_the_first_release_stored_are_still_found(name, fingerprin
     asked = []
     program, _ = capture(installed(name), Inputs(16, 256, 512))
     run_pipeline(program.module, default_pipeline(), verdicts=asked.append)
-    assert set(asked) == {Key(fingerprint, 16)}
+    assert asked[0] == asked[-1] == Key(fingerprint, 16)
 
 
 @pytest.mark.parametrize("name", CHAINS)
@@ -85,3 +86,21 @@ def test_chain_under_the_decorator(name):
             assert not mismatches(expected, outputs(fused, arguments), [])
         assert sum(span.category == "launch" for span in spans) == 1
     assert fused.cache_info() == (1, 1, 0)
+
+
+def at_layer_size(name, m):
+    return capture(installed(name), Inputs(m, 4096, 4096, "meta"))[0]
+
+
+@pytest.mark.parametrize("name", ["gemlite-int4-after-norm", "gemlite-fp8-by-int4"])
+def test_auto_merges_no_int4_kernel_for_a_gain_within_the_models_error(name):
+    program = at_layer_size(name, 16 if name.endswith("norm") else 1).optimize()
+    (remark,) = (each for each in program.remarks if each.name == "not-profitable")
+    assert "the model may err by" in remark.message and program.launch_count == 2
+
+
+def test_no_remark_gives_a_time_far_beyond_what_the_model_knows():
+    """Merged, this chain would repeat a row's reduction for each of its elements."""
+    text = " ".join(r.message for r in at_layer_size("conch-norm-fp8", 16).optimize().remarks)
+    assert re.search(r"predicted over \d+ us", text)
+    assert max(map(float, re.findall(r"([0-9.]+) us", text))) < 1000

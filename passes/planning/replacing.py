@@ -1,0 +1,116 @@
+"""What `auto` runs for a group that merges with nothing more: its author's kernel, or a new one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from opt_fuse.dialects_ext.bindings import ir, walk
+from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.expr.group import Computation, Group
+from opt_fuse.dialects_ext.host import HostFunction, kernels_of
+from opt_fuse.dialects_ext.traits import traits_of
+from opt_fuse.passes.analysis.shuffles import shuffles_in
+from opt_fuse.passes.context import Context
+from opt_fuse.passes.planning.launch_cost import authors_tile, in_one_launch
+from opt_fuse.passes.planning.workload import (
+    bytes_moved,
+    describe,
+    describe_bucket,
+    top_of_bucket,
+    tuning_key,
+)
+from opt_fuse.passes.remarks import Reason
+from opt_fuse.targets.cost.constants import constants_for
+from opt_fuse.targets.cost.model import Estimate
+from opt_fuse.targets.cost.prediction import Gain, Prediction, roofline_microseconds
+from opt_fuse.targets.cost.problems import Matmul, Problem
+from opt_fuse.targets.cost.ranking import best_tile, predict
+from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.strategies import strategies
+from opt_fuse.targets.tiles import Tile, Tiles
+
+UNPRICED_SCHEDULE = Reason(
+    "unpriced-schedule",
+    "An author's matmul uses tensor descriptors or warp specialization. The cost model was fitted "
+    "to neither, so it cannot tell what a new kernel would lose.",
+    'Use `fuse-run --tune` to let timing decide, or `fusion="always"` to merge them anyway',
+)
+
+
+@dataclass(frozen=True)
+class Alone:
+    """The kernel that runs for a group."""
+
+    is_authors: bool
+    time: Prediction
+
+
+def alone(host: HostFunction, group: Group, context: Context) -> Alone:
+    """An author's kernel stays, unless it is a matmul that tuning or a clear gain replaces."""
+    gpu, computation = context.gpu, group.computation
+    emitted = Alone(False, as_emitted(computation, gpu))
+    if not group.has_origin:
+        return emitted
+    authors = Alone(True, as_written(host, group, gpu))
+    if not isinstance(describe_bucket(computation, gpu), Matmul):
+        return authors
+    if verdict := context.verdict(tuning_key(computation, gpu)):
+        return emitted if verdict.emit else authors
+    gain = Gain.of(emitted.time, authors.time, Prediction(), gpu)
+    return emitted if gain.is_clear and not unpriced_features(host, group, gpu) else authors
+
+
+def as_emitted(computation: Computation, gpu: Gpu, tile: Tile | None = None) -> Prediction:
+    """With this tile, or else the best. Like every choice, it is for the top of the bucket."""
+    problem = describe_bucket(computation, gpu)
+    return _prediction(computation, problem, tile or best_tile(problem, gpu)[0], gpu, False)
+
+
+def as_written(host: HostFunction, group: Group, gpu: Gpu) -> Prediction:
+    """The author's kernel with its own tile. Where none can be read, it counts as well tiled."""
+    computation = group.computation
+    problem, launched = describe_bucket(computation, gpu), describe(computation, gpu)
+    tile = None
+    if isinstance(launched, Matmul):
+        tile = authors_tile(_kernel(host, group), get_attribute(group.op, "origin"), launched, gpu)
+    if not isinstance(problem, Matmul) and shuffles_in(w.value for w in computation.writes):
+        # An author's butterfly may move lanes for less than an emitted one.
+        problem = replace(problem, instructions=0, depth_instructions=0)
+    return _prediction(computation, problem, tile or best_tile(problem, gpu)[0], gpu, True)
+
+
+def unpriced_features(host: HostFunction, group: Group, gpu: Gpu) -> str:
+    """What an author's matmul uses that the model has no price for, in words, or nothing."""
+    # Other GPUs compile descriptors to pointers, and ignore a request to specialize.
+    if not (group.has_origin and group.computation.dots and gpu.arch.descriptors):
+        return ""
+    ops = list(walk(_kernel(host, group)))
+    uses = {
+        "tensor descriptors": any(traits_of(op).starts for op in ops),
+        "warp specialization": any("tt.warp_specialize" in op.attributes for op in ops),
+    }
+    return " and ".join(name for name, is_used in uses.items() if is_used)
+
+
+def _kernel(host: HostFunction, group: Group) -> ir.Operation:
+    return kernels_of(host.module)[get_attribute(group.op, "origin")["kernel"].value]
+
+
+def _prediction(
+    computation: Computation, problem: Problem, tile: Tile, gpu: Gpu, is_authors: bool
+) -> Prediction:
+    predicted = _estimate(problem, tile, gpu, strategies())
+    if is_authors:
+        predicted = in_one_launch(predicted, gpu)
+    moved = bytes_moved(top_of_bucket(computation))
+    roofline = roofline_microseconds(problem, moved, gpu, constants_for(gpu))
+    return Prediction(float(predicted.microseconds[0]), float(np.max(predicted.launch)) + roofline)
+
+
+@lru_cache(maxsize=1 << 10)
+def _estimate(problem: Problem, tile: Tile, gpu: Gpu, known: object) -> Estimate:
+    """`known` is only for the cache: a new strategy may change the estimate."""
+    return predict(problem, Tiles.of([tile]), gpu)
