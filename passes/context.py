@@ -14,6 +14,8 @@ class Context:
     gpu: Gpu = GPUS[DEFAULT_TARGET]
     """The module's target."""
     look_up: Callable[[Gpu, Key], Verdict | None] = lambda gpu, key: None
+    calibrated: Callable[[Gpu], Gpu] = lambda gpu: gpu
+    """Gives a target with what was measured of the user's card."""
 
     def verdict(self, key: Key) -> Verdict | None:
         """What tuning decided about a problem on the target, if anything."""

@@ -69,5 +69,6 @@ def target_name(op: ir.Operation) -> str:
 
 def for_target(report: Report, module: ir.Module) -> Report:
     """A pass can be applied with no pipeline, or after one that changed the target."""
-    report.context = replace(report.context, gpu=gpu_named(target_name(module.operation)))
+    gpu = report.context.calibrated(gpu_named(target_name(module.operation)))
+    report.context = replace(report.context, gpu=gpu)
     return report

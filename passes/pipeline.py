@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -67,11 +68,15 @@ def run_pipeline(
 ) -> Report:
     """Settle the module's target, run the passes on it in place, and verify the result.
 
-    The passes follow `verdicts`, which by default are those of the tuning store.
+    The passes follow `verdicts`, which by default are those of the tuning store, and its
+    calibration.
     """
     with module.context, ir.Location.unknown():
         gpu = _settle_target(module, target)
-        context = Context(gpu, lambda gpu, key: (verdicts or Store(gpu).get)(key))
+        calibrated = functools.cache(lambda gpu: Store(gpu).calibrated_gpu())
+        context = Context(
+            calibrated(gpu), lambda gpu, key: (verdicts or Store(gpu).get)(key), calibrated
+        )
         barred: dict[str, Refusal] = {}
         while True:
             report = Report(barred=barred, context=context)

@@ -28,9 +28,22 @@ class UnknownTarget(OptFuseError, ValueError):
     """A target that is not in the table, or a file of GPUs that cannot be used."""
 
 
+@dataclass(frozen=True)
+class Calibration:
+    """What one card was measured to do."""
+
+    launch_microseconds: float
+    terabytes_per_second: float
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) not in (int, float) or not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a positive number, not {value!r}")
+
+
 @dataclass(frozen=True, eq=False)
 class Gpu:
-    """A card. `gpu_named(gpu.name)` gives it back."""
+    """A card. `gpu_named(gpu.name)` gives it back, but for its calibration."""
 
     name: str
     arch: Architecture
@@ -43,6 +56,8 @@ class Gpu:
     pci_ids: tuple[int, ...] = ()
     product: str = ""
     """A pattern for the name that the driver reports."""
+    calibration: Calibration | None = None
+    """The cost model takes this in place of its own launch cost and bandwidth."""
 
     def triton_target(self) -> Any:
         from opt_fuse.targets.triton_internals import GPUTarget
@@ -54,6 +69,9 @@ class Gpu:
     def with_cores(self, cores: int) -> Gpu:
         """A partition of this card, or a cut-down model: everything scales with the cores."""
         return self if cores == self.cores else _scaled(self, cores)
+
+    def with_calibration(self, calibration: Calibration) -> Gpu:
+        return _calibrated(self, calibration)
 
     def __repr__(self) -> str:
         return f"gpu_named({self.name!r})"
@@ -142,6 +160,11 @@ def _scaled(gpu: Gpu, cores: int) -> Gpu:
         l2_mib=gpu.l2_mib * share,
         teraops={kind: rate * share for kind, rate in gpu.teraops.items()},
     )
+
+
+@functools.cache
+def _calibrated(gpu: Gpu, calibration: Calibration) -> Gpu:
+    return replace(gpu, calibration=calibration)
 
 
 @functools.cache

@@ -13,13 +13,13 @@ import json
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.support.files import cache_folder, decode_text, replace_file
 from opt_fuse.targets.cost.search_space import covering
-from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.gpus import Calibration, Gpu
 from opt_fuse.targets.tiles import Tile
 
 FORMAT_VERSION = 1
@@ -51,22 +51,26 @@ class Verdict:
 
 
 class Store:
-    """The verdicts for one GPU and one release of Triton."""
+    """The verdicts and the calibration for one GPU and one release of Triton."""
 
     def __init__(self, gpu: Gpu, root: Path | None = None, triton: str | None = None) -> None:
         self.root = root or Path(os.environ.get(FOLDER_VARIABLE) or cache_folder() / "tuning")
         self._gpu_folder = self.root / f"v{FORMAT_VERSION}" / gpu.name
-        self._triton = triton
+        self._gpu, self._triton = gpu, triton
 
     @property
     def folder(self) -> Path:
         return self._gpu_folder / f"triton-{self._triton or _installed_triton()}"
 
+    @property
+    def calibration_path(self) -> Path:
+        return self.folder / "calibration.json"
+
     def path(self, key: Key) -> Path:
         return self.folder / f"{key.fingerprint}-m{key.bucket}.json"
 
     def stamp(self) -> str:
-        """Changes whenever a verdict does, so that caches of optimized programs can key on it."""
+        """Changes whenever a result does, so that caches of optimized programs can key on it."""
         if not os.path.isdir(self._gpu_folder) or not os.path.isdir(self.folder):
             return ""
         # A file that is overwritten in place leaves its folder's time as it was, and a copy may
@@ -101,6 +105,24 @@ class Store:
         }
         self.create()
         replace_file(self.path(key), json.dumps(record, indent=1) + "\n")
+
+    def calibrated_gpu(self) -> Gpu:
+        """The GPU, with the calibration that is stored for it, if there is one."""
+        if not os.path.isdir(self._gpu_folder) or not os.path.exists(path := self.calibration_path):
+            return self._gpu
+        try:
+            record = dict(json.loads(decode_text(path.read_bytes())))
+            if record.pop("version") != FORMAT_VERSION:
+                raise ValueError(f"it is not a calibration of version {FORMAT_VERSION}")
+            return self._gpu.with_calibration(Calibration(**record))
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            warnings.warn(f"ignoring the calibration {path}: {error}", stacklevel=2)
+            return self._gpu
+
+    def put_calibration(self, calibration: Calibration) -> None:
+        record = {"version": FORMAT_VERSION, **asdict(calibration)}
+        self.create()
+        replace_file(self.calibration_path, json.dumps(record, indent=1) + "\n")
 
     def create(self) -> None:
         try:

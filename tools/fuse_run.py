@@ -20,6 +20,7 @@ def parser() -> argparse.ArgumentParser:
     add("file", help="a program with a host function, or - for standard input")
     add("--check", action="store_true", help="compare the fused program with the original")
     add("--bench", action="store_true", help="check, then time both on the GPU")
+    add("--calibrate", action="store_true", help="measure the GPU for the cost model, first")
     add("--tune", action="store_true", help="time tiles on the GPU, and store the fastest")
     add("--retune", action="store_true", help="tune, also what is already in the store")
     add("--trace", metavar="FILE", help="write passes, compiles and launches as a Chrome trace")

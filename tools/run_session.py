@@ -44,6 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise OptFuseError(
             f"the GPU here is {site.gpu.name}; add --executor=evaluator for {target}"
         )
+    if arguments.calibrate:
+        _calibrate(site)
     with tracing(arguments.trace):
         if arguments.tune or arguments.retune:
             _tune(original, site, arguments)
@@ -118,6 +120,19 @@ def _inputs(
     from opt_fuse.runtime.checking import torch_data
 
     return torch_data.seeded_inputs(fused, site.device, seed, indices, values)
+
+
+def _calibrate(site: LaunchSite | None) -> None:
+    if site is None:
+        raise OptFuseError("--calibrate times kernels on a GPU, and there is none to launch on")
+    from opt_fuse.runtime.tuning.calibration import calibrate
+
+    measured = calibrate()
+    print(
+        f"calibrated {site.gpu.name}: {measured.launch_microseconds:.2f} us a launch, "
+        f"{measured.terabytes_per_second:.2f} TB/s",
+        file=sys.stderr,
+    )
 
 
 def _tune(original: Program, site: LaunchSite | None, arguments: argparse.Namespace) -> None:

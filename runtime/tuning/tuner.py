@@ -175,7 +175,7 @@ class _Search:
     def best_tile(self, problem: _Problem, verdicts: Verdicts) -> tuple[Tile | None, float, int]:
         """The fastest tile that gives the right values, its time, and how many were timed."""
         best: Tile | None = None
-        fastest, timed, gpu = math.inf, 0, self.bench.gpu
+        fastest, timed, gpu = math.inf, 0, self.store.calibrated_gpu()
 
         def attempt(tile: Tile) -> None:
             nonlocal best, fastest, timed

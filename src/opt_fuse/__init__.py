@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from opt_fuse.runtime.torch.explanation import explain as explain
     from opt_fuse.runtime.torch.replays import FallbackWarning as FallbackWarning
     from opt_fuse.runtime.torch.replays import HostTimeWarning as HostTimeWarning
+    from opt_fuse.runtime.tuning.calibration import calibrate as calibrate
     from opt_fuse.runtime.tuning.tuner import tune as tune
     from opt_fuse.support.errors import InvalidProgram as InvalidProgram
     from opt_fuse.support.errors import OptFuseError as OptFuseError
@@ -37,6 +38,7 @@ _MODULE_OF = {
     "Program": "runtime.program",
     "Tile": "targets.tiles",
     "add_gpus": "targets.gpus",
+    "calibrate": "runtime.tuning.calibration",
     "capture": "runtime.program",
     "evaluate_launches": "runtime.torch.eager",
     "explain": "runtime.torch.explanation",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -87,4 +87,11 @@ def fitted() -> dict[str, Any]:
 
 @functools.cache
 def constants_for(gpu: Gpu) -> Constants:
-    return Constants(**fitted()[gpu.arch.family]["constants"])
+    constants = Constants(**fitted()[gpu.arch.family]["constants"])
+    if (measured := gpu.calibration) is None:
+        return constants
+    return replace(
+        constants,
+        launch_microseconds=measured.launch_microseconds,
+        dram_efficiency=measured.terabytes_per_second / gpu.terabytes_per_second,
+    )

@@ -1,5 +1,6 @@
 """Detection, split-K and the tuner, on the GPU that is present."""
 
+import pytest
 import torch
 
 import opt_fuse
@@ -35,3 +36,12 @@ def test_no_candidate_of_the_tuner_is_wrong(card, tmp_path, monkeypatch):
     assert [each for each in tuned.rejected if "result 0" in each] == []
     assert torch.equal(tuned.program.run(*tensors, executor=card.executor), w8a8.linear(*tensors))
     assert str(program.optimize()) == str(tuned.program)
+
+
+def test_calibration_measures_the_card(card, tmp_path, monkeypatch):
+    if card.is_rehearsal:
+        pytest.skip("the stand-in's clock gives every launch the same time")
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    measured = opt_fuse.calibrate()
+    assert 0.1 < measured.launch_microseconds < 20
+    assert measured.terabytes_per_second > 0.3 * card.gpu.terabytes_per_second

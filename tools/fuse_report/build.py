@@ -24,6 +24,7 @@ from opt_fuse.support.errors import OptFuseError, SourceLine
 from opt_fuse.targets.compile import compile_kernel
 from opt_fuse.targets.cost.footprint import occupancy
 from opt_fuse.targets.gpus import Gpu, gpu_named
+from opt_fuse.targets.store import Store
 from opt_fuse.targets.tiles import Tile
 from opt_fuse.tools.fuse_report.columns import number
 from opt_fuse.tools.fuse_report.dispatches import Profile
@@ -104,7 +105,8 @@ class _TargetBuilder:
             alone = [self.compiled(each, each, {}) for each in launchable_kernels(program.module)]
             return Stage(0, 0, 0, None, None, alone, [])
 
-        launches, costs = host.launches, launch_costs(program.module, self.gpu)
+        launches = host.launches
+        costs = launch_costs(program.module, Store(self.gpu).calibrated_gpu())
         wanted = [
             Wanted(launch.kernel_name, math.prod(launch.grid), (cost.bytes, cost.operations))
             for launch, cost in zip(launches, costs, strict=True)
