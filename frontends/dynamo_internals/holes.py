@@ -9,7 +9,8 @@ import sys
 from typing import Any
 
 import torch
-from torch._dynamo import guards
+from torch._dynamo import guards, variables
+from torch._dynamo import source as sources
 from torch._dynamo.variables import builder
 
 from opt_fuse.frontends.dynamo_internals.state import (
@@ -71,3 +72,20 @@ def install() -> None:
 
     theirs.EQUALS_MATCH, theirs.get_guard_manager_from_source = equals, manager
     theirs.CONSTANT_MATCH, builder.make_dupe_guard = constant, same_object
+    if torch.__version__ < "2.13":
+        _guard_class_attributes()
+
+
+def _guard_class_attributes() -> None:
+    """Earlier releases take a number or a string in a class for a constant."""
+    their_attribute = variables.UserDefinedClassVariable.var_getattr
+
+    def attribute(self: Any, tx: Any, name: str) -> Any:
+        found = their_attribute(self, tx, name)
+        is_literal = type(found) is variables.ConstantVariable and not name.startswith("__")
+        if TRACING.is_tracing and is_literal and self.source is not None:
+            guard = sources.AttrSource(self.source, name).make_guard
+            guards.install_guard(guard(guards.GuardBuilder.CONSTANT_MATCH))
+        return found
+
+    variables.UserDefinedClassVariable.var_getattr = attribute

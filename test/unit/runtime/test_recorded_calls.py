@@ -17,6 +17,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -174,12 +175,10 @@ def test_a_write_in_place_is_known_to_autograd():
             loss.backward()
 
 
-def test_export_refuses_rather_than_drop_the_launches():
-    class Model(torch.nn.Module):
-        forward = fuse(lambda self, x: scale(x))
-
+def test_make_fx_is_refused_rather_than_given_no_launches():
+    function = fuse(scale)
     with pytest.raises(CaptureError, match="cannot hold its launches"):
-        torch.export.export(torch.nn.Sequential(Model()), (X,), strict=False)
+        make_fx(lambda x: function(x), tracing_mode="fake")(X)
 
 
 def test_state_that_advances():
