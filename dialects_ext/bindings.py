@@ -46,15 +46,22 @@ for _name in ("jaxlib.mlir.dialects.tt", "jaxlib.mlir.dialects.fuse"):
     sys.modules.setdefault(_name, ModuleType(_name))
 
 
-def new_context() -> ir.Context:
-    """A context with every dialect that a program may hold. It serves one thread at a time."""
+def new_context(for_passes: bool = True) -> ir.Context:
+    """A context with every dialect that a program may hold. It serves one thread at a time.
+
+    One that is not for passes is several times quicker to make. It can build a host function, and
+    loads any other dialect when text uses it.
+    """
     registry = ir.DialectRegistry()
     _jax_mlir_ext.register_dialects(registry)
     context = ir.Context()
     context.append_dialect_registry(registry)
     context.enable_multithreading(False)
     tt.register_dialect(context)
-    context.load_all_available_dialects()
+    if for_passes:
+        context.load_all_available_dialects()
+    for name in ("arith", "func", "memref", "tt"):
+        context.get_dialect_descriptor(name)  # This loads it.
     for exported_by_jax in (stablehlo, _chlo, sdy):
         exported_by_jax.register_dialect(context, load=False)
     context.allow_unregistered_dialects = True

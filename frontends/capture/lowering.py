@@ -39,7 +39,7 @@ def lower(trace: Trace, target: str, varying: Collection[int] = ()) -> ir.Module
 
     No pass may rely on the values of the variables whose numbers are in `varying`.
     """
-    with new_context(), ir.Location.unknown():
+    with new_context(for_passes=False), ir.Location.unknown():
         module = ir.Module.create()
         module.operation.attributes["fuse.format"] = attribute(FORMAT_VERSION)
         module.operation.attributes["fuse.target"] = attribute(target)

@@ -51,7 +51,7 @@ class Template:
         return _Resized(self, outline, captured)
 
     def module_for(self, outline: Outline) -> ir.Module:
-        module = ir.Module.parse(self.text, new_context())
+        module = ir.Module.parse(self.text, new_context(for_passes=False))
         with module.context, ir.Location.unknown():
             host = _host(module)
             take_numbers(host, outline)
