@@ -10,6 +10,7 @@ The caches start empty. The exit status is 1 if a figure is over its limit.
 from __future__ import annotations
 
 import argparse
+import ctypes
 import gc
 import os
 import statistics
@@ -33,7 +34,9 @@ MOST_BINARIES, MOST_MILLISECONDS, MOST_GROWTH = 32, 50, 0.05
 
 
 def resident_mib() -> float:
+    """Without the pages that malloc only keeps for later."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
