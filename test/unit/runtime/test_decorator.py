@@ -322,6 +322,18 @@ def test_a_model_with_a_fused_function_can_be_copied_and_pickled():
         assert torch.equal(twin.step(twin(x), x), module.oracle(x) * 2 - x)
 
 
+def test_a_fused_function_that_the_first_release_pickled():
+    pickled = (
+        "copt_fuse.runtime.decorator|Fused|p0|(claunch_kernels|chain|p1|ccopy_reg|_reconstructor|"
+        "p2|(copt_fuse.runtime.decorator.tracing|Options|p3|c__builtin__|object|p4|Ntp5|Rp6|(dp7|"
+        "Vtarget|p8|NsVexecutor|p9|Vauto|p10|sVverify|p11|I01|sVstrict|p12|I00|sVpasses|p13|(dp14"
+        "|Vfusion|p15|Valways|p16|sVinline_asm|p17|I01|sVfold_qdq|p18|I01|ssbI256|tp19|Rp20|."
+    )
+    function, x = pickle.loads(pickled.replace("|", "\n").encode()), integers(8)
+    assert (function.options.fusion, function.options.fold_qdq) == ("always", True)
+    assert torch.equal(function(x, x + 1), x - 1)
+
+
 @pytest.mark.parametrize(
     "options", [{"fusion": "yes"}, {"executor": "gpu"}, {"target": "h1000"}, {"max_signatures": 0}]
 )
