@@ -2,7 +2,7 @@
 
     python benchmarks/batch_sizes.py
 
-The subject is a decorated fp8 MLP with the sizes of Llama 3 8B. Its launches go through Triton's
+The subject is the example's fp8 MLP with the sizes of Llama 3 8B. Its launches go through Triton's
 own launcher to a stand-in driver that returns at once, so this needs no GPU and measures none.
 The caches start empty. The exit status is 1 if a figure is over its limit.
 """
@@ -22,12 +22,15 @@ from pathlib import Path
 
 import torch
 
-import opt_fuse.kernels
+import opt_fuse
 from opt_fuse.passes.planning.buckets import bucket_of
+from opt_fuse.support.nesting import map_leaves
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "test" / "support"))
-from mlp import fp8_mlp, fp8_weights
-from stand_in import StandIn
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[:0] = [str(ROOT / "examples"), str(ROOT / "test" / "support")]
+from quantized_mlp import mlp_arguments, rowwise_mlp  # noqa: E402
+
+from stand_in import StandIn  # noqa: E402
 
 HIDDEN, INNER = 4096, 14336
 MOST_BINARIES, MOST_MILLISECONDS, MOST_GROWTH = 32, 50, 0.05
@@ -63,10 +66,13 @@ def main() -> int:
     options = parser.parse_args()
     folder = tempfile.TemporaryDirectory()
     os.environ["OPT_FUSE_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = folder.name
-    dtype = opt_fuse.kernels.fp8_dtype(options.target)
-    weights = fp8_weights(HIDDEN, INNER, lambda *shape: torch.zeros(shape, dtype=torch.int8), dtype)
-    x = torch.zeros(max(options.sizes, 256), HIDDEN, dtype=torch.bfloat16)
-    fused = opt_fuse.fuse(fp8_mlp, executor="triton", verify=False, strict=True, pure=options.pure)
+    shapes = mlp_arguments(
+        "fp8-rowwise", max(options.sizes, 256), HIDDEN, INNER, options.target, "meta"
+    )
+    x, *weights = map_leaves(lambda each: torch.zeros_like(each, device="cpu"), shapes)
+    fused = opt_fuse.fuse(
+        rowwise_mlp, executor="triton", verify=False, strict=True, pure=options.pure
+    )
 
     def call(m: int) -> object:
         return fused(x[:m], *weights)
