@@ -20,7 +20,7 @@ require_supported("torch")
 
 from torch._library import custom_ops, triton
 from torch._subclasses import fake_tensor
-from torch.utils import _device, _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,7 +38,6 @@ CONTEXT_EXITS = (
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 """Dynamo puts it in a graph only where it changes the state."""
 
-pytree = _pytree
 FakeTensor = fake_tensor.FakeTensor
 OpOverload, OpOverloadPacket = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 HigherOrderOperator, CustomOperator = torch._ops.HigherOrderOperator, custom_ops.CustomOpDef

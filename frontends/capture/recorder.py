@@ -158,7 +158,8 @@ class Recorder:
         if operator.namespace != "c10d" and schema_of(operator).returns:
             with no_function_modes():
                 return self._call(operator, args, kwargs, is_ordered=True)
-        self.add(self._traced(operator, args, kwargs, [], is_ordered=True))
+        mutated = operators.mutated_tensors(operator, args, kwargs)
+        self.add(self._traced(operator, (args, kwargs, mutated), [], is_ordered=True))
         return collectives.stand_in_result(operator, args)
 
     def add(self, op: TracedOp) -> None:
@@ -216,14 +217,17 @@ class Recorder:
         ]
         if not self.is_recording:
             return operator(*args, **kwargs)
-        self.add(_simplified(self._traced(operator, args, kwargs, fresh, is_ordered)))
+        self.add(_simplified(self._traced(operator, (args, kwargs, mutated), fresh, is_ordered)))
         return result
 
     def _traced(
-        self, operator: Any, args: Any, kwargs: Any, results: list[Ref | None], is_ordered: bool
+        self,
+        operator: Any,
+        given: tuple[Any, Any, Any],
+        results: list[Ref | None],
+        is_ordered: bool,
     ) -> TracedCall:
-        mutated = self.refs(operators.mutated_tensors(operator, args, kwargs))
-        args, kwargs = self.refs((args, kwargs))
+        args, kwargs, mutated = self.refs(given)
         return TracedCall(user_line(), operator, args, kwargs, mutated, results, is_ordered)
 
     def _meta_run(

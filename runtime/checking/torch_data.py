@@ -12,7 +12,7 @@ from opt_fuse.runtime.arguments import to_numpy as to_numpy  # Released under th
 from opt_fuse.runtime.checking.seeded import Values, seeded_arrays, with_edges
 from opt_fuse.runtime.host_evaluator import bytes_at
 from opt_fuse.runtime.program import Program
-from opt_fuse.runtime.torch.calls import bytes_from, torch_dtype, view_from, whole_storage
+from opt_fuse.runtime.torch.calls import bytes_from, copied_storage, torch_dtype, view_from
 
 Runner = Callable[..., list[torch.Tensor]]
 
@@ -42,9 +42,7 @@ def copied_inputs(
     for storage in {parameters.views[position].storage for position in positions}:
         root = inputs[parameters.roots[storage]]
         # A kernel may reach past a view, into the rest of its storage.
-        whole = whole_storage(root)
-        skipped, start = whole.data_ptr() % ALIGNMENT, root.storage_offset() * root.itemsize
-        base = whole.new_empty(skipped + len(whole))[skipped:].copy_(whole)
+        base, start = copied_storage(root), root.storage_offset() * root.itemsize
         for position, view in enumerate(parameters.views):
             if view.storage == storage:
                 layout = torch_dtype(view.format), view.shape, view.strides

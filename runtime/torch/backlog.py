@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from opt_fuse.dialects_ext.host import ALIGNMENT
 from opt_fuse.frontends.capture.recorder import tensors, written_by
 from opt_fuse.frontends.capture.segments import Segment
 from opt_fuse.frontends.capture.trace import (
@@ -22,7 +21,7 @@ from opt_fuse.frontends.capture.trace import (
     operands,
 )
 from opt_fuse.frontends.torch_internals import result_slots, storage_id, use_count
-from opt_fuse.runtime.torch.calls import whole_storage
+from opt_fuse.runtime.torch.calls import copied_storage
 from opt_fuse.runtime.torch.first_use import Observed
 
 
@@ -94,9 +93,7 @@ class Backlog:
         for ref in refs:
             key = storage_id(ref.buffer.storage)
             if key not in self._allocations and key not in self._snapshots:
-                whole = whole_storage(ref.tensor())
-                skipped = whole.data_ptr() % ALIGNMENT
-                self._snapshots[key] = whole.new_empty(skipped + len(whole))[skipped:].copy_(whole)
+                self._snapshots[key] = copied_storage(ref.tensor())
 
     def _perform(self, op: TracedOp) -> None:
         match op:

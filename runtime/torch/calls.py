@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from opt_fuse.dialects_ext.host import ALIGNMENT
 from opt_fuse.dialects_ext.numerics.formats import Format
 from opt_fuse.frontends import collectives
 from opt_fuse.frontends.torch_internals import OpOverload, no_autocast, result_slots
@@ -43,6 +44,13 @@ def bytes_from(tensor: torch.Tensor, count: int) -> torch.Tensor:
 def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
     """All the bytes of a tensor's storage."""
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+def copied_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of `whole_storage` that is aligned as that is."""
+    whole = whole_storage(tensor)
+    skipped = whole.data_ptr() % ALIGNMENT
+    return whole.new_empty(skipped + len(whole))[skipped:].copy_(whole)
 
 
 def operator_of(step: TorchStep) -> Any:

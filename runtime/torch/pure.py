@@ -131,10 +131,8 @@ class _Writer:
     def write(self, place: Place, result: Any) -> Entry:
         signature, source, trace = self.signature, self.source, self.segment.trace
         operands = [self.input(buffer) for buffer in self.segment.inputs]
-        if any(each.origin is not None for each in self.segment.variables):
+        if self.segment.variables:
             operands.append(f"[{', '.join(self.variables())}]")
-        elif self.segment.variables:
-            operands.append(self.refer([each.value for each in self.segment.variables]))
         for getter in trace.settings:
             signature.require(f"{self.refer(getter)}() == {self.refer(getter())}")
         for name, tensor in signature.tensors.items() if trace.depends_on_offsets else ():

@@ -121,10 +121,8 @@ class Graphs:
 
     def settle(self, candidate: Candidate | str, call: LazyCall, args: Sequence[Any]) -> str | None:
         """Use a graph from now on if it does what the call then did, or give the reason not to."""
-        if call.opaque != self._opaque:
-            return (
-                None  # It was traced into an operator that is better called. Try again next time.
-            )
+        if call.opaque != self._opaque:  # It looked into an operator that is better called.
+            return None
         if isinstance(candidate, str):
             self._failures += 1
             return candidate
@@ -158,7 +156,7 @@ def collected_afterwards() -> Iterator[None]:
 
 
 def _difference(candidate: Candidate, call: LazyCall) -> str | None:
-    """Code can tell that it is being compiled, and Dynamo looks through some caches."""
+    """Why a graph cannot stand for the call that it was traced for, if it cannot."""
     if call.unguarded:
         return call.unguarded
     for operator in call.entered - candidate.inlined:
@@ -198,10 +196,8 @@ def trace_call(
     dynamic = {}
     for position, value in enumerate(args if expects_batches else ()):
         if type(value) is torch.Tensor:
-            *batch, last = value.shape or (1,)
-            dynamic[f"L['args'][{position}]"] = [*(size + (size > 1) for size in batch), last][
-                : value.ndim
-            ]
+            batch = [size + (size > 1) for size in value.shape[:-1]]
+            dynamic[f"L['args'][{position}]"] = [*batch, *value.shape[-1:]]
             break
     try:
         with warnings.catch_warnings():
