@@ -57,7 +57,7 @@ def _accesses(pointer: ir.Value) -> set[Effect]:
                 seen.update(derived)
             elif position == 0 and traits_of(op).effect in (Effect.READ, Effect.WRITE):
                 accesses.add(traits_of(op).effect)
-            else:
+            elif traits_of(op).effect is not Effect.TIMING:
                 return {Effect.READ, Effect.WRITE}
     return accesses
 

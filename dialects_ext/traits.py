@@ -8,9 +8,13 @@ from enum import Enum
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.numerics.scalar_ops import SCALAR_OPS
+from opt_fuse.dialects_ext.timing_ops import timing_of
 
-Effect = Enum("Effect", "UNKNOWN NONE READ WRITE ATOMIC DIAGNOSTIC")
-"""What an op does beside giving results and running its regions. A diagnostic prints or aborts."""
+Effect = Enum("Effect", "UNKNOWN NONE READ WRITE ATOMIC DIAGNOSTIC TIMING")
+"""What an op does beside giving results and running its regions. A diagnostic prints or aborts.
+
+An op of `timing_ops.py` does nothing where each launch starts after the one before has ended.
+"""
 
 
 @dataclass(frozen=True)
@@ -71,11 +75,12 @@ TRAITS = dict.fromkeys(SCALAR_OPS, Traits()) | {
     name: row for names, row in _ROWS.items() for name in names.split()
 }
 _UNKNOWN = Traits(Effect.UNKNOWN)
+_TIMING = Traits(Effect.TIMING)
 _STATES_ITS_PURITY = ("tt.extern_elementwise", "tt.elementwise_inline_asm")
 
 
 def traits_of(op: ir.Operation) -> Traits:
     name = op.name
     if name in _STATES_ITS_PURITY and not get_attribute(op, "pure"):
-        return _UNKNOWN
+        return _TIMING if timing_of(op) else _UNKNOWN
     return TRAITS.get(name, _UNKNOWN)

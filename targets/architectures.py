@@ -55,6 +55,8 @@ class Architecture:
     """Whether a pipelined load goes to shared memory without passing through registers."""
     descriptors: bool = False
     """Whether there are tensor-descriptor loads and warp specialization."""
+    dependent_launch: bool = False
+    """Whether a launch may start while the one before it still runs."""
     program_threads: int = 1024
     float32_matrix: bool = False
     """Whether the matrix units multiply IEEE float32."""
@@ -122,6 +124,7 @@ _SM_90 = replace(
     matrix_shapes={8: (64, 8, 32), 16: (64, 8, 16), 32: (64, 8, 8)},
     matrix_warps=4,
     descriptors=True,
+    dependent_launch=True,
     imprecise_fp8_terms=2**30,
 )
 _SM_100 = replace(
@@ -132,7 +135,7 @@ _SM_100 = replace(
     imprecise_fp8_terms=0,
     microscaling=True,
 )
-_SM_120 = replace(_SM_89, name="sm_120", descriptors=True, microscaling=True)
+_SM_120 = replace(_SM_89, name="sm_120", descriptors=True, microscaling=True, dependent_launch=True)
 _GFX90A = Architecture(
     "gfx90a",
     "hip",

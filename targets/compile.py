@@ -13,6 +13,7 @@ from opt_fuse.dialects_ext.host import symbol_name
 from opt_fuse.dialects_ext.numerics.formats import FORMATS
 from opt_fuse.dialects_ext.text import shim
 from opt_fuse.dialects_ext.text.kernel_text import kernel_text
+from opt_fuse.dialects_ext.timing_ops import DEPENDENT
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.support.timeline import timed
@@ -175,6 +176,7 @@ def _compile_text(
     from opt_fuse.targets.triton_internals import TextSource
 
     absent = set(_VENDOR_OPTIONS) - set(gpu.arch.tile_options)
+    absent |= set() if gpu.arch.dependent_launch else {DEPENDENT}
     # An environment variable sets Triton's default for contraction, and must not change a program.
     chosen = {"enable_fp_fusion": True} | {
         option: value for option, value in options.items() if option not in absent

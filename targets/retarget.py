@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 
 from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, PRECISION, Precision
-from opt_fuse.dialects_ext.bindings import ir, source_line, walk
+from opt_fuse.dialects_ext.bindings import erase, ir, source_line, walk
 from opt_fuse.dialects_ext.builder import attribute, get_attribute
 from opt_fuse.dialects_ext.numerics.formats import format_of
 from opt_fuse.dialects_ext.numerics.library_calls import fence_symbol, is_fence
+from opt_fuse.dialects_ext.timing_ops import timing_of
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.f16_overflow import settle_f16_overflow
 from opt_fuse.targets.gpus import Gpu
@@ -80,6 +81,8 @@ def retarget(kernel: ir.Operation, gpu: Gpu) -> None:
             ]
         )
     settle_f16_overflow(kernel, gpu)
+    for op in [op for op in walk(kernel) if timing_of(op) and not _has_timing(op, gpu)]:
+        erase(op)  # It changes no value there, since each launch starts after the last has ended.
     for op in walk(kernel):
         if op.name == "tt.extern_elementwise":
             op.attributes["symbol"] = attribute(_library_function(op, gpu))
@@ -90,6 +93,11 @@ def retarget(kernel: ir.Operation, gpu: Gpu) -> None:
         elif op.name == "tt.dot":
             _check_fp8(op, gpu)
             _retarget_dot(op, gpu)
+
+
+def _has_timing(op: ir.Operation, gpu: Gpu) -> bool:
+    is_plain_prefetch = "prefetch.global" in get_attribute(op, "asm_string")
+    return gpu.arch.dependent_launch or (is_plain_prefetch and gpu.arch.backend == "cuda")
 
 
 def _unsupported(what: str, op: ir.Operation, gpu: Gpu) -> UnsupportedOnTarget:

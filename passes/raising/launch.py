@@ -324,7 +324,7 @@ def _is_store(op: ir.Operation) -> bool:
 def _has_effect(op: ir.Operation) -> bool:
     if op.name == "tt.call":
         return _has_effect(branches.callee_of(op))
-    if traits_of(op).effect not in (Effect.NONE, Effect.READ):
+    if traits_of(op).effect not in (Effect.NONE, Effect.READ, Effect.TIMING):
         return True
     blocks = (block for region in op.regions for block in region.blocks)
     return any(_has_effect(inner) for block in blocks for inner in ops_in(block))

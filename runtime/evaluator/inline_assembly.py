@@ -11,6 +11,7 @@ import numpy as np
 
 from opt_fuse.dialects_ext.numerics.conversions import Array, unsigned
 from opt_fuse.dialects_ext.numerics.formats import Format
+from opt_fuse.dialects_ext.timing_ops import timing_of
 from opt_fuse.runtime.evaluator.batch import Batch
 from opt_fuse.runtime.evaluator.code import Handler, Instruction, handles
 from opt_fuse.runtime.evaluator.errors import Unsupported
@@ -93,6 +94,8 @@ def _from_registers(words: Sequence[Array], format_: Format, lanes: int) -> Arra
 
 @handles("tt.elementwise_inline_asm")
 def _inline_assembly(inst: Instruction) -> Handler:
+    if timing_of(inst.op):
+        return lambda batch, *values: [Value.of(0, type_.held.numpy) for type_ in inst.result_types]
     statements, lanes = _parse(inst.attributes["asm_string"]), inst.attributes["packed_element"]
     formats = [type_.held for type_ in inst.result_types]
     counts = [lanes // _lanes_per_register(format_, lanes) for format_ in formats]
