@@ -44,6 +44,14 @@ def _round_to_bytes(type_: str) -> Assembly:
 ROUND_TO_BYTES = {(-128, 127): _round_to_bytes("s8"), (0, 255): _round_to_bytes("u8")}
 """Round to even and saturate, with NaN giving 0, by the range that they saturate to."""
 
+MASKED_HALVES = {
+    "asm_string": "{ .reg .b32 pair; lop3.b32 pair, $2, $3, $4, 0x6a; mov.b32 {$0, $1}, pair; }",
+    "constraints": "=h,=h,r,r,r",
+    "packed_element": 1,
+    "pure": True,
+}
+"""The halves of `a & b ^ c`, lowest first. Left alone, the compiler masks each half by itself."""
+
 
 @dataclass(frozen=True)
 class Arithmetic:
@@ -57,6 +65,8 @@ class Arithmetic:
     widen_bf16: Assembly | None = None
     round_to_bf16: Assembly | None = None
     round_to_bytes: Mapping[tuple[int, int], Assembly] = field(default_factory=dict)
+    masks_halves: bool = False
+    """Whether `MASKED_HALVES` runs there."""
 
     def without_assembly(self) -> Arithmetic:
         return replace(self, widen_bf16=None, round_to_bf16=None, round_to_bytes={})
@@ -69,6 +79,7 @@ _NVIDIA = Arithmetic(
     widen_bf16=WIDEN_BF16,
     round_to_bf16=ROUND_TO_BF16,
     round_to_bytes=ROUND_TO_BYTES,
+    masks_halves=True,
 )
 _AMD = Arithmetic(
     divide_ulps=0, rint={32: "__ocml_rint_f32", 64: "__ocml_rint_f64"}, converts_to_bf16=False

@@ -6,9 +6,21 @@ import re
 
 from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, PRECISION, Precision
 from opt_fuse.dialects_ext.bindings import erase, ir, source_line, walk
-from opt_fuse.dialects_ext.builder import attribute, get_attribute
-from opt_fuse.dialects_ext.numerics.formats import format_of
-from opt_fuse.dialects_ext.numerics.library_calls import fence_symbol, is_fence
+from opt_fuse.dialects_ext.builder import (
+    attribute,
+    constant,
+    constant_value,
+    create,
+    get_attribute,
+    shaped,
+)
+from opt_fuse.dialects_ext.numerics.formats import I1, format_of, shape_of
+from opt_fuse.dialects_ext.numerics.library_calls import (
+    BYTE_DOTS,
+    call_attributes,
+    fence_symbol,
+    is_fence,
+)
 from opt_fuse.dialects_ext.timing_ops import timing_of
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.f16_overflow import settle_f16_overflow
@@ -83,6 +95,8 @@ def retarget(kernel: ir.Operation, gpu: Gpu) -> None:
     settle_f16_overflow(kernel, gpu)
     for op in [op for op in walk(kernel) if timing_of(op) and not _has_timing(op, gpu)]:
         erase(op)  # It changes no value there, since each launch starts after the last has ended.
+    for op in [op for op in walk(kernel) if op.name == "tt.extern_elementwise"]:
+        _retarget_byte_dot(op, gpu)
     for op in walk(kernel):
         if op.name == "tt.extern_elementwise":
             op.attributes["symbol"] = attribute(_library_function(op, gpu))
@@ -120,6 +134,21 @@ def _library_function(op: ir.Operation, gpu: Gpu) -> str:
     if any(symbol.startswith(prefixes) for prefixes in _PREFIXES.values()):
         raise _unsupported(f"equivalent of {symbol}", op, gpu)
     return symbol
+
+
+def _retarget_byte_dot(op: ir.Operation, gpu: Gpu) -> None:
+    symbol, own = get_attribute(op, "symbol"), BYTE_DOTS[gpu.arch.backend]
+    if symbol == own or symbol not in BYTE_DOTS.values():
+        return
+    operands, saturates = list(op.operands)[:3], list(op.operands)[3:]
+    if any(constant_value(each) != 0 for each in saturates):
+        raise _unsupported(f"equivalent of {symbol} that saturates", op, gpu)
+    with ir.InsertionPoint(op), op.location:
+        if not saturates:
+            operands.append(constant(0, shaped(shape_of(op.result.type), I1.type)))
+        again = create(op.name, operands, [op.result.type], call_attributes(own))
+    op.result.replace_all_uses_with(again.result)
+    erase(op)
 
 
 def _check_assembly(op: ir.Operation, gpu: Gpu) -> None:

@@ -33,6 +33,12 @@ The first stops AMD's back end with a fatal error if all lanes hold one value. T
 copy outside pixel shaders.
 """
 
+BYTE_DOTS = {"cuda": "llvm.nvvm.idp4a.s.s", "hip": "llvm.amdgcn.sdot4"}
+"""Adds the products of the signed bytes of two words to a third, and wraps.
+
+The second has a fourth operand, which is false. As inline assembly it would lack its wait states.
+"""
+
 
 def call_attributes(symbol: str) -> dict[str, object]:
     """The attributes of a `tt.extern_elementwise` that calls this function."""
@@ -101,6 +107,8 @@ def library_function(symbol: str, result: Format) -> Function | None:
     name = function_name(symbol)
     if is_fence(symbol):
         return lambda values: values
+    if symbol in BYTE_DOTS.values():
+        return _byte_dot
     if name == "fma":
         return lambda *operands: _arithmetic("fma", "rn", result)(*operands)
     if real := elementary.REAL_FUNCTIONS.get(name):
@@ -117,6 +125,12 @@ def library_function(symbol: str, result: Format) -> Function | None:
     if match and (result is not F64 or match[3] == "rn"):
         return _arithmetic(match[1] or match[2], cast(Rounding, match[3]), result)
     return None
+
+
+def _byte_dot(left: Array, right: Array, total: Array, saturates: Array | bool = False) -> Array:
+    products = ((left << shift >> 24) * (right << shift >> 24) for shift in range(0, 32, 8))
+    exact = sum(products, total.astype(np.int64))
+    return np.where(saturates, np.clip(exact, -(2**31), 2**31 - 1), exact).astype(np.int32)
 
 
 def _as_result(values: Array, result: Format) -> Array:

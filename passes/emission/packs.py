@@ -12,7 +12,7 @@ from opt_fuse.dialects_ext.numerics.formats import element_type, shape_of
 def fill_packs(kernel: ir.Operation) -> None:
     """Repeat the lanes, and keep one copy of the result. Raising proved them independent."""
     for op in [op for op in walk(kernel) if op.name == "tt.elementwise_inline_asm"]:
-        shape, pack = list(shape_of(op.result.type)), get_attribute(op, "packed_element")
+        shape, pack = list(shape_of(op.results[0].type)), get_attribute(op, "packed_element")
         if math.prod(shape) >= pack:
             continue
         doublings = (pack // math.prod(shape)).bit_length() - 1

@@ -7,7 +7,7 @@ changes of layout. Any other is a `tt.gather`, which costs several warp shuffles
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +25,7 @@ from opt_fuse.passes.analysis.shuffles import Shuffle, as_shuffle, is_true_reduc
 from opt_fuse.passes.emission.indices import apply
 from opt_fuse.passes.emission.scopes import Dimensions, Tensor, spread, union
 from opt_fuse.passes.emission.values import ValueEmitter
+from opt_fuse.passes.emission.views import reshaped, transposed
 from opt_fuse.passes.planning.plan import Block
 from opt_fuse.targets.strategies import Role
 
@@ -55,9 +56,9 @@ class ShuffleEmitter(ValueEmitter):
         held = union(self._scopes.dimensions_of(source.grains), ((lane, size),))
         last = held.index((lane, size))
         order = [*(n for n in range(len(held)) if n != last), last]
-        windows = _transposed(self.value(source, held), order)
+        windows = transposed(self.value(source, held), order)
         rows = _Rows(dimensions, held)
-        matrix = _reshaped(windows, [rows.count, size])
+        matrix = reshaped(windows, [rows.count, size])
         if wiring := _wiring(found.position % size, rows):
             picked = _rewired(matrix, wiring)
         else:
@@ -81,13 +82,13 @@ class _Rows:
         self.count, self.length = math.prod(self._digits[::2]), math.prod(self._digits[1::2])
 
     def to_matrix(self, value: ir.Value) -> ir.Value:
-        by_row = _transposed(_reshaped(value, self._digits), self._order)
-        return _reshaped(by_row, [self.count, self.length])
+        by_row = transposed(reshaped(value, self._digits), self._order)
+        return reshaped(by_row, [self.count, self.length])
 
     def from_matrix(self, matrix: ir.Value) -> ir.Value:
-        digits = _reshaped(matrix, [self._digits[n] for n in self._order])
-        restored = _transposed(digits, sorted(range(len(self._order)), key=self._order.__getitem__))
-        return _reshaped(restored, [count for _, count in self._dimensions])
+        digits = reshaped(matrix, [self._digits[n] for n in self._order])
+        restored = transposed(digits, sorted(range(len(self._order)), key=self._order.__getitem__))
+        return reshaped(restored, [count for _, count in self._dimensions])
 
     def values(self, index: Index) -> Array | None:
         """An index at each element of the matrix, if it depends on the lanes alone."""
@@ -129,28 +130,11 @@ def _rewired(matrix: ir.Value, wiring: _Wiring) -> ir.Value:
     places = [size >> n for n in range(1, size.bit_length())]
     dropped = [place for place in places if place not in weights]
     order = [1 + places.index(place) for place in (*filter(None, weights), *dropped)]
-    value = _transposed(_reshaped(matrix, [count, *[2] * len(places)]), [0, *order])
+    value = transposed(reshaped(matrix, [count, *[2] * len(places)]), [0, *order])
     for place in reversed(dropped):
         half = shaped(shape_of(value.type)[:-1], element)
         value = create("tt.split", [value], [half, half]).results[bool(wiring.fixed & place)]
     if not all(weights):
-        value = _reshaped(value, [count, *(2 if weight else 1 for weight in weights)])
+        value = reshaped(value, [count, *(2 if weight else 1 for weight in weights)])
         value = build("tt.broadcast", [value], shaped([count, *[2] * len(weights)], element))
-    return _reshaped(value, [count, 1 << len(weights)])
-
-
-def _reshaped(value: ir.Value, shape: Sequence[int]) -> ir.Value:
-    own = shape_of(value.type)
-    if list(own) == list(shape):
-        return value
-    name = "tt.splat" if not own else "tt.reshape" if shape else "tt.unsplat"
-    return build(name, [value], shaped(shape, element_type(value.type)))
-
-
-def _transposed(value: ir.Value, order: Sequence[int]) -> ir.Value:
-    own = shape_of(value.type)
-    shape, moving = [own[n] for n in order], [n for n in order if own[n] > 1]
-    if moving == sorted(moving):
-        return _reshaped(value, shape)
-    type_ = shaped(shape, element_type(value.type))
-    return build("tt.trans", [value], type_, order=ir.DenseI32ArrayAttr.get(list(order)))
+    return reshaped(value, [count, 1 << len(weights)])

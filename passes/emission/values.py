@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import chain
 
 from opt_fuse.dialects_ext import expr
-from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, OVERFLOWING_TERMS
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import attribute, build, create
+from opt_fuse.dialects_ext.builder import attribute, build
 from opt_fuse.dialects_ext.expr import (
     Const,
     Dot,
@@ -25,18 +23,15 @@ from opt_fuse.dialects_ext.expr import (
     Variable,
     Within,
 )
-from opt_fuse.dialects_ext.expr.combiners import identity
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.scalar_ir import build_op, const_attribute
-from opt_fuse.dialects_ext.numerics.formats import F32, F64
 from opt_fuse.dialects_ext.numerics.library_calls import fence_symbol
 from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
-from opt_fuse.passes.analysis.back_end import SAFE_INT8_TERMS
-from opt_fuse.passes.analysis.boundaries import is_boundary, stored
+from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.emission import shields
 from opt_fuse.passes.emission.descriptors import descriptor_load
 from opt_fuse.passes.emission.indices import IndexEmitter
-from opt_fuse.passes.emission.lane_sums import add_pairwise, reduce_along
+from opt_fuse.passes.emission.products import LaneProduct, MatrixProduct
 from opt_fuse.passes.emission.scopes import (
     Dimensions,
     Scope,
@@ -44,15 +39,11 @@ from opt_fuse.passes.emission.scopes import (
     Tensor,
     spread,
     tensor_type,
-    union,
 )
+from opt_fuse.passes.emission.totals import Carried, PairwiseTotal, Total
+from opt_fuse.passes.planning.lone_row import REPEATED
 from opt_fuse.passes.planning.plan import Block, KernelPlan, Lane
-from opt_fuse.targets.strategies import Role
-
-_NO_LIMIT = 1 << 30
-
-Carried = list[ir.Value]
-"""What a loop carries for one reduction. It is empty where one step needs no loop."""
+from opt_fuse.passes.planning.schedule import dots_in
 
 
 def filled(node: Const, dimensions: Dimensions) -> ir.Value:
@@ -74,7 +65,25 @@ class ValueEmitter:
 
     def expect(self, roots: Iterable[Expr]) -> None:
         """Announce values, so that their reductions can share loops."""
-        self._reductions |= {n: None for n in expr.nodes(roots) if isinstance(n, Reduce | Dot)}
+        nodes = list(expr.nodes(roots))
+        self._reductions |= {n: None for n in nodes if isinstance(n, Reduce | Dot)}
+        if not self.plan.dots.on_matrix_units:
+            # All that a GEMV reads is requested before a prologue runs, which an epilogue may need.
+            for kind in (Load, Dot):
+                for node in nodes:
+                    if isinstance(node, kind) and self._is_placed(node):
+                        self.tensor(node)
+
+    def _is_placed(self, node: Expr) -> bool:
+        """Whether the loops that a node needs are open."""
+        return all(axis in self._scopes.scalars or isinstance(axis, Lane) for axis in node.grains)
+
+    def dimensions_of(self, node: Expr) -> Dimensions:
+        return self._scopes.dimensions_of(node.grains)
+
+    def define(self, node: Expr, make: Callable[[], ir.Value]) -> None:
+        """Build a node in another way than its ops say, unless it is built already."""
+        self._scopes.once(node, node.grains, lambda: Tensor(make(), self.dimensions_of(node)))
 
     def tensor(self, node: Expr) -> Tensor:
         found: Tensor = self._scopes.once(node, node.grains, lambda: self._build(node))
@@ -117,6 +126,8 @@ class ValueEmitter:
             case Reduce() | Dot():
                 return self._reduce(node)
         assert isinstance(node, Op)
+        if node.name == REPEATED:
+            return Tensor(self.operand(node.operands[0], dimensions), dimensions)
         if zero_filled := _as_masked_load(node):
             return self.tensor(zero_filled)
         operands = [self.value(operand, dimensions) for operand in shields.shielded_operands(node)]
@@ -153,7 +164,7 @@ class ValueEmitter:
             for other in {node: None, **self._reductions}
             if (other.axis, other.height) == (node.axis, node.height)
             and other not in scope.known
-            and all(axis in self._scopes.scalars or isinstance(axis, Lane) for axis in other.grains)
+            and self._is_placed(other)
             and self._scopes.scope_of(other.grains) is scope
             and self._block_of(other) == self._block_of(node)
         ]
@@ -168,12 +179,7 @@ class ValueEmitter:
         lane = self.plan.free_lane(block, (axis for sibling in siblings for axis in sibling.grains))
         counter = self._scopes.new_scalar(ceil_div(size, block.lanes))
         position = counter.index * block.lanes + lane.index
-        sums = [
-            (_PairwiseSum if sibling.order is Order.PAIRWISE else _Sum)(
-                self, sibling, position, lane, self._held(sibling, lane)
-            )
-            for sibling in siblings
-        ]
+        sums = [self._total(sibling, position, lane) for sibling in siblings]
         with self._steps(scope, counter, sums) as totals:
             self.expect(term for total in sums for term in total.terms)
             for number, total in enumerate(sums):
@@ -183,25 +189,25 @@ class ValueEmitter:
         result: Tensor = scope.known[node]
         return result
 
-    def _held(self, node: Reduce | Dot, lane: Lane) -> Dimensions:
-        """The dimensions of a running total. A dot repeats a lone row or column to fill a tile."""
-        result = self._scopes.dimensions_of(node.grains)
-        if isinstance(node, Reduce):
-            return union(result, ((lane, lane.size),) if lane.size > 1 else ())
-        roles = {axis.role for axis, _ in result if isinstance(axis, Lane)}
-        missing = [self.plan.side(role) for role in self.plan.operands if role not in roles]
-        return union(result, tuple((self.plan.lane(side, 49), side.lanes) for side in missing))
+    def _total(self, node: Reduce | Dot, position: Index, lane: Lane) -> Total:
+        if isinstance(node, Dot):
+            product = MatrixProduct if self.plan.dots.on_matrix_units else LaneProduct
+            return product(self, node, position, lane)
+        kind = PairwiseTotal if node.order is Order.PAIRWISE else Total
+        return kind(self, node, position, lane)
 
     @contextmanager
-    def _steps(self, scope: Scope, counter: Axis, sums: Sequence[_Sum]) -> Iterator[list[Carried]]:
+    def _steps(self, scope: Scope, counter: Axis, sums: Sequence[Total]) -> Iterator[list[Carried]]:
         """The running totals, which hold the results after the block. One step needs no loop."""
         if counter.size == 1:
             yield [[] for _ in sums]
             return
-        attributes = {}
+        attributes: dict[str, object] = {}
         if any(isinstance(total.node, Dot) or total.node.height > 1 for total in sums):
             if self.plan.specializes_warps:
                 attributes["tt.warp_specialize"] = ir.UnitAttr.get()
+            if any(total.node.height > 1 and dots_in([total.node]) for total in sums):
+                attributes |= self.plan.group_loop
         elif self.plan.stages > 1:
             attributes["tt.num_stages"] = self.plan.stages
         starts = [total.start() for total in sums]
@@ -215,107 +221,6 @@ class ValueEmitter:
             yield totals
             loop.yielded = [*chain(*totals)]
         totals[:] = by_sum(loop.op.results)
-
-
-class _Sum:
-    """One reduction in a loop. A total stays spread over the loop's lanes until the end."""
-
-    def __init__(
-        self,
-        values: ValueEmitter,
-        node: Reduce | Dot,
-        position: Index,
-        lane: Lane,
-        held: Dimensions,
-    ) -> None:
-        self.node, self._values, self._lane = node, values, lane
-        live = expr.within([node.axis.size - 1 - position])
-        # The mask comes after the arithmetic, since a padded zero need not stay zero through it.
-        self.terms = [
-            expr.select(live, term, identity(node.combiner, term.format))
-            if live is not expr.TRUE
-            else term
-            for term in expr.substitute_all(node.children, {node.axis: position})
-        ]
-        if isinstance(node, Reduce) and expr.is_ordered(node):
-            # A product is rounded before it is added, whether or not a merge brought it here.
-            self.terms = list(map(stored, self.terms))
-        self._position, self._total = position, held
-
-    def start(self) -> Carried:
-        return [filled(identity(self.node.combiner, self.node.format), self._total)]
-
-    def step(self, carried: Carried) -> Carried:
-        node, (term, *_) = self.node, self.terms
-        if isinstance(node, Dot):
-            return [self._dot(node, *(carried or self.start()))]
-        if not carried:
-            return [self._values.value(term, self._total)]
-        name, terms = node.combiner, [term]
-        if (
-            name == "arith.addf"
-            and node.format in (F32, F64)
-            and isinstance(term, Op)
-            and term.name == "arith.mulf"
-        ):
-            name, terms = "math.fma", list(term.operands)
-        operands = [self._values.value(part, self._total) for part in terms]
-        return [build(name, [*operands, *carried], carried[0].type)]
-
-    def _dot(self, node: Dot, total: ir.Value) -> ir.Value:
-        (left, right), depth = self._total, (self._lane, self._lane.size)
-        sides = dict(zip((Role.ROW, Role.COLUMN), self.terms, strict=True))
-        first, second = (sides[role] for role in self._values.plan.operands)
-        lhs = self._values.operand(first, (left, depth))
-        rhs = self._values.operand(second, (depth, right))
-        attributes = dict(node.attributes.typed)
-        attributes.pop(OVERFLOWING_TERMS, None)
-        if terms := attributes.get(IMPRECISE_TERMS):
-            whole = terms >= node.axis.size
-            attributes[IMPRECISE_TERMS] = _NO_LIMIT if whole else min(terms, self._lane.size)
-        if node.format.is_float or node.axis.size <= SAFE_INT8_TERMS:
-            return create("tt.dot", [lhs, rhs, total], [total.type], attributes).result
-        # So long a sum may overflow. An add wraps then, where a matrix instruction may saturate.
-        step = create("tt.dot", [lhs, rhs, *self.start()], [total.type], attributes).result
-        return build("arith.addi", [total, step], total.type)
-
-    def finish(self, carried: Carried) -> Tensor:
-        node, left, (total,) = self.node, self._total, carried
-        combiner = node.combiner
-        if isinstance(node, Dot):  # Its spare lanes all hold the same value.
-            combiner = "arith.maxnumf" if node.format.is_float else "arith.maxsi"
-        for spare in (entry for entry in self._total if entry[0] not in node.grains):
-            along, left = left.index(spare), tuple(entry for entry in left if entry != spare)
-            total = reduce_along(total, along, combiner)
-        return Tensor(total, left)
-
-
-class _PairwiseSum(_Sum):
-    """Each trip adds one subtree. The trips meet as the bits of their counter do: after the total,
-    the loop carries for each bit the sum of the trips on which it was last 0."""
-
-    @cached_property
-    def _results(self) -> Dimensions:
-        return tuple(entry for entry in self._total if entry[0] != self._lane)
-
-    def start(self) -> Carried:
-        bits = (ceil_div(self.node.axis.size, self._lane.size) - 1).bit_length()
-        return [filled(identity(self.node.combiner, self.node.format), self._results)] * (1 + bits)
-
-    def step(self, carried: Carried) -> Carried:
-        terms = Tensor(self._values.value(self.terms[0], self._total), self._total)
-        total, lefts = add_pairwise(terms, self._lane).value, []
-        for bit, left in enumerate(carried[1:]):
-            is_set = expr.within([self._position // (self._lane.size << bit) % 2 - 1])
-            is_right = self._values.value(is_set, self._results)
-            zero = self._values.value(expr.const(0, self.node.format), self._results)
-            lefts.append(build("arith.select", [is_right, left, total], total.type))
-            sibling = build("arith.select", [is_right, left, zero], total.type)
-            total = build("arith.addf", [sibling, total], total.type)
-        return [total, *lefts]
-
-    def finish(self, carried: Carried) -> Tensor:
-        return Tensor(carried[0], self._results)
 
 
 def _as_masked_load(node: Op) -> Load | None:

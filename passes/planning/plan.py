@@ -10,14 +10,27 @@ from functools import cached_property, lru_cache
 from opt_fuse.dialects_ext.expr import Dot, Expr, Order, Reduction
 from opt_fuse.dialects_ext.expr.group import Computation
 from opt_fuse.dialects_ext.expr.index import Axis, ceil_div
+from opt_fuse.passes.analysis.packed import Packed, packed_in
 from opt_fuse.passes.planning.buckets import Batch, bucketed
+from opt_fuse.passes.planning.lone_row import with_row_axis
 from opt_fuse.passes.planning.schedule import Schedule, dots_in, sides_of
 from opt_fuse.passes.planning.workload import describe, fixed_depth
+from opt_fuse.targets.cost.footprint import is_grouped
 from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.ranking import predict
 from opt_fuse.targets.cost.search_space import covering
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.strategies import Dots, Loads, PartialSums, Role, TileOrder, chosen
+from opt_fuse.targets.strategies import (
+    Dots,
+    Loads,
+    PartialSums,
+    Role,
+    TileOrder,
+    Trips,
+    Unpacking,
+    chosen,
+)
+from opt_fuse.targets.strategies.products import DotsAsWritten
 from opt_fuse.targets.tiles import Tile, Tiles
 
 _SLOWEST_FIRST = (Role.DEPTH, Role.ROW, Role.COLUMN)
@@ -54,8 +67,9 @@ class KernelPlan:
     """Another order for the last two of those, which are a product's rows and columns."""
     nests: Mapping[tuple[Axis, ...], Mapping[Axis, Block]]
     """The loops round stores, in the order in which they run."""
-    operands: tuple[Role, Role]
-    """The side of a product that is `tt.dot`'s left operand, and the one that is its right."""
+    dots: Dots
+    unpacking: Unpacking
+    groups_per_trip: int
     loads: Loads
     sums: PartialSums
     specializes_warps: bool
@@ -74,6 +88,37 @@ class KernelPlan:
         if self.batch:
             sizes[self.batch.axis] = length or self.batch.length
         return math.prod(ceil_div(sizes[axis], block.lanes) for axis, block in self.grid.items())
+
+    @property
+    def operands(self) -> tuple[Role, Role]:
+        return self.dots.operands
+
+    @property
+    def operand_run(self) -> int:
+        """How many neighbours along K a thread holds of an operand that it unpacks.
+
+        `wgmma` takes two. For the older instruction, Triton gives an unpacked operand four.
+        """
+        rows = self.side(self.operands[0]).lanes
+        return 2 if is_grouped(rows, self.tile.num_warps, self.gpu) else 4
+
+    @property
+    def group_loop(self) -> dict[str, int]:
+        """The attributes of the loop over scale groups.
+
+        Told its stages, Triton also loads ahead the scales, which reach no dot.
+        """
+        if self.groups_per_trip == 1:
+            return {}
+        return {
+            "tt.loop_unroll_factor": self.groups_per_trip,
+            "tt.num_stages": self.tile.num_stages,
+        }
+
+    def packed_in(self, dot: Dot) -> list[Packed]:
+        """The parts of a dot's operands that are unpacked from words."""
+        sides = dot.children if self.unpacking.from_words else ()
+        return [p for side in sides for p in packed_in(side, dot.axis, self.computation.buffers)]
 
     def side(self, role: Role) -> Block:
         """The block of a dot's rows, or of its columns."""
@@ -112,7 +157,11 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
     `block_n` on its last axis if no store loops, and `block_m` on the others together.
     """
     top = bucketed(computation)
-    shared = top.schedule
+    dots, unpacking = chosen(Dots, tile, gpu), chosen(Unpacking, tile, gpu)
+    groups = chosen(Trips, tile, gpu).groups(tile)
+    is_for_few_rows = dots.operands[0] is Role.COLUMN or unpacking.from_words or groups > 1
+    pads = is_for_few_rows and dots.on_matrix_units
+    shared = with_row_axis(top.schedule) if pads else top.schedule
     values = [store.write.value for store in shared.stores]
 
     def block(axis: Axis, otherwise: int) -> Block:
@@ -138,7 +187,9 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
         grid={axis: blocks[axis] for axis in axes},
         order=order if is_reordered else None,
         nests={loops: nest(loops) for loops in nests},
-        operands=chosen(Dots, tile, gpu).operands if shared.dots else (Role.ROW, Role.COLUMN),
+        dots=dots if shared.dots else DotsAsWritten(),
+        unpacking=unpacking,
+        groups_per_trip=groups,
         loads=chosen(Loads, tile, gpu),
         sums=chosen(PartialSums, tile, gpu),
         specializes_warps=tile.warp_specialize and gpu.arch.descriptors,

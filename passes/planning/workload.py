@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS
 from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Op, Reduce, Reduction
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.numerics import scalar_ops
-from opt_fuse.dialects_ext.numerics.formats import Format
+from opt_fuse.dialects_ext.numerics.formats import F32, I32, Format
 from opt_fuse.passes.analysis.boundaries import is_boundary
+from opt_fuse.passes.analysis.packed import packed_in
 from opt_fuse.passes.analysis.shuffles import as_shuffle
 from opt_fuse.passes.planning.buckets import bucketed
 from opt_fuse.passes.planning.schedule import (
@@ -268,6 +270,9 @@ class _DotWork:
             column_sweeps=column_sweeps,
             splittable=adds and not whole_rows and len({node.axis.size for node in self.sums}) == 1,
             fixed_depth=max(map(fixed_depth, self.plan.dots)),
+            any_schedule=True,
+            exact_products=all(d.format in (F32, I32) and not d.is_tf32 for d in self.plan.dots),
+            emulates_fp8=kind == "float8" and dot.attributes.typed.get(IMPRECISE_TERMS, 0) < 32,
         )
 
     def _operand(self, place: str, side: Expr, axis: Axis | None) -> Operand:
@@ -290,6 +295,10 @@ class _DotWork:
             operand = replace(
                 operand, instructions=max(operand.instructions, WIDENING_INSTRUCTIONS)
             )
+        if packed := packed_in(side, self.dot.axis, tuple(self.buffers)):
+            unpacking = instructions_of(expr.nodes(each.node for each in packed))
+            after = max(0, instructions_of(self.nodes[place]) - unpacking) / elements
+            operand = replace(operand, after_unpacking=self.scale * after)
         main = max(loads, key=lambda access: access.bytes)
         along_k = main.is_contiguous_along(self.dot.axis) or not main.is_contiguous_along(axis)
         return replace(operand, along_k=along_k, vector_bytes=main.vector_bytes)

@@ -39,9 +39,7 @@ def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
     dot_bytes = problem.dot_bits / 8
     has_matrix = has_matrix_instruction(problem, gpu)
 
-    grouped = (
-        (block_m >= 64) & (warps >= arch.matrix_warps) & (arch.matrix_warps > 1 and has_matrix)
-    )
+    grouped = is_grouped(block_m, warps, gpu) & has_matrix
     square = np.exp2(np.ceil(np.log2(warps * block_m / block_n) / 2))
     warps_m = np.clip(np.where(grouped, warps, square), 1, np.clip(block_m / 16, 1, warps))
     warps_n = warps / warps_m
@@ -69,6 +67,11 @@ def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
     limit = np.minimum(arch.thread_registers, arch.core_registers / threads)
     resident = resident_programs(gpu, np.minimum(registers, limit), shared_bytes, warps)
     return Footprint(grouped, warps_m, warps_n, buffers, shared_bytes, registers, limit, resident)
+
+
+def is_grouped(rows: Array, warps: Array, gpu: Gpu) -> Array:
+    """Whether a left operand of so many rows gets the instruction of a group of warps."""
+    return (rows >= 64) & (warps >= gpu.arch.matrix_warps) & (gpu.arch.matrix_warps > 1)
 
 
 def held_rows(block: Array, size: Array) -> Array:

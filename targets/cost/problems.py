@@ -35,6 +35,8 @@ class Operand:
     """How many loops over K come before the dot's, to reduce this operand's rows."""
     sweep_instructions: float = 0
     """For each element, in those loops together."""
+    after_unpacking: float | None = None
+    """If it is packed integers, those of `instructions` that come after they are numbers."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,12 @@ class Matmul:
     """Whether K may be divided among programs."""
     fixed_depth: int = 0
     """The K tile of a dot whose bits must be the same with every tile, or 0."""
+    any_schedule: bool = False
+    """Whether opt-fuse would write the kernel. A user's own can only take another tile."""
+    exact_products: bool = False
+    """Whether its dots are plain sums of products in f32 or i32, as a thread can do them."""
+    emulates_fp8: bool = False
+    """Whether its author asks for more precise sums than `wgmma` has for fp8."""
 
     @property
     def dot_bits(self) -> int:

@@ -12,7 +12,7 @@ from opt_fuse.targets.cost.fixed_instruction import FixedInstruction
 from opt_fuse.targets.cost.footprint import footprint, has_matrix_instruction
 from opt_fuse.targets.cost.problems import VECTOR_BYTES, Matmul
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.strategies import strategies
+from opt_fuse.targets.strategies import Dots, chosen, strategies
 from opt_fuse.targets.tiles import Array, ImpossibleTile, Tile, Tiles
 
 MAX_BLOCK = 256
@@ -182,8 +182,11 @@ def check_tile(tile: Tile, problem: Matmul, gpu: Gpu) -> None:
     for strategy in strategies():
         if strategy.is_chosen(tile) and not strategy.runs_on(gpu):
             raise refuse(f"{type(strategy).__name__} does not run there", "leave out its knobs")
+        if strategy.is_chosen(tile) and (misfit := strategy.misfit(tile, problem, gpu)):
+            raise refuse(misfit, f"leave out the knobs of {type(strategy).__name__}")
     # The estimate is rough, so this refuses only what no compiler could fit.
     operands = (tile.block_m + tile.block_n) * tile.block_k * problem.dot_bits // 8
+    operands *= chosen(Dots, tile, gpu).on_matrix_units
     if operands > arch.shared_bytes or tile.block_m * tile.block_n > arch.core_registers:
         fault = (
             f"it needs {operands} bytes of shared memory a stage and "

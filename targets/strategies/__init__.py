@@ -41,6 +41,10 @@ class Strategy:
     def runs_on(self, gpu: Gpu) -> bool:
         return True
 
+    def misfit(self, tile: Tile, problem: Matmul, gpu: Gpu) -> str | None:
+        """Why a tile that chooses this cannot be emitted for a problem, if it cannot."""
+        return None
+
     def widen(self, space: Tiles, problem: Matmul, gpu: Gpu) -> Tiles:
         """The search space, with the tiles that use this and that the model should price."""
         return space
@@ -101,6 +105,22 @@ class Dots(Strategy):
 
     operands: tuple[Role, Role]
     """The side of the product that is `tt.dot`'s left operand, and the one that is its right."""
+    on_matrix_units = True
+    imprecise_terms = 1 << 30
+    """The most fp8 products that it adds in reduced precision, where the author allows as many."""
+
+
+class Unpacking(Strategy):
+    """How an operand of small integers, packed side by side, is taken apart."""
+
+    from_words = False
+
+
+class Trips(Strategy):
+    """How many scale groups one trip of the K loop takes."""
+
+    def groups(self, tile: Tile | Tiles) -> Array:
+        return 1
 
 
 class PartialSums(Strategy):

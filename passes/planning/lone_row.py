@@ -1,0 +1,41 @@
+"""Gives a product of one row its axis of rows back, for the matrix units to work on a whole tile.
+
+Without that axis, each scale group's sum would be cut down to one row inside the K loop.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr import Dot, Expr, Iota, Load, Op
+from opt_fuse.dialects_ext.expr.index import Axis, Index
+from opt_fuse.dialects_ext.numerics.formats import I32
+from opt_fuse.passes.planning.schedule import Schedule, Store, sides_of
+
+REPEATED = "fuse.repeated"
+"""Its first operand, in every lane of its second. Only a plan holds this op."""
+_ROW = Axis("row", 1)
+
+
+def with_row_axis(schedule: Schedule) -> Schedule:
+    """The same stores. A tile's other rows are masked, like any that lie beyond an axis."""
+    if not schedule.dots or any(sides_of(dot)[0] for dot in schedule.dots):
+        return schedule
+    row = Index({_ROW: 1})
+
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Dot):
+            return node
+        if isinstance(node.lhs, Load):
+            return replace(node, lhs=replace(node.lhs, guards=(*node.lhs.guards, -row)))
+        return replace(node, lhs=Op(node.lhs.format, REPEATED, (node.lhs, Iota(I32, row))))
+
+    def padded(store: Store) -> Store:
+        write = replace(store.write, value=expr.rewrite(store.write.value, rule))
+        axes = (_ROW, *write.axes) if _ROW in write.value.grains else write.axes
+        return replace(store, write=replace(write, axes=axes))
+
+    stores = {store: padded(store) for store in schedule.stores}
+    overwritten = frozenset(stores[store] for store in schedule.overwritten)
+    return Schedule((_ROW, *schedule.grid), tuple(stores.values()), overwritten)
