@@ -28,6 +28,8 @@ ArithRounding = IntEnum("ArithRounding", "NEAREST_EVEN DOWN UP TOWARDS_ZERO NEAR
 PropagateNan = IntEnum("PropagateNan", {"NONE": 0, "ALL": 0xFFFF})
 Padding = IntEnum("Padding", "ZERO NAN")
 MemoryOrder = IntEnum("MemoryOrder", "RELAXED ACQUIRE RELEASE ACQUIRE_RELEASE")
+MemoryScope = IntEnum("MemoryScope", "GPU CTA SYSTEM")
+CacheModifier = IntEnum("CacheModifier", "NONE CA CG WB CS WT CV")
 DescriptorReduction = IntEnum("DescriptorReduction", "ADD MIN MAX INC DEC AND OR XOR")
 
 

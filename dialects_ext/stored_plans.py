@@ -83,6 +83,11 @@ class StoredPlans:
         if key != _key(host, launch, group, rows):
             raise STALE_PLAN("its launch was changed after it was emitted")
         storages = [view.storage for value in launch.operands if (view := host.view(value))]
+        # Parts and counters come after the group's buffers, and are no part of what it computes.
+        named = launch.op.attributes
+        storages = storages[
+            : len(storages) - 2 * ("fuse.counts" in named) - ("fuse.clears" in named)
+        ]
         writes = _writes(group, len(storages))
         return storages, writes if rows is None else _first_rows(writes, rows), legalized
 

@@ -253,6 +253,13 @@ def _verify_launch(op: ir.Operation, host: HostFunction, kernels: Kernels) -> No
     _require(min(launch.grid) >= 0, f"the grid of @{name} is negative: {launch.grid}")
     _verify_options(launch)
     _require(isinstance(get_attribute(op, "fuse.tile", {}), dict), "fuse.tile must be a dictionary")
+    for counters in (each for each in ("fuse.counts", "fuse.clears") if each in op.attributes):
+        buffers = [n for n, value in enumerate(op.operands) if host.view(value)]
+        position = get_attribute(op, counters)
+        _require(
+            type(position) is int and position in buffers,
+            f"{counters} must be the position of a buffer among the launch's arguments",
+        )
     signature = kernels[name].attributes["function_type"].value
     _require(not signature.results, f"@{name} returns a value, so it cannot be launched")
     _require(

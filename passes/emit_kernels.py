@@ -1,12 +1,13 @@
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import erase, ir, source_line, walk
-from opt_fuse.dialects_ext.builder import attribute, create
+from opt_fuse.dialects_ext.builder import attribute, create, get_attribute
 from opt_fuse.dialects_ext.expr import Write
 from opt_fuse.dialects_ext.expr.group import Computation, Group
 from opt_fuse.dialects_ext.expr.scalar_ir import launch_operand
@@ -31,12 +32,14 @@ from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.fusion.merging import check_dots
 from opt_fuse.passes.legalization.base import Legalization
 from opt_fuse.passes.planning.bases import bases_of, from_bases
+from opt_fuse.passes.planning.counters import NO_COUNTERS, Counters, create_counters, zero_counters
 from opt_fuse.passes.planning.plan import KernelPlan, plan_kernel
 from opt_fuse.passes.planning.schedule import TOO_LARGE, check_size
 from opt_fuse.passes.registry import pass_text
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.gpus import Gpu, gpu_named
+from opt_fuse.targets.strategies import PartialSums, chosen
 from opt_fuse.targets.tiles import Tile
 
 
@@ -57,18 +60,20 @@ class GroupEmitter:
         fusion: Policy,
         legalizations: tuple[Legalization, ...] = (),
         earlier: Mapping[Storage, bounds.Bound] = {},
+        counters: Counters = NO_COUNTERS,
     ) -> Launch:
         """Raises a `Refusal` if the group has no safe schedule.
 
         A launch that is emitted again brings the passes that its kernel had, and its bounds.
+        Counters that this allocates are left to `zero_counters`.
         """
-        options = group.options
-        if (key := (group.computation, tile, legalizations)) not in self._emitted:
+        options, clears = group.options, counters.cleared is not None
+        if (key := (group.computation, tile, legalizations, clears)) not in self._emitted:
             check_dots(group.computation.writes)
             if group.has_origin:
                 check_size(group.computation.writes)
             record = [group_text(group), *map(pass_text, legalizations)]
-            self._emitted[key] = self._emit(group, tile, legalizations), record
+            self._emitted[key] = self._emit(group, tile, legalizations, clears), record
         kernel, record = self._emitted[key]
         attributes: dict[str, Any] = {
             **options,
@@ -85,6 +90,9 @@ class GroupEmitter:
             attributes[AMD_BOUNDS] = amd_entries
         with ir.InsertionPoint(group.op), group.op.location:
             operands = list(map(_pointer, group.storages, bases_of(group.computation)))
+            scratch, positions = counters.operands(kernel.scratch, len(operands))
+            operands += scratch
+            attributes |= positions
             with ir.Location.unknown():
                 operands += map(launch_operand, kernel.scalars)
             launch = Launch.create(
@@ -95,10 +103,11 @@ class GroupEmitter:
         return launch
 
     def _emit(
-        self, group: Group, tile: Tile, legalizations: Sequence[Legalization]
+        self, group: Group, tile: Tile, legalizations: Sequence[Legalization], clears: bool
     ) -> EmittedKernel:
         with ir.InsertionPoint(self._host.op), ir.Location.unknown():
-            kernel = emit_kernel("kernel", emission_plan(group.computation, tile, self._gpu))
+            plan = emission_plan(group.computation, tile, self._gpu)
+            kernel = emit_kernel("kernel", plan, clears)
         if kernel.programs >= 1 << 31:
             erase(kernel.op)
             raise TOO_LARGE(f"its grid would have {kernel.programs:,} programs")
@@ -107,7 +116,7 @@ class GroupEmitter:
         text = kernel.op.get_asm(use_local_scope=True)
         if (twin := self._by_text.setdefault(text, kernel.op)) != kernel.op:
             erase(kernel.op)
-            return EmittedKernel(twin, kernel.programs, kernel.scalars)
+            return replace(kernel, op=twin)
         kernel.op.attributes["sym_name"] = attribute(self._new_name(group))
         kernel.op.location = group.op.location
         return kernel
@@ -179,6 +188,17 @@ def drop_unused(host: HostFunction, kernel_names: set[str]) -> None:
     StoredPlans(host.module).drop_unused(host)
 
 
+def _counters(groups: Sequence[ir.Operation], gpu: Gpu) -> dict[ir.Operation, Counters]:
+    """Of groups with tiles, each that counts has its counters zeroed by the one before it."""
+    given = dict.fromkeys(groups, NO_COUNTERS)
+    for earlier, later in itertools.pairwise(groups):
+        if chosen(PartialSums, Tile.from_dict(get_attribute(later, "tile")), gpu).in_last_program:
+            with ir.InsertionPoint(earlier), later.location:
+                given[later] = Counters(own=create_counters())
+            given[earlier] = replace(given[earlier], cleared=given[later].own)
+    return given
+
+
 @dataclass(frozen=True)
 class EmitKernels(HostPass):
     """Turn each group that has a tile into a Triton kernel and its launch.
@@ -192,7 +212,9 @@ class EmitKernels(HostPass):
 
     def run(self, host: HostFunction, report: Report) -> None:
         emit, replaced = GroupEmitter(host), set[str]()
-        for op in (op for op in host.ops if op.name == "fuse.group"):
+        groups = [op for op in host.ops if op.name == "fuse.group"]
+        counters = _counters([op for op in groups if "tile" in op.attributes], report.context.gpu)
+        for op in groups:
             if "tile" not in op.attributes and "origin" in op.attributes:
                 restore_launch(op)
                 continue
@@ -203,12 +225,13 @@ class EmitKernels(HostPass):
             tile = Tile.from_dict(group.tile)
             try:
                 with contained():
-                    emit(group, tile, self.fusion)
+                    emit(group, tile, self.fusion, counters=counters[op])
                 report.count("emitted")
             except Refusal as refusal:
                 if not group.has_origin:
                     raise GroupFailed(group.names, refusal, where) from None
                 report.missed(op, refusal, f"{group.label} runs as it was")
                 restore_launch(op)
+        zero_counters(host)
         if replaced:
             drop_unused(host, replaced)

@@ -16,6 +16,7 @@ from opt_fuse.passes.emit_kernels import GroupEmitter, drop_unused
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.legalization.base import Legalization
+from opt_fuse.passes.planning.counters import Counters, with_counters, zero_counters
 from opt_fuse.passes.planning.workload import describe_bucket
 from opt_fuse.passes.raise_kernels import LaunchReader
 from opt_fuse.passes.registry import InvalidPipeline, parse_pipeline
@@ -89,6 +90,7 @@ class FitTiles(HostPass):
                 if each is not kept:
                     erase(each.op)
         if tried:
+            zero_counters(host)
             drop_unused(host, tried)
 
 
@@ -102,7 +104,11 @@ def _tries(
     """Emit the launch again beside itself, with smaller and smaller tiles, until one fits."""
     storages, writes, legalized = read(launch)
     legalizations = tuple(map(_legalization, legalized))
-    problem = describe_bucket(Computation(tuple(map(Buffer.of, storages)), writes), compiled.gpu)
+    computation, counters = (
+        Computation(tuple(map(Buffer.of, storages)), writes),
+        Counters.of(launch),
+    )
+    problem = with_counters(describe_bucket(computation, compiled.gpu), counters.own is not None)
     tile: Tile | None = Tile.from_dict(get_attribute(launch.op, "fuse.tile"))
     fusion = Policy(get_attribute(launch.op, "fuse.fusion", Policy.AUTO))
     options = value_options(launch.options)
@@ -115,7 +121,7 @@ def _tries(
         with ir.InsertionPoint(launch.op), launch.op.location:
             group = create_group(storages, writes, [launch.kernel_name], None, options)
         try:
-            again = emitter(group, tile, fusion, legalizations, earlier)
+            again = emitter(group, tile, fusion, legalizations, earlier, counters)
         except Exception:
             erase(group.op)
             raise
@@ -140,4 +146,5 @@ def _next(failed: Tile, compiled: CompiledLaunch, problem: Problem) -> Tile | No
     else:
         limit = SMALLER * its.registers / its.register_limit
         smaller = theirs.registers / theirs.register_limit <= limit
-    return next(iter(space.where(smaller & (space.split_k == 1))), None)
+    # It stays one launch. Only one that has counters is offered tiles that finish a split there.
+    return next(iter(space.where(smaller & ((space.split_k == 1) | (space.one_launch != 0)))), None)

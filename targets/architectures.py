@@ -68,6 +68,8 @@ class Architecture:
     """Whether the matrix units apply the scales of the MX formats themselves."""
     buffer_loads: bool = False
     """Whether `tt.pointer_range` on an argument selects cheaper loads."""
+    l2_per_die: bool = False
+    """Whether groups of cores each have their own L2, so that a release must write it back."""
 
     @property
     def fp8_formats(self) -> tuple[str, ...]:
@@ -162,6 +164,7 @@ _GFX942 = replace(
     _GFX90A,
     name="gfx942",
     default_card="mi300x",
+    l2_per_die=True,
     fp8="fnuz",
     matrix_shapes={8: (16, 16, 32), 16: (16, 16, 16), 32: (16, 16, 4)},
     tf32=True,
@@ -170,6 +173,7 @@ _GFX950 = replace(
     _GFX90A,
     name="gfx950",
     default_card="mi350x",
+    l2_per_die=True,
     microscaling=True,
     shared_bytes=160 * KIB,
     core_shared_bytes=160 * KIB,

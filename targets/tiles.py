@@ -41,7 +41,7 @@ class Tile:
     group_m: int = _knob(8, range(1, 1025))
     """How many rows of tiles run side by side, so that they share the right operand in L2."""
     split_k: int = _knob(1, range(1, 1025))
-    """How many partial sums a first launch makes, for a second to add in order."""
+    """How many programs share a sum over K. Their partial sums are added in order."""
     waves_per_eu: int = _knob(0, range(17))
     """AMD: the occupancy to which registers are limited, or 0 for no limit."""
     matrix_instr_nonkdim: int = _knob(0, (0, 16, 32))
@@ -77,6 +77,10 @@ class Tile:
         values = zip(_FIELDS, _VALUES(self), strict=True)
         changed = {name: value for name, value in values if value != _FIELDS[name].default}
         return changed | dict(self.extra)
+
+    def with_knobs(self, **knobs: int) -> Tile:
+        """As `dataclasses.replace`, but also for the knobs that strategies declare."""
+        return Tile.from_dict(self.as_dict() | knobs)
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> Tile:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import arith, attribute, build, constant, create
 from opt_fuse.dialects_ext.expr import Const, Expr, Param, Variable
+from opt_fuse.dialects_ext.expr.group import Buffer
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
 from opt_fuse.dialects_ext.host import ALIGNMENT
@@ -19,6 +20,7 @@ from opt_fuse.dialects_ext.numerics.formats import F32, I32, I64, format_named
 from opt_fuse.dialects_ext.text.shim import BARRIER
 from opt_fuse.passes.emission.indices import IndexEmitter, pointer_type
 from opt_fuse.passes.emission.packs import fill_packs
+from opt_fuse.passes.emission.parts import PartsEmitter, clear_counters, scratch_buffers
 from opt_fuse.passes.emission.scopes import Scopes, spread, union
 from opt_fuse.passes.emission.shuffles import ShuffleEmitter
 from opt_fuse.passes.planning.plan import KernelPlan
@@ -33,14 +35,19 @@ class EmittedKernel:
     programs: int
     scalars: tuple[Const | Variable, ...]
     """The arguments after the buffers. The first is the length of the batch axis, if any."""
+    scratch: tuple[Buffer, ...]
+    """The buffers after the computation's own: see `scratch_buffers`."""
 
 
-def emit_kernel(name: str, plan: KernelPlan) -> EmittedKernel:
-    """Build a `tt.func` at the current insertion point. A failure leaves nothing there."""
+def emit_kernel(name: str, plan: KernelPlan, clears: bool = False) -> EmittedKernel:
+    """Build a `tt.func` at the current insertion point. A failure leaves nothing there.
+
+    One that `clears` also zeroes the counters of a later launch.
+    """
     op = create("tt.func", attributes={"sym_name": name, "sym_visibility": "public"}, regions=1)
     try:
         with _room_to_recurse():
-            kernel = _KernelEmitter(op, plan).emit()
+            kernel = _KernelEmitter(op, plan, clears).emit()
         fill_packs(op)
         op.verify()
     except Exception:
@@ -62,15 +69,16 @@ def _room_to_recurse() -> Iterator[None]:
 
 
 class _KernelEmitter:
-    def __init__(self, op: ir.Operation, plan: KernelPlan) -> None:
-        self._op, self._plan = op, plan
-        computation, gpu = plan.computation, plan.gpu
-        types = [pointer_type(buffer.format) for buffer in computation.buffers]
+    def __init__(self, op: ir.Operation, plan: KernelPlan, clears: bool) -> None:
+        self._op, self._plan, self._clears = op, plan, clears
+        self._scratch = scratch_buffers(plan, clears)
+        buffers, gpu = (*plan.computation.buffers, *self._scratch), plan.gpu
+        types = [pointer_type(buffer.format) for buffer in buffers]
         self._body = self._op.regions[0].blocks.append(*types)
         self._hints: list[dict[str, int]] = [
             ({"tt.divisibility": ALIGNMENT} if buffer.alignment >= ALIGNMENT else {})
             | ({"tt.pointer_range": 32} if gpu.arch.buffer_loads and buffer.bytes < 1 << 31 else {})
-            for buffer in computation.buffers
+            for buffer in buffers
         ]
         self._scalars: list[Const | Variable] = []
         self._end: Index | None = None
@@ -78,22 +86,40 @@ class _KernelEmitter:
         self._scopes = Scopes(self._body)
         self._indices = IndexEmitter(self._scopes, list(self._body.arguments))
         self._values = ShuffleEmitter(plan, self._scopes, self._indices, self._parameter)
+        emitters = self._scopes, self._indices, self._values
+        self._parts = PartsEmitter(plan, *emitters) if plan.parts > 1 else None
 
     def emit(self) -> EmittedKernel:
         schedule = self._plan.schedule
         with self._scopes.at(self._scopes.root):
             mapping, tiles = self._assign_programs()
             stores = [self._in_program(store, mapping, tiles) for store in schedule.stores]
-            self._values.expect(store.write.value for store in stores)
-            outside = self._computed([store for store in stores if not store.loops])
-            for loops in self._plan.nests:
-                self._emit_nest([store for store in stores if store.loops == loops])
-            self._store(outside, ())
+            with self._whole_sums(stores, mapping):
+                self._values.expect(store.write.value for store in stores)
+                outside = self._computed([store for store in stores if not store.loops])
+                for loops in self._plan.nests:
+                    self._emit_nest([store for store in stores if store.loops == loops])
+                self._store(outside, ())
+            if self._clears:
+                clear_counters(self._body.arguments[-1 - len(self._scalars)])
             create("tt.return")
         signature = ir.FunctionType.get([value.type for value in self._body.arguments], [])
         self._op.attributes["function_type"] = ir.TypeAttr.get(signature)
         self._op.attributes["arg_attrs"] = attribute(self._hints)
-        return EmittedKernel(self._op, self._plan.programs(), tuple(self._scalars))
+        return EmittedKernel(self._op, self._plan.programs(), tuple(self._scalars), self._scratch)
+
+    def _whole_sums(
+        self, stores: Sequence[Store], mapping: Mapping[Axis, Index]
+    ) -> AbstractContextManager[None]:
+        """Where several programs share a tile, only the last to finish its part goes on."""
+        if not self._parts:
+            return nullcontext()
+        ends = {axis: Index.of(axis.size) for axis in mapping}
+        if batch := self._plan.batch:
+            del ends[batch.axis]
+            ends |= {batch.axis: self._end} if self._end else {}
+        inside = undecided(end - 1 - mapping[axis] for axis, end in ends.items()) or ()
+        return self._parts.in_last_program([store.write.value for store in stores], inside)
 
     def _argument(self, scalar: Const | Variable, **hints: int) -> ir.Value:
         self._scalars.append(scalar)
@@ -126,18 +152,20 @@ class _KernelEmitter:
             lanes = grid[batch.axis].lanes
             counts[batch.axis] = (length + (lanes - 1)) // lanes
             self._end = length if batch.unit % lanes else None
-        numbers = self._tile_numbers(list(counts.values())) if grid else []
+        program = build("tt.get_program_id", [], I32.type, axis=0) if grid or self._parts else None
+        program = self._parts.tile_of(program) if self._parts else program
+        numbers = self._tile_numbers(program, list(counts.values())) if grid else []
         for variable, value in zip(tiles.values(), numbers, strict=True):
             self._scopes.scalars[variable] = (value, self._scopes.root)
         return mapping, tiles
 
-    def _tile_numbers(self, counts: Sequence[Index]) -> list[ir.Value]:
+    def _tile_numbers(self, position: ir.Value, counts: Sequence[Index]) -> list[ir.Value]:
         """Take the program id apart."""
 
         def built(count: Index) -> ir.Value:
             return self._indices.index(count, I32).value
 
-        rest, numbers = build("tt.get_program_id", [], I32.type, axis=0), []
+        rest, numbers = position, []
         if order := self._plan.order:
             *counts, rows, last = counts
             columns = last.value

@@ -105,6 +105,18 @@ class Scopes:
             create("scf.yield", loop.yielded)
         parent.open_loops.pop()
 
+    @contextmanager
+    def only_if(self, condition: ir.Value) -> Iterator[Scope]:
+        """An `scf.if` that stands in for the root, so that nothing is hoisted out of it."""
+        outer, scalars = self.root, self.scalars
+        op = create("scf.if", [condition], regions=2)
+        self.root = Scope(op.regions[0].blocks.append(), known=dict(outer.known))
+        self.scalars = {a: (v, self.root) for a, (v, scope) in scalars.items() if scope is outer}
+        with self.at(self.root):
+            yield self.root
+            create("scf.yield")
+        self.root, self.scalars = outer, scalars
+
 
 def tensor_type(dimensions: Dimensions, element: ir.Type) -> ir.Type:
     return shaped([count for _, count in dimensions], element)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from opt_fuse.dialects_ext.expr.group import Computation, Group
 from opt_fuse.dialects_ext.host import HostFunction
 from opt_fuse.passes.context import Context
+from opt_fuse.passes.planning.counters import may_be_cleared
 from opt_fuse.passes.planning.replacing import (
     UNPRICED_SCHEDULE,
     alone,
@@ -31,10 +32,11 @@ NOT_PROFITABLE = Reason(
 def judge(host: HostFunction, merged: Computation, parts: Sequence[Group], context: Context) -> str:
     """Why a merge pays, for its remark. Raises a `Refusal` if it does not."""
     gpu = context.gpu
-    together = as_emitted(merged, gpu)
+    together = as_emitted(merged, gpu, zeroed=may_be_cleared(parts))
     verdict = context.verdict(tuning_key(merged, gpu))
     # The tuner takes each question for a decision that it must store, so ask no needless one.
-    kernels = [alone(host, part, Context(gpu) if verdict else context) for part in parts]
+    asked = Context(gpu) if verdict else context
+    kernels = [alone(host, part, asked, may_be_cleared([part])) for part in parts]
     apart = Prediction.total(kernel.time for kernel in kernels)
     estimates = f"predicted {together} merged and {apart} apart on {gpu.name}"
     if verdict:

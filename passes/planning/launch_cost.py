@@ -14,6 +14,7 @@ from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation
 from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of
 from opt_fuse.dialects_ext.numerics.formats import shape_of
+from opt_fuse.passes.planning.counters import with_counters
 from opt_fuse.passes.planning.plan import plan_kernel
 from opt_fuse.passes.planning.workload import bytes_moved, describe
 from opt_fuse.passes.raise_kernels import LaunchReader
@@ -21,9 +22,9 @@ from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.model import Estimate, dram_microseconds, matrix_teraops
 from opt_fuse.targets.cost.problems import Matmul, Problem
-from opt_fuse.targets.cost.ranking import best_tile
+from opt_fuse.targets.cost.ranking import best_tile, predict
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.tiles import ImpossibleTile, Tile
+from opt_fuse.targets.tiles import ImpossibleTile, Tile, Tiles
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,9 @@ def _tile_of(launch: Launch, kernel: ir.Operation, problem: Problem, gpu: Gpu) -
 def _cost(computation: Computation, problem: Problem, tile: Tile | None, gpu: Gpu) -> LaunchCost:
     """An author's kernel with no dot has no tile to read, and counts as well tiled."""
     predicted = plan_kernel(computation, tile or best_tile(problem, gpu)[0], gpu).estimate
-    if tile:
+    if tile and tile.one_launch:  # A fill of its counters is a step of its own.
+        predicted = predict(with_counters(problem, True), Tiles.of([tile]), gpu)
+    elif tile:
         predicted = in_one_launch(predicted, gpu)
     parts = {"launch": predicted.launch, "memory": predicted.memory, "compute": predicted.compute}
     bound = max(parts, key=lambda name: np.max(parts[name]))

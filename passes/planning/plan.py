@@ -82,12 +82,23 @@ class KernelPlan:
         """The cost model's price. It ranks many tiles at once by the same formulas."""
         return predict(describe(self.computation, self.gpu), Tiles.of([self.tile]), self.gpu)
 
+    @property
+    def parts(self) -> int:
+        """How many programs of this launch share a tile, each with a part of K."""
+        return self.tile.split_k if self.sums.in_last_program else 1
+
+    @property
+    def most_tiles(self) -> int:
+        """How many tiles there are at the top of the bucket."""
+        return math.prod(ceil_div(axis.size, block.lanes) for axis, block in self.grid.items())
+
     def programs(self, length: int | None = None) -> int:
         """How many programs a launch has, or would have if its batch axis had another length."""
         sizes = {axis: axis.size for axis in self.grid}
         if self.batch:
             sizes[self.batch.axis] = length or self.batch.length
-        return math.prod(ceil_div(sizes[axis], block.lanes) for axis, block in self.grid.items())
+        tiles = math.prod(ceil_div(sizes[axis], block.lanes) for axis, block in self.grid.items())
+        return tiles * self.parts
 
     @property
     def operands(self) -> tuple[Role, Role]:

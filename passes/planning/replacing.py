@@ -14,6 +14,7 @@ from opt_fuse.dialects_ext.host import HostFunction, kernels_of
 from opt_fuse.dialects_ext.traits import traits_of
 from opt_fuse.passes.analysis.shuffles import shuffles_in
 from opt_fuse.passes.context import Context
+from opt_fuse.passes.planning.counters import with_counters
 from opt_fuse.passes.planning.launch_cost import authors_tile, in_one_launch
 from opt_fuse.passes.planning.workload import (
     bytes_moved,
@@ -48,10 +49,13 @@ class Alone:
     time: Prediction
 
 
-def alone(host: HostFunction, group: Group, context: Context) -> Alone:
-    """An author's kernel stays, unless it is a matmul that tuning or a clear gain replaces."""
+def alone(host: HostFunction, group: Group, context: Context, zeroed: bool) -> Alone:
+    """An author's kernel stays, unless it is a matmul that tuning or a clear gain replaces.
+
+    `zeroed` says whether an earlier launch would zero the counters of a split K.
+    """
     gpu, computation = context.gpu, group.computation
-    emitted = Alone(False, as_emitted(computation, gpu))
+    emitted = Alone(False, as_emitted(computation, gpu, zeroed=zeroed))
     if not group.has_origin:
         return emitted
     authors = Alone(True, as_written(host, group, gpu))
@@ -63,9 +67,11 @@ def alone(host: HostFunction, group: Group, context: Context) -> Alone:
     return emitted if gain.is_clear and not unpriced_features(host, group, gpu) else authors
 
 
-def as_emitted(computation: Computation, gpu: Gpu, tile: Tile | None = None) -> Prediction:
+def as_emitted(
+    computation: Computation, gpu: Gpu, tile: Tile | None = None, zeroed: bool = False
+) -> Prediction:
     """With this tile, or else the best. Like every choice, it is for the top of the bucket."""
-    problem = describe_bucket(computation, gpu)
+    problem = with_counters(describe_bucket(computation, gpu), zeroed)
     return _prediction(computation, problem, tile or best_tile(problem, gpu)[0], gpu, False)
 
 

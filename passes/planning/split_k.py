@@ -1,4 +1,4 @@
-"""Deterministic split-K: one group writes partial sums, and a second adds them in order."""
+"""Deterministic split-K: the parts of a sum, and the second group that may add them in order."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from functools import reduce
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import attribute
-from opt_fuse.dialects_ext.expr import Dot, Expr, Reduce, Write
+from opt_fuse.dialects_ext.expr import Dot, Expr, Reduce, Reduction, Write
 from opt_fuse.dialects_ext.expr.group import Group
 from opt_fuse.dialects_ext.expr.group_builder import create_group
 from opt_fuse.dialects_ext.expr.index import Axis, Index, join_digits
@@ -17,8 +17,40 @@ from opt_fuse.dialects_ext.host import ALIGNMENT, Storage
 from opt_fuse.dialects_ext.host_ops import create_alloc
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.passes.analysis.normal_form import normalize
+from opt_fuse.passes.planning.plan import KernelPlan
 from opt_fuse.passes.planning.schedule import schedule
-from opt_fuse.passes.planning.workload import sums_over_k
+from opt_fuse.passes.planning.workload import describe, sums_over_k
+from opt_fuse.passes.remarks import Reason
+from opt_fuse.targets.cost.problems import Matmul
+
+PARTS_CANNOT_MEET = Reason(
+    "parts-cannot-meet",
+    "A tile asks that a split K finish in one launch, and the kernel's programs do not each hold "
+    "one equal part of each sum.",
+    "Leave out `one_launch`, so that a second launch adds the parts",
+)
+
+
+def part_of(node: Reduction, part: Axis) -> Expr:
+    """The sum over one of as many equal runs of a reduction's axis as `part` is long."""
+    step = Axis("step", node.axis.size // part.size)
+    position = part.index * step.size + step.index
+    if isinstance(node, Reduce):
+        return expr.reduce(node.combiner, expr.substitute(node.body, {node.axis: position}), step)
+    return expr.bind(expr.rebound(node, step, position))
+
+
+def check_parts(plan: KernelPlan) -> None:
+    """Raises a `Refusal` unless the last program of each tile can add the plan's parts."""
+    problem = describe(plan.computation, plan.gpu)
+    sums = sums_over_k([store.write.value for store in plan.schedule.stores])
+    is_even = not any(node.axis.size % plan.parts for node in sums)
+    if not (isinstance(problem, Matmul) and problem.splittable and is_even):
+        raise PARTS_CANNOT_MEET(f"its K does not split in {plan.parts}")
+    if any(not node.grains.keys() <= plan.grid.keys() for node in sums):
+        raise PARTS_CANNOT_MEET("each program loops over several tiles of a product")
+    if plan.specializes_warps:
+        raise PARTS_CANNOT_MEET("its warps are specialized, and so share no barrier")
 
 
 def split_k(group: Group, parts: int) -> tuple[Group, Group]:
@@ -35,15 +67,7 @@ def split_k(group: Group, parts: int) -> tuple[Group, Group]:
         outputs = sorted(node.grains)
         axes = (*outputs[:-1], part, *outputs[-1:])
         offset = join_digits([axis.index for axis in axes], [axis.size for axis in axes])
-        step = Axis("step", node.axis.size // parts)
-        position = part.index * step.size + step.index
-        if isinstance(node, Reduce):
-            value = expr.reduce(
-                node.combiner, expr.substitute(node.body, {node.axis: position}), step
-            )
-        else:
-            value = expr.bind(expr.rebound(node, step, position))
-        partials.append(Write(slot, axes, offset, value))
+        partials.append(Write(slot, axes, offset, part_of(node, part)))
         offsets = (offset.substitute({part: Index.of(number)}) for number in range(parts))
         terms = [expr.load(node.format, slot, each) for each in offsets]
         # A chain of additions, unlike a reduction, has one order whatever the tile.

@@ -24,6 +24,7 @@ from opt_fuse.runtime.evaluator.values import (
 )
 
 _ACQUIRING = (MemoryOrder.ACQUIRE, MemoryOrder.ACQUIRE_RELEASE)
+_RELEASING = (MemoryOrder.RELEASE, MemoryOrder.ACQUIRE_RELEASE)
 
 
 @dataclass
@@ -135,7 +136,7 @@ def load(
             found.append(launch.poison(unwritten, inst, "a load of unwritten memory"))
         watched = part.memory in launch.may_write or part.memory in launch.histories
         history = launch.history(part.memory, access.size) if watched else None
-        if history and not batch.is_synchronised:
+        if history and (not batch.is_synchronised or part.memory in batch.unreleased):
             racy = history.read(part.cells, access.owners(part))
             what = "a race: a load of what another program writes"
             found.append(launch.poison(racy, inst, what, RaceError))
@@ -165,6 +166,9 @@ def store(batch: Batch, format_: Format, pointer: Value, value: Value, mask: Val
         if history and not batch.is_synchronised:
             conflict = history.write(cells, access.owners(part), changed)
             access.require_no_race(part, conflict, "overwrites what another program wrote")
+            batch.unreleased.add(memory)
+            if len(access.shape) > 1:
+                batch.unfenced.add(memory)
         cells.write(memory.data, bits)
         cells.define(memory)
         lost = cells.read(memory.data) != bits
@@ -235,12 +239,15 @@ def _atomic(inst: Instruction) -> Handler:
         combine = scalar_ops.bind(kind.combiner, {}, format_)
     is_used = any(True for _ in inst.op.result.uses)
     synchronises = is_used and inst.attributes["sem"] in _ACQUIRING
+    releases = inst.attributes["sem"] in _RELEASING
     count = 2 if kind is None else 1
 
     def run(batch: Batch, pointer: Value, *rest: Value) -> Value:
         mask = rest[count] if len(rest) > count else None
         old = update(batch, format_, combine, pointer, rest[:count], mask, inst.type.shape)
         batch.is_synchronised |= synchronises
+        if releases:
+            batch.unreleased &= batch.unfenced
         return old
 
     return run

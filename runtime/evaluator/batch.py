@@ -73,6 +73,11 @@ class Batch:
         """None where all are. Inside a combiner it differs from lane to lane."""
         self.is_synchronised = False
         """Whether programs have used the result of an acquiring atomic, which may order them."""
+        self.unreleased: set[Memory] = set()
+        """What they stored to before that, and no releasing atomic has made visible since."""
+        self.unfenced: set[Memory] = set()
+        """What they stored tensors to since their last barrier. One thread's atomic releases
+        nothing that the program's other threads may still be storing."""
 
     def run(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
         """Run a block, and return the operands of its terminator."""

@@ -198,6 +198,11 @@ def _assert(inst: Instruction, batch: Batch, condition: Value) -> None:
         raise AssertionFailed(f"assertion failed: {inst.attributes['message']}")
 
 
-@runs("gpu.barrier", "ttg.barrier", "ttg.local_barrier", "llvm.intr.assume", "tt.print")
+@runs("gpu.barrier", "ttg.barrier")
+def _barrier(inst: Instruction, batch: Batch) -> None:
+    batch.unfenced.clear()
+
+
+@runs("ttg.local_barrier", "llvm.intr.assume", "tt.print")
 def _no_effect(inst: Instruction, batch: Batch, *operands: Value) -> None:
     """A program's lanes already run in lockstep, and hints are not trusted."""

@@ -56,7 +56,7 @@ def _mark_allocation(storage: Storage, rows: int) -> None:
 
 
 def _mark_launch(host: HostFunction, launch: Launch, plan: KernelPlan, rows: int) -> None:
-    batch, position = plan.batch, len(plan.computation.buffers)
+    batch, position = plan.batch, sum(1 for value in launch.operands if host.view(value))
     refusal = SIZE_BY_SIZE(f"the length passed to @{launch.kernel_name} is not its rows", launch.op)
     if batch is None or batch.column_major or batch.length % rows:
         raise refusal

@@ -64,7 +64,7 @@ class Bench:
     def time(self, candidate: Program, tile: Tile | None) -> float:
         """Raises an `OptFuseError` if its values are wrong, or the kernel with `tile` is unfit."""
         if self._site:
-            tried = replace(tile, split_k=1).as_dict() if tile else None
+            tried = tile and (tile if tile.one_launch else replace(tile, split_k=1)).as_dict()
             with candidate.lock:
                 for launch, compiled in misfits(candidate.host, self.gpu):
                     if get_attribute(launch.op, "fuse.tile") == tried:

@@ -71,6 +71,8 @@ class Matmul:
     """Whether its dots are plain sums of products in f32 or i32, as a thread can do them."""
     emulates_fp8: bool = False
     """Whether its author asks for more precise sums than `wgmma` has for fp8."""
+    zeroed_counters: bool = False
+    """Whether an earlier launch can zero the counters of a split K, so that they need no fill."""
 
     @property
     def dot_bits(self) -> int:

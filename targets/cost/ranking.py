@@ -17,7 +17,7 @@ from opt_fuse.targets.strategies import strategies
 from opt_fuse.targets.tiles import Array, ImpossibleTile, Tile, Tiles
 
 GAIN_TO_SPLIT = 1.15
-"""How much faster a split must be predicted. None was measured, and it costs the host a launch."""
+"""How much faster a split must be predicted. None was measured, and it costs the host time."""
 VARIED = 2
 """How many of the best tiles are offered again with the options that only timing can judge."""
 
@@ -44,7 +44,8 @@ def rank_tiles(
     if candidates is None:
         ranked = list(ranked_space(problem, gpu))
         best = ranked[:VARIED]
-        return ranked + [varied for tile in best for varied in variations(tile, problem, gpu)]
+        ranked += [varied for tile in best for varied in variations(tile, problem, gpu)]
+        return list(dict.fromkeys(ranked))
     given = list(candidates)
     for tile in given:
         if not isinstance(tile, Tile):

@@ -127,6 +127,7 @@ class PartialSums(Strategy):
     """How the parts of a sum over K meet."""
 
     in_second_launch = False
+    in_last_program = False
 
     def overhead(self, problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> Sequence[Array]:
         """The bytes that it moves, and the microseconds that it adds."""

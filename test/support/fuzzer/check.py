@@ -94,6 +94,8 @@ class Settings:
                 choices.pick("split", 1, 1, 1, 1, 1, 1, 2, 3),
                 choices.pick("descriptors", 0, 0, 0, 1),
             )
+            if "split_k=1:" not in tile:
+                tile += f":one_launch={choices.pick('one launch', 1, 1, 0)}"
         fusion = choices.pick("fusion", *["always"] * 7, "auto")
         target = choices.pick("target", *targets)
         through_text = not tile and choices.chance("text", 16)

@@ -82,7 +82,7 @@ def test_two_warps_are_tried_on_large_tiles_of_32_bit_types():
 def test_each_gpu_is_offered_its_own_options(target, offered):
     rankings = (rank_tiles(m, 4096, 4096, "float16", "float16", target=target) for m in (512, 4096))
     names = {name for tile in itertools.chain(*rankings) for name in list(tile.as_dict())[5:]}
-    assert names - {"split_k"} == offered
+    assert names - {"split_k", "one_launch"} == offered
 
 
 def test_split_k_wins_only_where_cores_would_idle():
