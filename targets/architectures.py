@@ -47,6 +47,8 @@ class Architecture:
     """The fields of a `Tile`, beyond warps and stages, that Triton takes as compile options."""
     matrix_warps: int = 1
     """How many warps issue one full-rate matrix instruction together."""
+    warp_level_kinds: tuple[str, ...] = ()
+    """The kinds of dot for which Triton has only the older instruction, which one warp issues."""
     wide_matrix_side: int = 0
     """The rows and columns of a larger instruction that Triton prefers where it fits, if any."""
     accumulator_columns: int = 0
@@ -134,6 +136,7 @@ _SM_100 = replace(
     name="sm_100",
     default_card="b200",
     accumulator_columns=512,
+    warp_level_kinds=("int8",),
     imprecise_fp8_terms=0,
     microscaling=True,
 )

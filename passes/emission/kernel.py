@@ -18,15 +18,20 @@ from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
 from opt_fuse.dialects_ext.host import ALIGNMENT
 from opt_fuse.dialects_ext.numerics.formats import F32, I32, I64, format_named
 from opt_fuse.dialects_ext.text.shim import BARRIER
+from opt_fuse.passes.emission.descriptors import descriptor_store
 from opt_fuse.passes.emission.indices import IndexEmitter, pointer_type
 from opt_fuse.passes.emission.packs import fill_packs
 from opt_fuse.passes.emission.parts import PartsEmitter, clear_counters, scratch_buffers
-from opt_fuse.passes.emission.scopes import Scopes, spread, union
+from opt_fuse.passes.emission.scopes import Dimensions, Scopes, spread, union
 from opt_fuse.passes.emission.shuffles import ShuffleEmitter
+from opt_fuse.passes.emission.tile_loop import each_tile
 from opt_fuse.passes.planning.plan import KernelPlan
 from opt_fuse.passes.planning.schedule import MAX_CHAIN, Store
 
 _RECURSION_LOCK = threading.RLock()
+
+_ReadyStore = tuple[str, list[ir.Value]]
+"""The op that does a store, and its operands."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +97,10 @@ class _KernelEmitter:
     def emit(self) -> EmittedKernel:
         schedule = self._plan.schedule
         with self._scopes.at(self._scopes.root):
-            mapping, tiles = self._assign_programs()
-            stores = [self._in_program(store, mapping, tiles) for store in schedule.stores]
-            with self._whole_sums(stores, mapping):
+            with ExitStack() as blocks:
+                mapping, tiles = self._assign_programs(blocks)
+                stores = [self._in_program(store, mapping, tiles) for store in schedule.stores]
+                blocks.enter_context(self._whole_sums(stores, mapping))
                 self._values.expect(store.write.value for store in stores)
                 outside = self._computed([store for store in stores if not store.loops])
                 for loops in self._plan.nests:
@@ -135,8 +141,11 @@ class _KernelEmitter:
             value = build("arith.trunci", [value], format_named(f"i{node.format.bits}").type)
         return build("tt.bitcast", [value], node.format.type) if node.format.is_float else value
 
-    def _assign_programs(self) -> tuple[dict[Axis, Index], dict[Axis, Axis]]:
-        """Each grid axis as `tile * lanes + lane`, and the variable for its tile."""
+    def _assign_programs(self, blocks: ExitStack) -> tuple[dict[Axis, Index], dict[Axis, Axis]]:
+        """Each grid axis as `tile * lanes + lane`, and the variable for its tile.
+
+        A persistent program's loop over its tiles stays open in `blocks`.
+        """
         grid, batch = self._plan.grid, self._plan.batch
         tiles = {a: self._scopes.new_scalar(ceil_div(a.size, grid[a].lanes)) for a in grid}
         mapping = {}
@@ -154,13 +163,16 @@ class _KernelEmitter:
             self._end = length if batch.unit % lanes else None
         program = build("tt.get_program_id", [], I32.type, axis=0) if grid or self._parts else None
         program = self._parts.tile_of(program) if self._parts else program
+        if self._plan.persistent:
+            emitters = self._plan, self._scopes, self._indices
+            program = blocks.enter_context(each_tile(program, counts.values(), *emitters))
         numbers = self._tile_numbers(program, list(counts.values())) if grid else []
         for variable, value in zip(tiles.values(), numbers, strict=True):
             self._scopes.scalars[variable] = (value, self._scopes.root)
         return mapping, tiles
 
     def _tile_numbers(self, position: ir.Value, counts: Sequence[Index]) -> list[ir.Value]:
-        """Take the program id apart."""
+        """Take apart a tile's position among all tiles."""
 
         def built(count: Index) -> ir.Value:
             return self._indices.index(count, I32).value
@@ -213,27 +225,40 @@ class _KernelEmitter:
         options = [constant(number, I32.type) for number in (count, 0)]
         return build("arith.select", [self._indices.mask(conditions).value, *options], I32.type)
 
-    def _computed(self, stores: Sequence[Store]) -> list[list[ir.Value]]:
-        """The operands of each `tt.store`."""
+    def _computed(self, stores: Sequence[Store]) -> list[_ReadyStore]:
         operands = []
         for store in stores:
             write, value = store.write, store.write.value
             held = self._scopes.dimensions_of(value.grains)
             if (conditions := undecided(store.conditions)) is None:
                 continue
+            if described := self._through_descriptor(store, conditions, held):
+                operands.append(("tt.descriptor_store", described))
+                continue
             pointer = self._indices.pointer(write.buffer, value.format, write.offset, held)
             dimensions = union(held, pointer.dimensions)
-            operands.append([spread(pointer, dimensions), self._values.value(value, dimensions)])
+            given = [spread(pointer, dimensions), self._values.value(value, dimensions)]
             if conditions:
-                operands[-1].append(spread(self._indices.mask(conditions), dimensions))
+                given.append(spread(self._indices.mask(conditions), dimensions))
+            operands.append(("tt.store", given))
         return operands
 
-    def _store(self, operands: Sequence[Sequence[ir.Value]], loops: tuple[Axis, ...]) -> None:
+    def _through_descriptor(
+        self, store: Store, conditions: Conditions, held: Dimensions
+    ) -> list[ir.Value] | None:
+        """The copy engine writes when it likes, so it gets nothing that the kernel also reads."""
+        plan, write = self._plan, store.write
+        if not plan.stores.through_descriptors or store.loops or plan.schedule.overwritten:
+            return None
+        value = self._values.value(write.value, held)
+        return descriptor_store(write, conditions, value, plan, self._scopes, self._indices)
+
+    def _store(self, operands: Sequence[_ReadyStore], loops: tuple[Axis, ...]) -> None:
         if self._plan.schedule.overwrites(loops):
             # Another warp of this program may not have read these elements yet.
             create(BARRIER)
-        for values in operands:
-            create("tt.store", values)
+        for name, values in operands:
+            create(name, values)
 
 
 def _up_to(store: Store, axis: Axis, position: Index, end: Index | None) -> Store:

@@ -175,7 +175,9 @@ class ValueEmitter:
             self._block_of(node),
             node.axis.size,
         )
-        siblings = self._siblings(node, scope)
+        # A dot with no loop is built where it is used, so that no two wait in registers at once.
+        is_one_step = isinstance(node, Dot) and size <= block.lanes
+        siblings = [node] if is_one_step else self._siblings(node, scope)
         lane = self.plan.free_lane(block, (axis for sibling in siblings for axis in sibling.grains))
         counter = self._scopes.new_scalar(ceil_div(size, block.lanes))
         position = counter.index * block.lanes + lane.index

@@ -17,6 +17,7 @@ from opt_fuse.passes.planning.schedule import Schedule, dots_in, sides_of
 from opt_fuse.passes.planning.workload import describe, fixed_depth
 from opt_fuse.targets.cost.footprint import is_grouped
 from opt_fuse.targets.cost.model import Estimate
+from opt_fuse.targets.cost.problems import Matmul
 from opt_fuse.targets.cost.ranking import predict
 from opt_fuse.targets.cost.search_space import covering
 from opt_fuse.targets.gpus import Gpu
@@ -24,7 +25,9 @@ from opt_fuse.targets.strategies import (
     Dots,
     Loads,
     PartialSums,
+    Programs,
     Role,
+    Stores,
     TileOrder,
     Trips,
     Unpacking,
@@ -65,12 +68,15 @@ class KernelPlan:
     """The axes that are tiled over programs. Programs count through them, the last fastest."""
     order: TileOrder | None
     """Another order for the last two of those, which are a product's rows and columns."""
+    persistent: int
+    """How many programs loop over the tiles, or 0 if each tile has a program of its own."""
     nests: Mapping[tuple[Axis, ...], Mapping[Axis, Block]]
     """The loops round stores, in the order in which they run."""
     dots: Dots
     unpacking: Unpacking
     groups_per_trip: int
     loads: Loads
+    stores: Stores
     sums: PartialSums
     specializes_warps: bool
     """Whether the warps divide the work of a dot's loop."""
@@ -92,8 +98,19 @@ class KernelPlan:
         """How many tiles there are at the top of the bucket."""
         return math.prod(ceil_div(axis.size, block.lanes) for axis, block in self.grid.items())
 
+    @property
+    def flattens(self) -> bool:
+        """Whether a persistent program's pipeline runs on from each tile into its next.
+
+        With two dots, Triton then resets their sums in a way that makes every `wgmma` wait.
+        """
+        problem = describe(self.computation, self.gpu)
+        return self.persistent > 0 and isinstance(problem, Matmul) and problem.has_one_loop
+
     def programs(self, length: int | None = None) -> int:
         """How many programs a launch has, or would have if its batch axis had another length."""
+        if self.persistent:
+            return self.persistent
         sizes = {axis: axis.size for axis in self.grid}
         if self.batch:
             sizes[self.batch.axis] = length or self.batch.length
@@ -189,6 +206,8 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
     is_reordered = is_product and axes[-1].size > tile.block_n and not order.is_row_major(tile)
     nests = [store.loops for store in shared.stores if store.loops]
     nests.sort(key=shared.overwrites)
+    tiles = math.prod(ceil_div(axis.size, blocks[axis].lanes) for axis in axes)
+    per_core = chosen(Programs, tile, gpu).per_core(tile) if axes and tile.split_k == 1 else 0
     return KernelPlan(
         computation,
         tile,
@@ -197,11 +216,13 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
         top.batch,
         grid={axis: blocks[axis] for axis in axes},
         order=order if is_reordered else None,
+        persistent=min(tiles, per_core * gpu.cores),
         nests={loops: nest(loops) for loops in nests},
         dots=dots if shared.dots else DotsAsWritten(),
         unpacking=unpacking,
         groups_per_trip=groups,
         loads=chosen(Loads, tile, gpu),
+        stores=chosen(Stores, tile, gpu),
         sums=chosen(PartialSums, tile, gpu),
         specializes_warps=tile.warp_specialize and gpu.arch.descriptors,
         stages=tile.num_stages if gpu.arch.async_copy else 1,

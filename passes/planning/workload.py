@@ -249,6 +249,7 @@ class _DotWork:
         scaling = instructions_of(self.nodes["group"]) / (outputs * _size(self.groups))
         lhs, rhs = self._operand("lhs", dot.lhs, self.m), self._operand("rhs", dot.rhs, self.n)
         kind = "tf32" if dot.is_tf32 else dot_kind(dot.lhs.format.torch_name)
+        terms = dict(dot.attributes.typed).get(IMPRECISE_TERMS) or 1
         adds = not any(map(expr.is_ordered, [*self.sums, *self.plan.dots])) and all(
             node.combiner in ("arith.addf", "arith.addi")
             for node in self.sums
@@ -273,6 +274,12 @@ class _DotWork:
             any_schedule=True,
             exact_products=all(d.format in (F32, I32) and not d.is_tf32 for d in self.plan.dots),
             emulates_fp8=kind == "float8" and dot.attributes.typed.get(IMPRECISE_TERMS, 0) < 32,
+            promoted_after=terms if kind == "float8" and terms < dot.axis.size else 0,
+            has_one_loop=len(self.plan.dots) == 1
+            and not (lhs.sweeps or rhs.sweeps or self.plan.overwritten)
+            and not any(store.loops for store in self.plan.stores),
+            stores_fit_descriptors=not self.plan.overwritten
+            and _stores(self.plan, self.buffers)[0].vector_bytes == VECTOR_BYTES,
         )
 
     def _operand(self, place: str, side: Expr, axis: Axis | None) -> Operand:
@@ -301,6 +308,7 @@ class _DotWork:
             operand = replace(operand, after_unpacking=self.scale * after)
         main = max(loads, key=lambda access: access.bytes)
         along_k = main.is_contiguous_along(self.dot.axis) or not main.is_contiguous_along(axis)
+        operand = replace(operand, is_strided=main.offset.is_affine)
         return replace(operand, along_k=along_k, vector_bytes=main.vector_bytes)
 
 

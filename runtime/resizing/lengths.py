@@ -70,6 +70,8 @@ def _mark_launch(host: HostFunction, launch: Launch, plan: KernelPlan, rows: int
     )
     lanes = plan.grid[batch.axis].lanes
     grid = Formula(0, plan.programs(lanes), per_row, lanes)
+    if plan.persistent:  # Its programs find their tiles from the length, and may find none.
+        grid = Formula(plan.persistent, 0, per_row)
     given = launch.grid, host.scalar(launch.operands[position])
     if not is_cut_by_rows or given != ((grid.at(rows), 1, 1), batch.length):
         raise refusal

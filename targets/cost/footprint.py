@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opt_fuse.targets.cost.movement import Movement
 from opt_fuse.targets.cost.problems import Matmul, Operand
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import Array, Tiles
@@ -30,6 +31,7 @@ class Footprint:
     register_limit: Array
     resident: Array
     """How many programs share a core."""
+    movement: Movement = Movement()
 
 
 def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
@@ -40,6 +42,8 @@ def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
     has_matrix = has_matrix_instruction(problem, gpu)
 
     grouped = is_grouped(block_m, warps, gpu) & has_matrix
+    grouped = grouped & (problem.kind not in arch.warp_level_kinds)
+    movement = Movement.of(problem, tiles, gpu)
     square = np.exp2(np.ceil(np.log2(warps * block_m / block_n) / 2))
     warps_m = np.clip(np.where(grouped, warps, square), 1, np.clip(block_m / 16, 1, warps))
     warps_n = warps / warps_m
@@ -53,20 +57,43 @@ def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
         if operand.instructions:
             loaded = loaded + dot_bytes if arch.async_copy else np.maximum(loaded, dot_bytes)
         shared_bytes = shared_bytes + rows * block_k * loaded
+    shared_bytes = shared_bytes + movement.bytes_beside_pipeline(problem, tiles)
     # The epilogue changes the product's layout through the same memory.
     shared_bytes = np.maximum(shared_bytes, np.minimum(block_m * block_n * 2, 32768))
 
     accumulator = np.maximum(block_m, 16) * block_n / threads * max(1, dot_bytes / 4)
-    registers = 32 + accumulator * (problem.dots + (problem.group_instructions > 0))
+    # A sum that is scaled or promoted on each trip is held apart first. From tensor memory, those
+    # of all the dots are read at once.
+    apart = (problem.group_instructions > 0) | (promotions(problem, tiles, grouped, gpu) > 0)
+    apart = apart * (problem.dots if arch.accumulator_columns else 1)
+    registers = 32 + accumulator * (problem.dots + apart)
     fragments = (block_m / warps_m + block_n / warps_n) * dot_bytes / 4 / arch.warp_size
     held_k = np.minimum(block_k, 64 / dot_bytes) if arch.async_copy else block_k
     registers = registers + np.where(grouped, 0, fragments * held_k)
     for operand, rows in sides:
         elements = rows * block_k / threads
-        registers = registers + elements * _registers_per_element(operand, problem, gpu)
+        each = _registers_per_element(operand, movement.copies(operand), gpu)
+        registers = registers + elements * each
     limit = np.minimum(arch.thread_registers, arch.core_registers / threads)
     resident = resident_programs(gpu, np.minimum(registers, limit), shared_bytes, warps)
-    return Footprint(grouped, warps_m, warps_n, buffers, shared_bytes, registers, limit, resident)
+    if arch.accumulator_columns:
+        # A flattened loop fills one accumulator while the epilogue reads another.
+        columns = block_n * np.ceil(block_m / 128) * problem.dots * (1 + movement.flattened)
+        resident = np.where(
+            grouped, np.clip(arch.accumulator_columns // columns, 1, resident), resident
+        )
+    resident = np.where(movement.per_core > 0, np.minimum(resident, movement.per_core), resident)
+    return Footprint(
+        grouped, warps_m, warps_n, buffers, shared_bytes, registers, limit, resident, movement
+    )
+
+
+def promotions(problem: Matmul, tiles: Tiles, grouped: Array, gpu: Gpu) -> Array:
+    """How often a trip adds a sum of fp8 products to the rest, to keep the total in f32."""
+    if not (problem.promoted_after and gpu.arch.imprecise_fp8_terms):
+        return 0
+    terms = max(problem.promoted_after, gpu.arch.matrix_shapes[8][2])
+    return grouped * np.ceil(tiles.block_k / terms)
 
 
 def is_grouped(rows: Array, warps: Array, gpu: Gpu) -> Array:
@@ -84,9 +111,9 @@ def has_matrix_instruction(problem: Matmul, gpu: Gpu) -> bool:
     return problem.kind != "float32" or gpu.arch.float32_matrix
 
 
-def _registers_per_element(operand: Operand, problem: Matmul, gpu: Gpu) -> Array:
+def _registers_per_element(operand: Operand, is_copied: Array, gpu: Gpu) -> Array:
     """Addresses, values on their way to shared memory, and a prologue's temporaries."""
-    addresses = 2 * operand.bits / 8 / operand.vector_bytes
+    addresses = np.where(is_copied, 0, 2 * operand.bits / 8 / operand.vector_bytes)
     staged = np.logical_or(operand.vector_bytes < 4, not gpu.arch.async_copy)
     values = staged * np.maximum(operand.bits / 32, operand.bits / 8 / operand.vector_bytes / 4)
     temporaries = np.minimum(operand.instructions / 4, 1.5) if operand.instructions else 0

@@ -8,7 +8,7 @@ The whole launch is bound by that, or by DRAM. Times inside a core are in clocks
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -20,6 +20,15 @@ from opt_fuse.targets.cost.footprint import (
     footprint,
     has_matrix_instruction,
     held_rows,
+    promotions,
+)
+from opt_fuse.targets.cost.movement import (
+    COPIED_LOAD_SHARE,
+    COPIED_STORE_SHARE,
+    DESCRIPTOR_CLOCKS,
+    FLATTENING_INSTRUCTIONS,
+    LOADS_PER_COPY,
+    Movement,
 )
 from opt_fuse.targets.cost.problems import WIDENING_INSTRUCTIONS, Matmul, Operand
 from opt_fuse.targets.gpus import Gpu
@@ -78,7 +87,8 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
     trip = _dot_trip(problem, tiles, use, gpu, fit)
     sweeps = problem.lhs.sweeps + problem.rhs.sweeps
     sweep = _sweep_trip(problem, tiles, gpu, fit) if sweeps else None
-    ends = _start_and_end(problem, tiles, gpu, fit)
+    ends = _start_and_end(problem, tiles, use.movement, gpu, fit)
+    describing = use.movement.descriptors(problem) * DESCRIPTOR_CLOCKS
 
     def sweeping(resident: Array) -> Array:
         if sweep is None:
@@ -92,6 +102,15 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
     on_busiest_core = np.ceil(programs / gpu.cores)
     full_waves, left = np.divmod(on_busiest_core, use.resident)
     clocks = full_waves * wave(use.resident) + (left > 0) * wave(np.maximum(left, 1))
+    waves = full_waves + (left > 0)
+    clocks = clocks + describing * np.where(use.movement.per_core > 0, 1, waves)
+    if np.any(use.movement.flattened):
+        # After a program's first tile its pipeline is full, and only the epilogue's loads wait.
+        filling, full = (
+            _clocks(work, use.resident, tiles.num_warps, fit)
+            for work in (ends, replace(ends, latency=fit.l2_latency_clocks))
+        )
+        clocks = clocks - use.movement.flattened * (waves - 1) * (filling - full)
     spilled = np.maximum(use.registers / use.register_limit, 1)
     compute = clocks * spilled**fit.spill_exponent / (gpu.clock_ghz * 1e3)
 
@@ -102,7 +121,7 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
     launch = fit.launch_microseconds + added
     # DRAM idles until the first wave has finished its sweeps, and its first weights have arrived.
     first_wave = np.minimum(on_busiest_core, use.resident)
-    opening = (sweeping(first_wave) + fit.latency_clocks) / (gpu.clock_ghz * 1e3)
+    opening = (describing + sweeping(first_wave) + fit.latency_clocks) / (gpu.clock_ghz * 1e3)
     total = launch + opening + smooth_max(fit.memory_overlap, compute - opening, memory)
     return Estimate(total, launch, memory, compute, on_busiest_core / use.resident, trips, use)
 
@@ -139,18 +158,26 @@ def _dot_trip(problem: Matmul, tiles: Tiles, use: Footprint, gpu: Gpu, fit: Cons
     per_clock = matrix_teraops(problem, gpu) * 1e3 / (gpu.cores * gpu.clock_ghz) * efficiency
     matrix = 2 * rows * columns * block_k * problem.dots / per_clock
 
-    instructions = fit.loop_instructions * tiles.num_warps * arch.warp_size
-    instructions = instructions + problem.group_instructions * rows * columns
+    threads, movement = tiles.num_warps * arch.warp_size, use.movement
+    instructions = (fit.loop_instructions + movement.flattened * FLATTENING_INSTRUCTIONS) * threads
+    promoted = promotions(problem, tiles, use.grouped, gpu)
+    adding = problem.group_instructions + problem.dots * promoted
+    instructions = instructions + adding * rows * columns
     shared_bytes, l2, in_turn, prologue, stages_ahead = 0, 0, 0, 0, tiles.num_stages - 1
     rhs_readers = np.where(use.grouped, rows / 64, use.warps_m)
-    for operand, block, size, readers in (
-        (problem.lhs, tiles.block_m, problem.m, use.warps_n),
-        (problem.rhs, tiles.block_n, problem.n, rhs_readers),
+    # Dots share the registers of their left operand, but not what the instruction reads itself.
+    lhs_readers = use.warps_n * np.where(use.grouped, problem.dots, 1)
+    for operand, block, size, readers, matrices in (
+        (problem.lhs, tiles.block_m, problem.m, lhs_readers, 1),
+        (problem.rhs, tiles.block_n, problem.n, rhs_readers, problem.dots),
     ):
         block = held_rows(block, size)
         elements, loaded = block * block_k, operand.bits / 8
-        instructions = instructions + _load_instructions(operand, elements, fit)
-        l2 = l2 + _l2_clocks(operand, block, size, block_k, fit)
+        copying = matrices * LOADS_PER_COPY * fit.load_instructions * threads
+        loading = _load_instructions(operand, elements, fit)
+        instructions = instructions + np.where(movement.copies(operand), copying, loading)
+        share = np.where(movement.copies(operand), COPIED_LOAD_SHARE, 1)
+        l2 = l2 + share * _l2_clocks(operand, block, size, block_k, fit)
         # Only 16-bit matrix instructions read an operand that is not contiguous along K.
         crosswise = np.logical_not(operand.along_k) * (problem.dot_bits != 16) * has_matrix
         instructions = instructions + crosswise * fit.transposing * elements * (1 + use.grouped * 3)
@@ -166,9 +193,12 @@ def _dot_trip(problem: Matmul, tiles: Tiles, use: Footprint, gpu: Gpu, fit: Cons
             prologue = prologue + _map_clocks(operand.instructions, elements, tiles, gpu)
             again = loaded + dot_bytes if operand.instructions else 0
             reads = readers if has_matrix else readers * fit.scalar_dot_reads
-            shared_bytes = shared_bytes + elements * (loaded + again + dot_bytes * reads)
+            shared_bytes = shared_bytes + elements * (loaded + again + dot_bytes * reads * matrices)
         if arch.async_copy:
             stages_ahead = np.where(operand.vector_bytes < 4, 0, stages_ahead)
+    if problem.promoted_after > arch.matrix_shapes[8][2]:
+        # Where a trip promotes twice, the assembler makes each `wgmma` wait for the last.
+        in_turn = in_turn + matrix * (promoted > 1)
     shared = fit.shared_factor * shared_bytes / SHARED_BYTES_PER_CLOCK
     # Without a pipeline, the loads and the dot take turns.
     bare = fit.latency_clocks + fit.load_drain * l2
@@ -200,13 +230,18 @@ def _sweep_ends(sweeps: float, fit: Constants) -> float:
     return math.ceil(sweeps) * (fit.l2_latency_clocks + fit.combining_clocks)
 
 
-def _start_and_end(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> _Work:
+def _start_and_end(
+    problem: Matmul, tiles: Tiles, movement: Movement, gpu: Gpu, fit: Constants
+) -> _Work:
     """Addresses and the first loads, then the epilogue and its stores."""
     outputs = tiles.block_m * tiles.block_n
     instructions = fit.setup_instructions * tiles.num_warps * gpu.arch.warp_size
-    instructions = instructions + outputs * (problem.epilogue_instructions + fit.store_instructions)
+    storing = fit.store_instructions * np.where(movement.copies_stores, COPIED_STORE_SHARE, 1)
+    instructions = instructions + outputs * (problem.epilogue_instructions + storing)
     written = np.minimum(tiles.block_m, problem.m) * np.minimum(tiles.block_n, problem.n)
     l2 = written * problem.output_bytes / fit.l2_bytes_per_clock
+    # A descriptor's store drains during the program's next tile.
+    l2 = np.where(movement.copies_stores & (movement.per_core > 0), 0, l2)
     latency = fit.latency_clocks * (1 + fit.fill_factor * tiles.num_stages)
     return _Work(0, 0, instructions / gpu.arch.vector_lanes, l2, latency)
 

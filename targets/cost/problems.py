@@ -37,6 +37,12 @@ class Operand:
     """For each element, in those loops together."""
     after_unpacking: float | None = None
     """If it is packed integers, those of `instructions` that come after they are numbers."""
+    is_strided: bool = True
+    """Whether strides alone say where its elements are, which packed ones' do not."""
+
+    @property
+    def fits_descriptor(self) -> bool:
+        return self.is_strided & (self.vector_bytes == VECTOR_BYTES)
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,11 @@ class Matmul:
     """Whether its author asks for more precise sums than `wgmma` has for fp8."""
     zeroed_counters: bool = False
     """Whether an earlier launch can zero the counters of a split K, so that they need no fill."""
+    promoted_after: int = 0
+    """How many fp8 products the author lets a GPU add in reduced precision, or 0 for all."""
+    has_one_loop: bool = True
+    """Whether a tile is one dot's loop and then stores, none of which overwrites what it reads."""
+    stores_fit_descriptors: bool = True
 
     @property
     def dot_bits(self) -> int:
@@ -157,10 +168,12 @@ def plain_matmul(m: int, n: int, k: int, lhs: object, rhs: object, layout: str) 
         row_bits = (k if along_k else other_size) * bits
         vector_bytes = max(1, math.gcd(row_bits, 8 * VECTOR_BYTES) // 8)
         widening = WIDENING_INSTRUCTIONS + (bits < 8) if bits < _KIND_BITS[kind] else 0
-        return Operand(bits, along_k, vector_bytes, widening)
+        return Operand(bits, along_k, vector_bytes, widening, is_strided=bits >= 8)
 
     left, right = operand(types[0], layout[0] == "N", m), operand(types[1], layout[1] == "T", n)
-    return Matmul(m, n, k, left, right, kind, output_bytes=max(2, _KIND_BITS[kind] // 8))
+    size = max(2, _KIND_BITS[kind] // 8)
+    aligned = n * size % VECTOR_BYTES == 0
+    return Matmul(m, n, k, left, right, kind, output_bytes=size, stores_fit_descriptors=aligned)
 
 
 def _size(name: str, value: int) -> int:

@@ -93,12 +93,11 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
         & (trips >= 4)
     )
     sensible = tiles.where(wanted)
+    for strategy in () if fixed else strategies(gpu):
+        sensible = strategy.widen(sensible, problem, gpu)
     strain = pressure(problem, sensible, gpu)
     # Where nothing is expected to fit, the compiler gets to judge those that come nearest.
-    space = sensible.where(strain <= max(1, 1.2 * strain[sensible.split_k == 1].min()))
-    for strategy in () if fixed else strategies(gpu):
-        space = strategy.widen(space, problem, gpu)
-    return space
+    return sensible.where(strain <= max(1, 1.2 * strain[sensible.split_k == 1].min()))
 
 
 def pressure(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
@@ -111,7 +110,7 @@ def pressure(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
         tiles.block_m * problem.lhs.bits + tiles.block_n * problem.rhs.bits
     ) * tiles.block_k
     vectors = loaded_bits / (8 * VECTOR_BYTES * tiles.num_warps * gpu.arch.warp_size)
-    registers = use.registers + 1.5 * vectors
+    registers = use.registers + np.where(use.movement.copies_loads, 0, 1.5 * vectors)
     if not has_matrix_instruction(problem, gpu):
         registers = registers * 1.3
     if wide := gpu.arch.wide_matrix_side:

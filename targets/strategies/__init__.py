@@ -74,6 +74,14 @@ class TileOrder(Strategy):
         return False
 
 
+class Programs(Strategy):
+    """How programs share out the tiles of a product."""
+
+    def per_core(self, tile: Tile | Tiles) -> Array:
+        """How many programs each core gets, to loop over the tiles. With 0, each tile gets one."""
+        raise NotImplementedError
+
+
 Shape = TypeVar("Shape", contravariant=True)
 
 
@@ -88,8 +96,16 @@ class Loader(Protocol[Shape]):
 class Loads(Strategy):
     """How operands get from memory to a program."""
 
+    through_descriptors = False
+
     def load(self, loader: Loader[Shape], node: Load, shape: Shape) -> ir.Value:
         raise NotImplementedError
+
+
+class Stores(Strategy):
+    """How the tiles of a product get from a program to memory."""
+
+    through_descriptors = False
 
 
 class Role(Enum):

@@ -19,6 +19,8 @@ class PointerLoads(Loads):
 
 
 class DescriptorLoads(Loads):
+    through_descriptors = True
+
     def is_chosen(self, tile: Tile | Tiles) -> Array:
         return tile.descriptor_loads
 
@@ -29,11 +31,13 @@ class DescriptorLoads(Loads):
         # Descriptors need aligned rows, and blocks of at most 256 a side.
         aligned = problem.lhs.vector_bytes == problem.rhs.vector_bytes == VECTOR_BYTES
         if aligned and tile.block_m >= 16 and tile.block_k <= 256 and tile.split_k == 1:
-            yield replace(tile, descriptor_loads=True)
+            if not tile.descriptor_loads:
+                yield replace(tile, descriptor_loads=True)
             # Triton specializes a kernel with one loop, and adds warps to the four that it gets.
             loops = problem.lhs.sweeps + problem.rhs.sweeps + problem.column_sweeps
             if tile.block_m >= 128 and tile.num_stages > 1 and not loops:
-                yield replace(tile, num_warps=4, descriptor_loads=True, warp_specialize=True)
+                plain = tile.with_knobs(persistent=0, descriptor_stores=False)
+                yield replace(plain, num_warps=4, descriptor_loads=True, warp_specialize=True)
 
     def load(self, loader: Loader[Shape], node: Load, shape: Shape) -> ir.Value:
         loaded = loader.through_descriptor(node, shape)

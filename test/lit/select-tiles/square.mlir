@@ -1,7 +1,7 @@
 // RUN: opt-fuse --select-tiles --target=h100 %s 2>&1 | filecheck --check-prefix=NVIDIA %s
 // RUN: opt-fuse --select-tiles --target=mi300x %s 2>&1 | filecheck --check-prefix=AMD %s
 // A large square product gets a large square-ish tile.
-// NVIDIA: @square gets the tile 128x256x64, 8 warps, 3 stages:
+// NVIDIA: @square gets the tile 128x256x64, 8 warps, 3 stages, descriptor_loads=True, persistent=1:
 // AMD: @square gets the tile 128x256x32, 4 warps, 2 stages:
 func.func @main(%a: memref<4096x4096xbf16>, %b: memref<4096x4096xbf16>, %c: memref<4096x4096xf32>) {
   "fuse.group"(%a, %b, %c) ({

@@ -96,6 +96,8 @@ class Settings:
             )
             if "split_k=1:" not in tile:
                 tile += f":one_launch={choices.pick('one launch', 1, 1, 0)}"
+            tile += f":persistent={choices.pick('persistent', 0, 0, 1)}"
+            tile += f":descriptor_stores={choices.pick('descriptor stores', 0, 0, 0, 1)}"
         fusion = choices.pick("fusion", *["always"] * 7, "auto")
         target = choices.pick("target", *targets)
         through_text = not tile and choices.chance("text", 16)
@@ -134,7 +136,9 @@ def _run(program, verdict, settings, compile):
     with _stage("the original"):
         module = load_source(verdict.source)
         arguments = module["inputs"]()
-        original = opt_fuse.capture(module["program"], *arguments, target=settings.target)
+        # Two cores give each persistent program several tiles.
+        target = settings.target + ":2" * ("persistent=1" in settings.tile)
+        original = opt_fuse.capture(module["program"], *arguments, target=target)
         expected = outputs(original.run, arguments)
     with _stage("optimizing"):
         optimized = settings.optimize(original)
