@@ -197,8 +197,8 @@ def _dot_trip(problem: Matmul, tiles: Tiles, use: Footprint, gpu: Gpu, fit: Cons
         if arch.async_copy:
             stages_ahead = np.where(operand.vector_bytes < 4, 0, stages_ahead)
     if problem.promoted_after > arch.matrix_shapes[8][2]:
-        # Where a trip promotes twice, the assembler makes each `wgmma` wait for the last.
-        in_turn = in_turn + matrix * (promoted > 1)
+        # Where a warp promotes twice for one dot, the assembler makes each `wgmma` wait.
+        in_turn = in_turn + matrix * (promoted * rows / (16 * use.warps_m) > 1)
     shared = fit.shared_factor * shared_bytes / SHARED_BYTES_PER_CLOCK
     # Without a pipeline, the loads and the dot take turns.
     bare = fit.latency_clocks + fit.load_drain * l2
