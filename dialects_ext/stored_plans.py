@@ -23,6 +23,7 @@ from opt_fuse.dialects_ext.expr.group import Buffer, Group, groups_of
 from opt_fuse.dialects_ext.host import PLAN, HostFunction, Launch, Storage, symbol_name
 from opt_fuse.dialects_ext.refusals import Reason, Refusal
 from opt_fuse.dialects_ext.text.reader import parse_module
+from opt_fuse.dialects_ext.timing_ops import DEPENDENT
 from opt_fuse.dialects_ext.variables import variable_of
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.errors import InvalidProgram
@@ -172,7 +173,8 @@ def _key(host: HostFunction, launch: Launch, group: str, rows: object) -> str:
     """A digest of a group, and of all that makes a launch compute it but the kernel's code."""
     storages: dict[Storage, int] = {}
     operands: list[object] = []
-    for value in launch.operands:
+    # The last operand of a dependent launch only says whether the next may start early.
+    for value in launch.operands[: -1 if launch.options.get(DEPENDENT) else None]:
         if view := host.view(value):
             buffer, slot = Buffer.of(view.storage), storages.setdefault(view.storage, len(storages))
             operands.append([slot, view.offset, buffer.format.name, buffer.bytes, buffer.alignment])

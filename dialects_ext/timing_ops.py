@@ -16,7 +16,7 @@ DEPENDENT = "launch_pdl"
 class Timing(Enum):
     WAIT = "griddepcontrol.wait;"
     """Stop until the launch before has ended, and its stores can be seen."""
-    TRIGGER = "griddepcontrol.launch_dependents;"
+    TRIGGER = "@$1 griddepcontrol.launch_dependents;"
     """Once every program has done this, a dependent launch that follows may start."""
     PREFETCH = "@$2 prefetch.global.L2 [$1];"
     """Bring the line at an address into L2, where a mask holds. L2 is never stale."""
@@ -24,10 +24,11 @@ class Timing(Enum):
 
 _SPELLINGS = {
     Timing.WAIT: r"griddepcontrol\.wait",
-    Timing.TRIGGER: r"griddepcontrol\.launch_dependents",
+    Timing.TRIGGER: r"(@\$\d )?griddepcontrol\.launch_dependents",
     Timing.PREFETCH: r"(@\$\d )?(prefetch\.global\.L2 \[\$\d\]"
     r"|cp\.async\.bulk\.prefetch\.L2\.global \[\$\d\], ?\$?\d+)",
 }
+_CONSTRAINTS = {Timing.WAIT: "=r", Timing.TRIGGER: "=r,b", Timing.PREFETCH: "=r,l,b"}
 _DUMMY_RESULT = r"( ?mov\.[bsu]32 \$0, ?0 ?;)?"
 
 
@@ -45,10 +46,10 @@ def timing_of(op: ir.Operation) -> Timing | None:
 
 
 def create_timing(kind: Timing, *operands: ir.Value) -> ir.Operation:
-    """A prefetch takes pointers and their mask. Triton demands a result, which nothing uses."""
+    """A trigger takes a condition, and a prefetch pointers and a mask. The result is a dummy."""
     attributes = {
         "asm_string": f"{kind.value} // unused $0",
-        "constraints": "=r,l,b" if operands else "=r",
+        "constraints": _CONSTRAINTS[kind],
         "pure": False,
         "packed_element": 1,
     }

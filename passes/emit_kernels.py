@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import erase, ir, source_line, walk
-from opt_fuse.dialects_ext.builder import attribute, create, get_attribute
+from opt_fuse.dialects_ext.builder import attribute, constant, create, get_attribute
 from opt_fuse.dialects_ext.expr import Write
 from opt_fuse.dialects_ext.expr.group import Computation, Group
 from opt_fuse.dialects_ext.expr.scalar_ir import launch_operand
@@ -15,8 +15,9 @@ from opt_fuse.dialects_ext.group_ops import GroupOp
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of, symbol_name
 from opt_fuse.dialects_ext.host_ops import create_view
 from opt_fuse.dialects_ext.numerics import bounds
-from opt_fuse.dialects_ext.numerics.formats import format_of
+from opt_fuse.dialects_ext.numerics.formats import I32, format_of
 from opt_fuse.dialects_ext.stored_plans import StoredPlans, group_text
+from opt_fuse.dialects_ext.timing_ops import DEPENDENT
 from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.dialects_ext.variables import release
 from opt_fuse.passes.analysis.back_end import (
@@ -25,6 +26,7 @@ from opt_fuse.passes.analysis.back_end import (
     with_amd_contractions,
 )
 from opt_fuse.passes.analysis.exactness import bounds_of
+from opt_fuse.passes.analysis.launch_order import followed_by_launches, unsafe_launches
 from opt_fuse.passes.context import Context
 from opt_fuse.passes.emission.kernel import EmittedKernel, emit_kernel
 from opt_fuse.passes.failures import GroupFailed, contained
@@ -40,6 +42,7 @@ from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.gpus import Gpu, gpu_named
 from opt_fuse.targets.strategies import PartialSums, chosen
+from opt_fuse.targets.strategies.launches import as_plain
 from opt_fuse.targets.tiles import Tile
 
 
@@ -58,12 +61,14 @@ class GroupEmitter:
         group: Group,
         tile: Tile,
         fusion: Policy,
+        is_followed: bool,
         legalizations: tuple[Legalization, ...] = (),
         earlier: Mapping[Storage, bounds.Bound] = {},
         counters: Counters = NO_COUNTERS,
     ) -> Launch:
         """Raises a `Refusal` if the group has no safe schedule.
 
+        Only where another launch of the program follows may a kernel let its successor start early.
         A launch that is emitted again brings the passes that its kernel had, and its bounds.
         Counters that this allocates are left to `zero_counters`.
         """
@@ -82,6 +87,8 @@ class GroupEmitter:
             "fuse.tile": tile.as_dict(),
             "fuse.fusion": str(fusion),
         }
+        if kernel.is_dependent:
+            attributes[DEPENDENT] = True
         writes = group.computation.writes
         if entries := _bound_entries(writes, group, earlier):
             attributes[bounds.ATTRIBUTE] = entries
@@ -95,6 +102,8 @@ class GroupEmitter:
             attributes |= positions
             with ir.Location.unknown():
                 operands += map(launch_operand, kernel.scalars)
+                if kernel.is_dependent:
+                    operands.append(constant(is_followed, I32.type))
             launch = Launch.create(
                 symbol_name(kernel.op), [kernel.programs], operands, **attributes
             )
@@ -199,19 +208,30 @@ def _counters(groups: Sequence[ir.Operation], gpu: Gpu) -> dict[ir.Operation, Co
     return given
 
 
+def keep_launches_ordered(host: HostFunction, report: Report) -> None:
+    """Call this once launches were merged, moved or dropped."""
+    for launch, refusal in unsafe_launches(host):
+        report.missed(launch.op, refusal, f"@{launch.kernel_name} is no longer a dependent launch")
+        del launch.op.attributes[DEPENDENT]
+
+
 @dataclass(frozen=True)
 class EmitKernels(HostPass):
     """Turn each group that has a tile into a Triton kernel and its launch.
 
     A group with no tile goes back to its author's launch. Buffers and kernels that fusion made
-    unused are dropped. `fusion` is recorded on each new launch.
+    unused are dropped. `fusion` is recorded on each new launch. An author's dependent launch
+    becomes a plain one unless it is safe between its new neighbours.
     """
 
     name = "emit-kernels"
     fusion: Policy = Policy.AUTO
+    inline_asm: bool = True
+    """Allow the inline PTX of dependent launch and of prefetches."""
 
     def run(self, host: HostFunction, report: Report) -> None:
         emit, replaced = GroupEmitter(host), set[str]()
+        followed = followed_by_launches(host)
         groups = [op for op in host.ops if op.name == "fuse.group"]
         counters = _counters([op for op in groups if "tile" in op.attributes], report.context.gpu)
         for op in groups:
@@ -223,9 +243,11 @@ class EmitKernels(HostPass):
                 raise InvalidProgram(f"{group.label} has no tile; run select-tiles first", where)
             replaced.update(group.names)
             tile = Tile.from_dict(group.tile)
+            if not self.inline_asm and report.context.gpu.arch.backend == "cuda":
+                tile = as_plain(tile)
             try:
                 with contained():
-                    emit(group, tile, self.fusion, counters=counters[op])
+                    emit(group, tile, self.fusion, op in followed, counters=counters[op])
                 report.count("emitted")
             except Refusal as refusal:
                 if not group.has_origin:
@@ -235,3 +257,4 @@ class EmitKernels(HostPass):
         zero_counters(host)
         if replaced:
             drop_unused(host, replaced)
+            keep_launches_ordered(host, report)

@@ -12,6 +12,8 @@ from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of
 from opt_fuse.dialects_ext.launch_options import value_options
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.dialects_ext.stored_plans import STALE_PLAN
+from opt_fuse.dialects_ext.timing_ops import DEPENDENT
+from opt_fuse.passes.analysis.launch_order import followed_by_launches
 from opt_fuse.passes.emit_kernels import GroupEmitter, drop_unused
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy
@@ -26,6 +28,7 @@ from opt_fuse.targets.compile import CompiledLaunch, compile_kernel
 from opt_fuse.targets.cost.problems import Problem
 from opt_fuse.targets.cost.ranking import predict, ranked_space
 from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.strategies.launches import as_plain, starting_like
 from opt_fuse.targets.tiles import Tile
 
 MOST_TRIES = 8
@@ -109,24 +112,32 @@ def _tries(
         Counters.of(launch),
     )
     problem = with_counters(describe_bucket(computation, compiled.gpu), counters.own is not None)
-    tile: Tile | None = Tile.from_dict(get_attribute(launch.op, "fuse.tile"))
+    tile: Tile | None = _tile_of(launch, compiled.gpu)
     fusion = Policy(get_attribute(launch.op, "fuse.fusion", Policy.AUTO))
     options = value_options(launch.options)
     moved = bounds.from_attribute(get_attribute(launch.op, bounds.ATTRIBUTE, []))
     views = {position: host.view(launch.operands[position]) for position in moved}
     earlier = {view.storage: moved[position] for position, view in views.items() if view}
+    is_followed = launch.op in followed_by_launches(host)
     for _ in range(MOST_TRIES):
         if not (tile and complaint(compiled) and (tile := _next(tile, compiled, problem))):
             return
         with ir.InsertionPoint(launch.op), launch.op.location:
             group = create_group(storages, writes, [launch.kernel_name], None, options)
         try:
-            again = emitter(group, tile, fusion, legalizations, earlier, counters)
+            again = emitter(group, tile, fusion, is_followed, legalizations, earlier, counters)
         except Exception:
             erase(group.op)
             raise
         kernel = kernels_of(host.module)[again.kernel_name]
         yield again, (compiled := compile_kernel(kernel, compiled.gpu, again.options))
+
+
+def _tile_of(launch: Launch, gpu: Gpu) -> Tile:
+    """A launch from another GPU or release stays plain: its neighbours were never checked."""
+    tile = Tile.from_dict(get_attribute(launch.op, "fuse.tile"))
+    would_change = gpu.arch.dependent_launch and tile.dependent_launch
+    return as_plain(tile) if would_change and DEPENDENT not in launch.options else tile
 
 
 def _legalization(text: str) -> Legalization:
@@ -147,4 +158,5 @@ def _next(failed: Tile, compiled: CompiledLaunch, problem: Problem) -> Tile | No
         limit = SMALLER * its.registers / its.register_limit
         smaller = theirs.registers / theirs.register_limit <= limit
     # It stays one launch. Only one that has counters is offered tiles that finish a split there.
-    return next(iter(space.where(smaller & ((space.split_k == 1) | (space.one_launch != 0)))), None)
+    tile = next(iter(space.where(smaller & ((space.split_k == 1) | (space.one_launch != 0)))), None)
+    return tile and starting_like(tile, failed)

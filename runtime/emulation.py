@@ -13,7 +13,7 @@ from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.dialects_ext.numerics.formats import format_of
 from opt_fuse.runtime.emulator import Launch, Settings, UnknownInstruction, emulate, read_kernel
 from opt_fuse.runtime.emulator.floats import Array
-from opt_fuse.runtime.emulator.memory import Changes, allocate
+from opt_fuse.runtime.emulator.memory import Changes, UnknownChanges, allocate
 from opt_fuse.runtime.emulator.ptx.tensor_maps import ROUNDING_TO_TF32, encode_tensor_map
 from opt_fuse.runtime.evaluator import Argument, Descriptor, Pointer
 from opt_fuse.targets.compile import CompileError, compile_kernel
@@ -39,7 +39,8 @@ class Stream:
     ) -> None:
         """Run Triton's `CompiledKernel` on what a driver is given.
 
-        A kernel that opt-fuse emitted may never load out of bounds, whatever the settings.
+        A kernel that opt-fuse emitted may never load out of bounds, whatever the settings. Nor may
+        it use any memory before its wait, whatever the launch before it did.
         """
         metadata, (x, y, z) = binary.metadata, grid
         if metadata.num_ctas > 1:
@@ -51,7 +52,9 @@ class Stream:
             stray_loads=self.settings.stray_loads and not is_emitted,
         )
         threads = metadata.num_warps * metadata.target.warp_size
-        unfinished = self._last_changes if getattr(metadata, "launch_pdl", False) else None
+        unfinished = None
+        if getattr(metadata, "launch_pdl", False):
+            unfinished = UnknownChanges() if is_emitted else self._last_changes
         launch = Launch(
             (x, y, z), threads, metadata.shared, parameters, unfinished, metadata.enable_fp_fusion
         )

@@ -24,6 +24,7 @@ from opt_fuse.passes.emission.packs import fill_packs
 from opt_fuse.passes.emission.parts import PartsEmitter, clear_counters, scratch_buffers
 from opt_fuse.passes.emission.scopes import Dimensions, Scopes, spread, union
 from opt_fuse.passes.emission.shuffles import ShuffleEmitter
+from opt_fuse.passes.emission.start import order_launch, request_weights
 from opt_fuse.passes.emission.tile_loop import each_tile
 from opt_fuse.passes.planning.plan import KernelPlan
 from opt_fuse.passes.planning.schedule import MAX_CHAIN, Store
@@ -42,6 +43,8 @@ class EmittedKernel:
     """The arguments after the buffers. The first is the length of the batch axis, if any."""
     scratch: tuple[Buffer, ...]
     """The buffers after the computation's own: see `scratch_buffers`."""
+    is_dependent: bool
+    """If so, one more i32 comes last: whether the next launch may start early."""
 
 
 def emit_kernel(name: str, plan: KernelPlan, clears: bool = False) -> EmittedKernel:
@@ -100,6 +103,9 @@ class _KernelEmitter:
             with ExitStack() as blocks:
                 mapping, tiles = self._assign_programs(blocks)
                 stores = [self._in_program(store, mapping, tiles) for store in schedule.stores]
+                if not self._parts:
+                    values = [store.write.value for store in stores]
+                    request_weights(self._plan, values, self._scopes, self._indices)
                 blocks.enter_context(self._whole_sums(stores, mapping))
                 self._values.expect(store.write.value for store in stores)
                 outside = self._computed([store for store in stores if not store.loops])
@@ -109,10 +115,16 @@ class _KernelEmitter:
             if self._clears:
                 clear_counters(self._body.arguments[-1 - len(self._scalars)])
             create("tt.return")
+        if is_dependent := self._plan.start.is_dependent:
+            self._hints.append({})
+            is_followed = self._body.add_argument(I32.type, ir.Location.unknown())
+            order_launch(self._body, self._plan, is_followed)
         signature = ir.FunctionType.get([value.type for value in self._body.arguments], [])
         self._op.attributes["function_type"] = ir.TypeAttr.get(signature)
         self._op.attributes["arg_attrs"] = attribute(self._hints)
-        return EmittedKernel(self._op, self._plan.programs(), tuple(self._scalars), self._scratch)
+        return EmittedKernel(
+            self._op, self._plan.programs(), tuple(self._scalars), self._scratch, is_dependent
+        )
 
     def _whole_sums(
         self, stores: Sequence[Store], mapping: Mapping[Axis, Index]

@@ -27,6 +27,7 @@ from opt_fuse.dialects_ext.numerics.formats import I1, I32
 from opt_fuse.dialects_ext.text.shim import BARRIER
 from opt_fuse.passes.emission.indices import IndexEmitter
 from opt_fuse.passes.emission.scopes import Scopes, Tensor, spread, tensor_type
+from opt_fuse.passes.emission.start import request_weights
 from opt_fuse.passes.emission.values import ValueEmitter
 from opt_fuse.passes.planning.counters import COUNTERS
 from opt_fuse.passes.planning.plan import KernelPlan
@@ -85,6 +86,7 @@ class PartsEmitter:
         """
         sums = sums_over_k(roots)
         parts = [part_of(node, self._part) for node in sums]
+        request_weights(self._values.plan, parts, self._scopes, self._indices)
         self._values.expect(parts)
         *starts, end = itertools.accumulate(map(self._bytes_of, sums), initial=0)
         assert end <= self._slice_bytes, "a sum has no more lanes than its axes of the grid"

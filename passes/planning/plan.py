@@ -14,7 +14,7 @@ from opt_fuse.passes.analysis.packed import Packed, packed_in
 from opt_fuse.passes.planning.buckets import Batch, bucketed
 from opt_fuse.passes.planning.lone_row import with_row_axis
 from opt_fuse.passes.planning.schedule import Schedule, dots_in, sides_of
-from opt_fuse.passes.planning.workload import describe, fixed_depth
+from opt_fuse.passes.planning.workload import describe, describe_bucket, fixed_depth
 from opt_fuse.targets.cost.footprint import is_grouped
 from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.problems import Matmul
@@ -33,6 +33,7 @@ from opt_fuse.targets.strategies import (
     Unpacking,
     chosen,
 )
+from opt_fuse.targets.strategies.launches import Launches, Start
 from opt_fuse.targets.strategies.products import DotsAsWritten
 from opt_fuse.targets.tiles import Tile, Tiles
 
@@ -147,6 +148,12 @@ class KernelPlan:
         """The parts of a dot's operands that are unpacked from words."""
         sides = dot.children if self.unpacking.from_words else ()
         return [p for side in sides for p in packed_in(side, dot.axis, self.computation.buffers)]
+
+    @cached_property
+    def start(self) -> Start:
+        """Whether the launch is dependent, and which weights it requests first."""
+        problem = describe_bucket(self.computation, self.gpu)
+        return chosen(Launches, self.tile, self.gpu).start(problem, self.tile, self.gpu)
 
     def side(self, role: Role) -> Block:
         """The block of a dot's rows, or of its columns."""

@@ -42,6 +42,17 @@ class Changes:
                 raise MissingWait("it uses what the last launch wrote before griddepcontrol.wait")
 
 
+class UnknownChanges(Changes):
+    """What a kernel must assume of the launch before it, if it may follow any."""
+
+    def __init__(self) -> None:
+        super().__init__(())
+
+    def check(self, addresses: Array, width: int) -> None:
+        if addresses.any():
+            raise MissingWait("it uses global memory before griddepcontrol.wait")
+
+
 class GlobalMemory:
     """An access is a flat array of int64 addresses and a width. Data is uint8, a row to each."""
 
@@ -105,6 +116,10 @@ class GlobalMemory:
         if width > 1:
             data[~inside] = self.load(each_byte, 1).reshape(-1, width)
         return data
+
+    def prefetch(self, addresses: Array) -> None:
+        if not self.stray_loads and (inside := self._check(addresses, 1, None)) is not None:
+            raise StrayLoad(f"a prefetch {self._describe(addresses[~inside][0], 1)}")
 
     def store(self, addresses: Array, data: Array, alignment: int | None = None) -> None:
         self._prepare_store(addresses, data.shape[1], alignment)

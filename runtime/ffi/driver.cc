@@ -114,10 +114,11 @@ class Cuda final : public ModuleDriver {
 
   void Launch(void* function, const LaunchShape& shape, void* stream,
               void** parameters) const override {
-    Attribute attributes[2];
+    Attribute attributes[3];
     unsigned count = 0;
     if (shape.cooperative) attributes[count++] = {kCooperative, {1}};
     if (shape.cluster > 1) attributes[count++] = {kClusterDimension, {shape.cluster, 1, 1}};
+    if (shape.dependent) attributes[count++] = {kProgrammaticStreamSerialization, {1}};
     const Config config{{shape.grid[0] * shape.cluster, shape.grid[1], shape.grid[2]},
                         {shape.threads, 1, 1},
                         shape.shared_bytes,
@@ -140,6 +141,7 @@ class Cuda final : public ModuleDriver {
     unsigned attribute_count;
   };
   static constexpr int kCooperative = 2, kClusterDimension = 4;
+  static constexpr int kProgrammaticStreamSerialization = 6;
   static constexpr int kMaxDynamicSharedBytes = 8, kNonPortableClusterSizeAllowed = 14;
 
   // More than either of these needs the function's consent.

@@ -16,6 +16,7 @@ struct LaunchShape {
   unsigned shared_bytes;
   unsigned cluster;
   bool cooperative;
+  bool dependent;  // It may start while the launch before it still runs.
 };
 
 // Every method throws std::runtime_error, naming the call that failed and the driver's reason.

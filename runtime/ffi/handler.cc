@@ -22,7 +22,8 @@ namespace {
 namespace ffi = xla::ffi;
 
 // Of the attributes. An exported function may outlive the library that it was made with.
-constexpr int64_t kFormatVersion = 1;
+// Format 2 adds `dependent` to format 1.
+constexpr int64_t kOldestFormatVersion = 1, kFormatVersion = 2;
 
 // Kernels are compiled on the promise that every buffer starts on such a boundary.
 constexpr uintptr_t kAlignment = 16;
@@ -56,7 +57,8 @@ LaunchShape ShapeOf(const ffi::Dictionary& attributes) {
           extent("threads"),
           extent("shared_bytes"),
           extent("cluster"),
-          extent("cooperative") != 0};
+          extent("cooperative") != 0,
+          extent("version") >= 2 && extent("dependent") != 0};
 }
 
 // The kernels that are loaded, by driver, device and digest. Executables that hold the same binary
@@ -135,9 +137,11 @@ ffi::Error Guarded(const ffi::Dictionary& attributes, Stage stage) {
                                 text("target") + ": " + reason);
   };
   try {
-    if (auto version = Attribute<int64_t>(attributes, "version"); version != kFormatVersion) {
+    const auto version = Attribute<int64_t>(attributes, "version");
+    if (version < kOldestFormatVersion || version > kFormatVersion) {
       throw std::invalid_argument("the call has format " + std::to_string(version) +
-                                  " and this library reads format " +
+                                  " and this library reads formats " +
+                                  std::to_string(kOldestFormatVersion) + " to " +
                                   std::to_string(kFormatVersion) + "; export the function again");
     }
     stage();

@@ -17,7 +17,7 @@ from opt_fuse.dialects_ext.host import kernels_of
 from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.runtime.evaluator import Memory, Pointer, PreparedKernel
 from opt_fuse.runtime.host_evaluator import bytes_at
-from opt_fuse.runtime.jax.custom_call import CALL_FORMAT
+from opt_fuse.runtime.jax.custom_call import EVALUATE_FORMAT
 from opt_fuse.support.errors import InvalidProgram
 
 
@@ -110,7 +110,7 @@ def _evaluate(frame: Any) -> None:
         if attributes.kinds[n] == _STRING_ATTRIBUTE
     }
     call = json.loads(texts["call"])
-    if call["version"] != CALL_FORMAT:
+    if call["version"] != EVALUATE_FORMAT:
         raise InvalidProgram(f"the call has format {call['version']}; export the function again")
     addresses = [
         buffers.items[n].contents.data

@@ -17,6 +17,8 @@ import jax
 import numpy as np
 
 from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.timing_ops import DEPENDENT
+from opt_fuse.passes.analysis.launch_order import Preamble, preamble_of
 from opt_fuse.runtime.host_plan import LaunchStep, Scalar
 from opt_fuse.runtime.xla_calls import is_packed
 from opt_fuse.targets.compile import CompileError, compile_kernel
@@ -24,8 +26,9 @@ from opt_fuse.targets.gpus import Gpu
 
 LAUNCH_CALL = "opt_fuse_launch"
 EVALUATE_CALL = "opt_fuse_evaluate"
-CALL_FORMAT = 1
-"""The version of the calls' attributes."""
+CALL_FORMAT = 2
+"""The version of a launch's attributes. Format 2 adds `dependent` to format 1, which still runs."""
+EVALUATE_FORMAT = 1
 
 NUMBER = -1
 
@@ -46,7 +49,7 @@ class Call:
         """Trace the call for the CPU."""
         results = range(len(self.results))
         description = {
-            "version": CALL_FORMAT,
+            "version": EVALUATE_FORMAT,
             "name": self.launch.name,
             "target": get_attribute(self.launch.kernel.parent.operation, "fuse.target", ""),
             "grid": self.launch.grid,
@@ -76,6 +79,8 @@ class Call:
             )
             values.append(0)
             scratch += [jax.ShapeDtypeStruct((size,), np.uint8)] if size else []
+        # XLA chooses what runs on either side, so the kernel must do nothing before its wait.
+        waits_first = preamble_of(self.launch.kernel) == Preamble()
         identity = f"{metadata.name} {metadata.shared} {metadata.num_ctas}".encode() + binary
         return self._trace(
             LAUNCH_CALL,
@@ -90,6 +95,7 @@ class Call:
             shared_bytes=np.int64(metadata.shared),
             cluster=np.int64(metadata.num_ctas),
             cooperative=np.int64(metadata.launch_cooperative_grid),
+            dependent=np.int64(getattr(metadata, DEPENDENT, False) and waits_first),
             buffers=np.array(buffers, np.int64),
             values=np.array(values, np.int64),
         )

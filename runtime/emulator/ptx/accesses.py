@@ -84,7 +84,8 @@ def _load(threads: Threads, op: Instruction) -> None:
         return
     # Programs that load the same addresses share one row of the result.
     addresses, mask = threads.address(place) + _start_of(threads, space), threads.mask
-    check_grid_dependency(threads, addresses, width)
+    if space != "param":
+        check_grid_dependency(threads, addresses, width)
     if mask is None:
         data = threads.memory.load(addresses.ravel(), width).reshape(*addresses.shape, width)
     else:
@@ -157,6 +158,14 @@ def _wait_for_grid(threads: Threads, op: Instruction) -> None:
     threads.has_waited_for_grid |= True if threads.mask is None else threads.mask
 
 
+@instruction("prefetch", modifiers="global param const tensormap L1 L2(::.*)?")
+def _prefetch(threads: Threads, op: Instruction) -> None:
+    """It may come before the wait, since L2 is never stale. Only its address is checked."""
+    if {"global", "L2"} <= op.modifiers:
+        addresses = threads.gather(threads.address(op.operands[0]), threads.active())
+        threads.memory.prefetch(addresses)
+
+
 @instruction("createpolicy", "b64", "fractional L2::.*")
 def _create_policy(threads: Threads, op: Instruction) -> None:
     threads.put(op.operands[0], threads.bits(0, 64))
@@ -167,7 +176,6 @@ def _create_policy(threads: Threads, op: Instruction) -> None:
     "fence.proxy", modifiers=r"async global shared::\w+ tensormap::generic acquire release gpu"
 )
 @instruction("fence.mbarrier_init", modifiers="release cluster")
-@instruction("prefetch", modifiers="global param const tensormap L1 L2(::.*)?")
 @instruction("cp.async.bulk.prefetch", modifiers="L2(::.*)? global tensor [1-5]d tile")
 @instruction("griddepcontrol.launch_dependents")
 @instruction("setmaxnreg", "u32", "inc dec sync aligned")

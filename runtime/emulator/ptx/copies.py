@@ -131,6 +131,7 @@ def _replace_field(threads: Threads, op: Instruction) -> None:
 def _publish(threads: Threads, op: Instruction) -> None:
     leaders = threads.active()[::WARP]
     data = threads.shared.read(threads.in_shared(op.operands[1], leaders, 128))
+    check_grid_dependency(threads, threads.address(op.operands[0]), 128)
     addresses = threads.gather(threads.address(op.operands[0]), leaders)
     threads.memory.store(addresses, data, alignment=64)
 

@@ -98,6 +98,7 @@ class Settings:
                 tile += f":one_launch={choices.pick('one launch', 1, 1, 0)}"
             tile += f":persistent={choices.pick('persistent', 0, 0, 1)}"
             tile += f":descriptor_stores={choices.pick('descriptor stores', 0, 0, 0, 1)}"
+            tile += f":dependent_launch={choices.pick('dependent launch', 1, 1, 1, 0)}"
         fusion = choices.pick("fusion", *["always"] * 7, "auto")
         target = choices.pick("target", *targets)
         through_text = not tile and choices.chance("text", 16)

@@ -13,7 +13,7 @@ import ctypes
 import functools
 import itertools
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import torch
@@ -36,6 +36,7 @@ class Launched:
     grid: tuple
     stream: int
     device: int
+    dependent: bool = field(default=False, compare=False)
 
 
 class _Current(threading.local):
@@ -203,7 +204,8 @@ class StandIn:
         launch, current = pointer.contents, self._current
         kernel = _modules[launch.function]
         kernel.check(launch, current.device)
-        launched = Launched(kernel.metadata.name, tuple(launch.grid), launch.stream, current.device)
+        place = tuple(launch.grid), launch.stream, current.device
+        launched = Launched(kernel.metadata.name, *place, bool(launch.dependent))
         self.launches.append(launched)
         runs = self.evaluate in (True, "emulator")
         evaluate = kernel.read(launch, self.extent_of, self.emulator) if runs else lambda: None

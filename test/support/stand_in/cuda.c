@@ -62,8 +62,12 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+  unsigned dependent = 0;
+  for (unsigned i = 0; i < config->numAttrs; i++)
+    if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+      dependent = config->attrs[i].value.programmaticStreamSerializationAllowed;
   return launch((Launch){(uint64_t)function, (uint64_t)config->hStream,
                          {config->gridDimX, config->gridDimY, config->gridDimZ},
                          config->blockDimX * config->blockDimY * config->blockDimZ,
-                         config->sharedMemBytes, parameters});
+                         config->sharedMemBytes, parameters, dependent});
 }

@@ -22,6 +22,7 @@ class Launch(ctypes.Structure):
         ("threads", ctypes.c_uint),
         ("shared_bytes", ctypes.c_uint),
         ("parameters", ctypes.POINTER(ctypes.c_void_p)),
+        ("dependent", ctypes.c_uint),
     )
 
 

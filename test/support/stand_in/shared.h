@@ -6,6 +6,7 @@ typedef struct {
   uint64_t function, stream;
   unsigned grid[3], threads, shared_bytes;
   void **parameters;
+  unsigned dependent;
 } Launch;
 
 /* Set from Python. With no `stand_in_on_launch`, a launch is only counted. */

@@ -40,6 +40,7 @@ class _Launch(ctypes.Structure):
         *(("stream", c_uint64), ("device", c_uint), ("grid", c_uint * 3), ("threads", c_uint)),
         *(("shared_bytes", c_uint), ("cluster", c_uint), ("cooperative", c_uint)),
         ("parameters", ctypes.POINTER(c_void_p)),
+        ("dependent", c_uint),
     )
 
 
@@ -56,6 +57,7 @@ class Launched:
     shared_bytes: int
     cluster: int
     cooperative: bool
+    dependent: bool = False
 
 
 class XlaGpu:
@@ -98,6 +100,7 @@ class XlaGpu:
             launch.function.decode(),
             *(launch.stream, launch.device, tuple(launch.grid), launch.threads),
             *(launch.shared_bytes, launch.cluster, bool(launch.cooperative)),
+            bool(launch.dependent),
         )
         self.launches.append(launched)
         try:

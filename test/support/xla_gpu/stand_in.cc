@@ -35,6 +35,7 @@ struct Launch {
   uint64_t image_bytes, stream;
   unsigned device, grid[3], threads, shared_bytes, cluster, cooperative;
   void** parameters;
+  unsigned dependent = 0;
 };
 
 // The test sets and reads these.
@@ -159,6 +160,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   for (unsigned i = 0; i < config->numAttrs; ++i) {
     const auto& [id, padding, value] = config->attrs[i];
     if (id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) launch.cooperative = value.cooperative;
+    if (id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
+      launch.dependent = value.programmaticStreamSerializationAllowed;
+    }
     if (id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
       launch.cluster = value.clusterDim.x * value.clusterDim.y * value.clusterDim.z;
     }

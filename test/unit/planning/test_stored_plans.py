@@ -164,7 +164,7 @@ def test_a_kernel_that_was_not_legalized_stays_so():
     passes = default_pipeline("always", tile="128x128x32")[:-2]
     run_pipeline(program.module, passes)
     assert remarks(fitted := refitted(program), "gave-way")
-    assert "nearbyint" in str(fitted) and "inline_asm" not in str(fitted)
+    assert "nearbyint" in str(fitted) and "cvt.pack" not in str(fitted)
 
 
 @triton.jit

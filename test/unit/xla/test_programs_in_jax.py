@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import opt_fuse
 import opt_fuse.jax
+from dependent_kernels import shift
 from opt_fuse.runtime.emulation import Stream, assembly_of
 from opt_fuse.runtime.emulator import read_kernel
 from opt_fuse.runtime.host_evaluator import bytes_at
@@ -186,6 +187,15 @@ def test_a_qwix_layer_from_xla_to_the_driver(gpu):
         result = run_as_lowered_for(gpu.platform, fused, x, w)
     assert_same_bits(result, function(x, w))
     assert scratch == [[0, 0]]
+    assert [each.dependent for each in gpu.launches] == [gpu.platform == "cuda"]
+
+
+@pytest.mark.parametrize("style", ["waits", "loads-bias-first", "triggers-first", "never-waits"])
+def test_an_authors_launch_is_dependent_only_if_it_waits_first(style):
+    x = np.arange(128, dtype=np.int32)
+    program = captured(lambda x, bias: shift(x, bias, style), x, x.copy())
+    text = jax.jit(opt_fuse.jax.call(program)).trace(x, x).lower(lowering_platforms=("cuda",))
+    assert f"dependent = {style == 'waits':d}" in text.as_text()
 
 
 def test_a_program_for_one_vendor_lowers_for_the_other():

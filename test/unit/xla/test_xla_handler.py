@@ -94,6 +94,12 @@ def test_much_shared_memory_and_a_cooperative_grid(gpu):
     assert (gpu.launches[0].shared_bytes, gpu.launches[0].cooperative) == (65536, True)
 
 
+def test_a_dependent_launch_needs_the_second_format(gpu):
+    for version, dependent in ((1, 1), (2, 0), (2, 1)):
+        launcher(version=version, dependent=dependent, cooperative=1)()
+    assert [each.dependent for each in gpu.launches] == [False, False, gpu.platform == "cuda"]
+
+
 def test_clusters_multiply_the_grid_where_they_exist(gpu):
     if gpu.platform == "rocm":
         refused(launcher(cluster=2), "ROCm has no clusters")
@@ -126,7 +132,8 @@ def test_each_driver_failure_is_an_error_and_the_next_call_works(gpu):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "has format 2 and this library reads format 1"),
+        ({"version": 3}, "has format 3 and this library reads formats 1 to 2"),
+        ({"version": 2}, "'dependent' is missing"),
         ({"binary": None}, "'binary' is missing"),
         ({"binary": b""}, "binary is empty"),
         ({"binary": b"not ELF"}, "ModuleLoadData failed"),
