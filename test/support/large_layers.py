@@ -4,7 +4,8 @@ import torch
 
 import opt_fuse
 from layer_kernels import matmul, optimized
-from opt_fuse import kernels
+from opt_fuse import Tile, kernels
+from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.targets.gpus import gpu_named
 
 KINDS = ("bfloat16", "int8", "rowwise", "blockwise")
@@ -64,3 +65,8 @@ def emitted(function, arguments, target, tile=""):
     """One emitted kernel for the whole function, with this tile or else the model's."""
     program = opt_fuse.capture(function, *arguments, target=target)
     return optimized(program, "always", retile=True, tile=tile)
+
+
+def tile_of(program):
+    (launch,) = program.host.launches
+    return Tile.from_dict(get_attribute(launch.op, "fuse.tile"))

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import opt_fuse
-from large_layers import KINDS, emitted, gate_and_up, operands, oracle, product
+from large_layers import KINDS, emitted, gate_and_up, operands, oracle, product, tile_of
 from launch_kernels import subtract
 from layer_kernels import DEEPSEEK, LLAMA, capture_matmul, matmul, optimized
 from opt_fuse import Tile, kernels
-from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.targets.cost.footprint import footprint
 from opt_fuse.targets.cost.problems import plain_matmul
@@ -26,11 +25,6 @@ PERSISTENT = "64x64x128:persistent=1"
 
 def flat(arguments):
     return list(itertools.chain(*arguments))
-
-
-def tile_of(program):
-    (launch,) = program.host.launches
-    return Tile.from_dict(get_attribute(launch.op, "fuse.tile"))
 
 
 def count(instructions, *opcodes):
