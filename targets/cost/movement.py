@@ -61,7 +61,7 @@ class Movement:
 
     def bytes_beside_pipeline(self, problem: Matmul, tiles: Tiles) -> Array:
         """The epilogue's shared memory, where it is in use while loads are in flight."""
-        outputs, size = tiles.block_m * tiles.block_n, np.maximum(problem.output_bytes, 2)
+        outputs, size = tiles.block_m * tiles.block_n, np.maximum(np.floor(problem.output_bytes), 2)
         reordered = np.minimum(outputs, _REORDERED_ELEMENTS) * np.minimum(size, 4)
         held = np.where(self.copies_stores, outputs * size, self.flattened * reordered)
         return held + (held > 0) * _BARRIER_BYTES
