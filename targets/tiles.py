@@ -13,7 +13,7 @@ import numpy as np
 
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.strategies import Knob, strategies
+from opt_fuse.targets.strategies import Knob, Strategy, strategies
 
 Array = Any
 """A NumPy array with an entry for each tile, or a number that holds for all of them."""
@@ -173,7 +173,12 @@ _cached_tile = functools.lru_cache(maxsize=8192)(_tile)
 
 
 def _declared_knobs() -> dict[str, Knob]:
-    members = (pair for each in strategies() for pair in vars(type(each)).items())
+    return _knobs_of(strategies())
+
+
+@functools.lru_cache(maxsize=1)
+def _knobs_of(known: tuple[Strategy, ...]) -> dict[str, Knob]:
+    members = (pair for each in known for pair in vars(type(each)).items())
     return {name: member for name, member in members if isinstance(member, Knob)}
 
 

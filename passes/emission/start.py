@@ -21,9 +21,9 @@ def request_weights(
     plan: KernelPlan, values: Iterable[Expr], scopes: Scopes, indices: IndexEmitter
 ) -> None:
     """Call this with the values of one program, before any of them is built."""
+    if plan.persistent:
+        return  # A loop over tiles comes after the wait, and has its own pipeline.
     for load in first_lines(plan, values, scopes.scalars):
-        if scopes.scope_of(load.grains).depth:
-            continue  # A loop over tiles comes after the wait, and has its own pipeline.
         dimensions = scopes.dimensions_of(load.grains)
         pointer = indices.pointer(load.buffer, load.format, load.offset, dimensions)
         with scopes.at(scopes.root):

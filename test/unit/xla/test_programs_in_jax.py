@@ -14,6 +14,7 @@ from jax import numpy as jnp
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+import large_layers
 import opt_fuse
 import opt_fuse.jax
 from dependent_kernels import shift
@@ -211,6 +212,17 @@ def test_scalars_and_offsets_from_xla_to_the_driver(gpu):
     with emulating(gpu, program):
         result = run_as_lowered_for(gpu.platform, opt_fuse.jax.call(program), X)
     assert_same_bits(result, expected_views())
+
+
+@pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
+def test_persistent_programs_with_descriptors_from_xla_to_the_driver(gpu):
+    x, w = large_layers.operands("int8", 150, 136, 256, "h100")
+    tile = "64x64x128:persistent=1:descriptor_loads=1:descriptor_stores=1"
+    program = large_layers.emitted(large_layers.product("int8"), (x, w), "h100", tile)
+    with emulating(gpu, program) as scratch:
+        result = run_as_lowered_for("cuda", opt_fuse.jax.call(program), x[0].numpy(), w[0].numpy())
+    assert_same_bits(result, large_layers.oracle(x, w).numpy())
+    assert scratch[0][0] != 0
 
 
 @pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
