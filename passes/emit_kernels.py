@@ -26,9 +26,10 @@ from opt_fuse.passes.analysis.back_end import (
     with_amd_contractions,
 )
 from opt_fuse.passes.analysis.exactness import bounds_of
-from opt_fuse.passes.analysis.launch_order import followed_by_launches, unsafe_launches
+from opt_fuse.passes.analysis.launch_order import followed_by_launches
 from opt_fuse.passes.context import Context
 from opt_fuse.passes.emission.kernel import EmittedKernel, emit_kernel
+from opt_fuse.passes.emission.neighbours import keep_launches_ordered, withdraw_triggers
 from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.fusion.merging import check_dots
@@ -208,13 +209,6 @@ def _counters(groups: Sequence[ir.Operation], gpu: Gpu) -> dict[ir.Operation, Co
     return given
 
 
-def keep_launches_ordered(host: HostFunction, report: Report) -> None:
-    """Call this once launches were merged, moved or dropped."""
-    for launch, refusal in unsafe_launches(host):
-        report.missed(launch.op, refusal, f"@{launch.kernel_name} is no longer a dependent launch")
-        del launch.op.attributes[DEPENDENT]
-
-
 @dataclass(frozen=True)
 class EmitKernels(HostPass):
     """Turn each group that has a tile into a Triton kernel and its launch.
@@ -255,6 +249,7 @@ class EmitKernels(HostPass):
                 report.missed(op, refusal, f"{group.label} runs as it was")
                 restore_launch(op)
         zero_counters(host)
+        withdraw_triggers(host, report)
         if replaced:
             drop_unused(host, replaced)
             keep_launches_ordered(host, report)

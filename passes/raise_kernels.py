@@ -16,6 +16,7 @@ from opt_fuse.dialects_ext.numerics.formats import I32, I64, format_of
 from opt_fuse.dialects_ext.stored_plans import StoredPlans
 from opt_fuse.passes.analysis.back_end import as_compiled
 from opt_fuse.passes.analysis.invariance import check_replaceable
+from opt_fuse.passes.analysis.launch_order import WAS_FOLLOWED, triggering_launches
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
 from opt_fuse.passes.raising.launch import Address, HostDescriptor, LaunchShape, raise_launch
@@ -192,6 +193,8 @@ class RaiseKernels(HostPass):
             for op in walk(kernel)
             if op.name == "tt.dot_scaled"
         }
+        for launch in triggering_launches(host):
+            launch.op.attributes[WAS_FOLLOWED] = ir.UnitAttr.get()
         for launch in host.launches:
             emitted_under = get_attribute(launch.op, "fuse.fusion")
             if emitted_under and (self.fusion is not Policy.ALWAYS or emitted_under == "always"):

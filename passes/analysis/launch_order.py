@@ -21,6 +21,8 @@ EARLY_ACCESS = Reason(
     "only between its original neighbours. It gets a plain launch.",
     "Call `gdc_wait()` first in the kernel, outside any loop or branch",
 )
+WAS_FOLLOWED = "fuse.was_followed"
+"""From raising until emission, on a launch whose trigger was meant for another of its program."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Preamble:
     reads: frozenset[int] = frozenset()
     """The positions of the arguments that it loads through."""
     triggers: bool = False
+
+
+def is_trigger(op: ir.Operation) -> bool:
+    return timing_of(op) is Timing.TRIGGER
 
 
 def may_touch_memory(op: ir.Operation) -> bool:
@@ -47,7 +53,7 @@ def preamble_of(kernel: ir.Operation) -> Preamble | None:
     for op in ops_in(entry):
         if timing_of(op) is Timing.WAIT:
             return Preamble(frozenset(reads), triggers)
-        triggers |= Timing.TRIGGER in map(timing_of, (op, *walk(op)))
+        triggers |= any(map(is_trigger, (op, *walk(op))))
         if may_touch_memory(op):
             is_load = traits_of(op).effect is Effect.READ
             if not is_load or (sources := _arguments_behind(op.operands[0], entry)) is None:
@@ -75,6 +81,14 @@ def followed_by_launches(host: HostFunction) -> set[ir.Operation]:
     steps = _steps(host)
     pairs = zip(steps, steps[1:], strict=False)
     return {op for op, following in pairs if following.name in ("fuse.launch", "fuse.group")}
+
+
+def triggering_launches(host: HostFunction) -> list[Launch]:
+    """The launches that let another of this program start early."""
+    kernels = kernels_of(host.module)
+    names = {name for name, kernel in kernels.items() if any(map(is_trigger, walk(kernel)))}
+    followed = followed_by_launches(host) if names else set()
+    return [each for each in host.launches if each.kernel_name in names and each.op in followed]
 
 
 def _steps(host: HostFunction) -> list[ir.Operation]:

@@ -15,6 +15,9 @@ from layer_kernels import capture_matmul, capture_w8a8, matmul, optimized
 from opt_fuse.dialects_ext.bindings import walk
 from opt_fuse.dialects_ext.numerics.formats import shape_of
 from opt_fuse.dialects_ext.timing_ops import Timing, timing_of
+from opt_fuse.passes.emit_kernels import EmitKernels
+from opt_fuse.passes.pipeline import run_pipeline
+from opt_fuse.passes.raise_kernels import RaiseKernels
 from opt_fuse.runtime.emulator import MissingWait, StrayLoad
 from opt_fuse.runtime.emulator.memory import GlobalMemory
 from opt_fuse.targets.cost.problems import Matmul, Operand
@@ -87,6 +90,26 @@ def test_an_early_load_that_comes_to_follow_unknown_work():
         return shift(first, shift(x, bias, "loads-bias-first", scans=True))
 
     assert dependent(fused(function)) == [False, True]
+
+
+def test_a_trigger_goes_when_the_launch_that_it_was_for_moves_away():
+    def function(x, bias):
+        first = shift(x, bias)
+        return shift(first, bias, "waits", scans=True), shift(first, bias)
+
+    original = opt_fuse.capture(function, X, BIAS, target="h100")
+    assert timing(original.optimize("never")) == timing(original)
+    program = original.optimize("always")
+    assert dependent(program) == [True, True] and timing(program).count(Timing.TRIGGER) == 1
+    assert "no-trigger" in {remark.name for remark in program.remarks}
+
+
+def test_an_emitted_launch_that_comes_last_in_a_later_run_stops_triggering():
+    program = fused(lambda x, bias: shift(pair(x, bias), bias, scans=True))
+    run_pipeline(program.module, [RaiseKernels()])
+    program.host.launches[1].op.erase()
+    run_pipeline(program.module, [EmitKernels()])
+    assert not triggers(program, 0)
 
 
 def test_no_kernel_lets_an_unknown_launch_start_early():
