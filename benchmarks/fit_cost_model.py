@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares, minimize
 
+from instruction_counts import counted_constants
 from matmul_timings import (
     Measured,
     best_times,
@@ -32,7 +33,7 @@ from opt_fuse.dialects_ext.expr.group import groups_of
 from opt_fuse.passes.planning.workload import instructions_of
 from opt_fuse.targets.cost import correction
 from opt_fuse.targets.cost.constants import FITTED_FILE, FITTED_VERSION, Constants
-from opt_fuse.targets.cost.model import estimate
+from opt_fuse.targets.cost.model import DRAM_LATENCY_MICROSECONDS, estimate
 from opt_fuse.targets.cost.search_space import search_space
 from opt_fuse.targets.gpus import Gpu, gpu_named
 from opt_fuse.targets.tiles import Array
@@ -44,6 +45,11 @@ UNMEASURED = (
     "combining_clocks",
     "prologue_scale",
     "prologue_stall",
+    "dram_latency_microseconds",
+    "issue_clocks",
+    "prologue_exposure",
+    "word_instructions",
+    "emulation_instructions",
 )
 AMD_CONSTANTS = (
     "dram_efficiency",
@@ -211,9 +217,12 @@ def main() -> None:
     }
     # AMD's timings compare no two tiles, so it takes the larger of the errors that were measured.
     borrowed = {"error": max(entry["error"] for entry in families.values())}
-    families["gfx942"] = fit_amd(arguments.folder, gpu_named("mi300x"), Constants()) | borrowed
+    # Those kernels are not Triton's, and load further ahead, so they fit too short a latency.
+    start = Constants(dram_latency_microseconds=DRAM_LATENCY_MICROSECONDS)
+    families["gfx942"] = fit_amd(arguments.folder, gpu_named("mi300x"), start) | borrowed
     for family, entry in families.items():
         entry["constants"]["prologue_scale"] = calibrate_prologue(gpu_named(family))
+        entry["constants"] |= counted_constants(gpu_named(family), Constants(**entry["constants"]))
     document = {"version": FITTED_VERSION, "families": families}
     arguments.output.write_text(json.dumps(document, indent=1) + "\n")
     print(f"wrote {arguments.output}")

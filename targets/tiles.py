@@ -151,12 +151,16 @@ class Tiles:
 
     def also(self, selection: Array, **knobs: int) -> Tiles:
         """These tiles, and then again those that a mask selects, with some knobs changed."""
-        again, columns = self.where(selection), {}
-        for name in [*vars(self), *knobs]:
-            old = np.broadcast_to(getattr(self, name), self.block_m.shape)
-            new = np.broadcast_to(knobs.get(name, getattr(again, name)), again.block_m.shape)
-            columns[name] = np.concatenate([old, new], dtype=np.float64)
-        return Tiles(**columns)
+        again = self.where(selection)
+        changed = {name: np.full_like(again.block_m, value) for name, value in knobs.items()}
+        return self + Tiles(**vars(again) | changed)
+
+    def __add__(self, other: Tiles) -> Tiles:
+        def column(name: str) -> Array:
+            parts = [np.broadcast_to(getattr(t, name), t.block_m.shape) for t in (self, other)]
+            return np.concatenate(parts, dtype=np.float64)
+
+        return Tiles(**{name: column(name) for name in vars(self) | vars(other)})
 
     def __iter__(self) -> Iterator[Tile]:
         rows = zip(*(column.astype(int).tolist() for column in vars(self).values()), strict=True)

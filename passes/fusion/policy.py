@@ -39,6 +39,11 @@ def judge(host: HostFunction, merged: Computation, parts: Sequence[Group], conte
     kernels = [alone(host, part, asked, may_be_cleared([part])) for part in parts]
     apart = Prediction.total(kernel.time for kernel in kernels)
     estimates = f"predicted {together} merged and {apart} apart on {gpu.name}"
+    if together.risk:
+        worst = (
+            Prediction(each.microseconds + each.risk, each.least) for each in (together, apart)
+        )
+        estimates += ", or {} and {} at worst".format(*worst)
     if verdict:
         if verdict.emit:
             return f"tuning chose this ({estimates})"

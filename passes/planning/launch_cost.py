@@ -20,9 +20,10 @@ from opt_fuse.passes.planning.workload import bytes_moved, describe
 from opt_fuse.passes.raise_kernels import LaunchReader
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.targets.cost.constants import constants_for
-from opt_fuse.targets.cost.model import Estimate, dram_microseconds, matrix_teraops
+from opt_fuse.targets.cost.model import Estimate, dram_microseconds
 from opt_fuse.targets.cost.problems import Matmul, Problem
 from opt_fuse.targets.cost.ranking import best_tile, predict
+from opt_fuse.targets.cost.trips import matrix_teraops
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import ImpossibleTile, Tile, Tiles
 

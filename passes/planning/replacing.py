@@ -28,7 +28,7 @@ from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.prediction import Gain, Prediction, roofline_microseconds
 from opt_fuse.targets.cost.problems import Matmul, Problem
-from opt_fuse.targets.cost.ranking import best_tile, predict
+from opt_fuse.targets.cost.ranking import at_worst, best_tile, predict
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.strategies import strategies
 from opt_fuse.targets.tiles import Tile, Tiles
@@ -108,15 +108,18 @@ def _kernel(host: HostFunction, group: Group) -> ir.Operation:
 def _prediction(
     computation: Computation, problem: Problem, tile: Tile, gpu: Gpu, is_authors: bool
 ) -> Prediction:
-    predicted = _estimate(problem, tile, gpu, strategies())
+    predicted, risk = _estimate(problem, tile, gpu, strategies())
     if is_authors:
         predicted = in_one_launch(predicted, gpu)
     moved = bytes_moved(top_of_bucket(computation))
     roofline = roofline_microseconds(problem, moved, gpu, constants_for(gpu))
-    return Prediction(float(predicted.microseconds[0]), float(np.max(predicted.launch)) + roofline)
+    return Prediction(
+        float(predicted.microseconds[0]), float(np.max(predicted.launch)) + roofline, risk
+    )
 
 
 @lru_cache(maxsize=1 << 10)
-def _estimate(problem: Problem, tile: Tile, gpu: Gpu, known: object) -> Estimate:
+def _estimate(problem: Problem, tile: Tile, gpu: Gpu, known: object) -> tuple[Estimate, float]:
     """`known` is only for the cache: a new strategy may change the estimate."""
-    return predict(problem, Tiles.of([tile]), gpu)
+    predicted = predict(problem, tiles := Tiles.of([tile]), gpu)
+    return predicted, float((at_worst(problem, tiles, predicted, gpu) - predicted.microseconds)[0])

@@ -273,7 +273,7 @@ class _DotWork:
             fixed_depth=max(map(fixed_depth, self.plan.dots)),
             any_schedule=True,
             exact_products=all(d.format in (F32, I32) and not d.is_tf32 for d in self.plan.dots),
-            emulates_fp8=kind == "float8" and dot.attributes.typed.get(IMPRECISE_TERMS, 0) < 32,
+            is_precise_fp8=kind == "float8" and dot.attributes.typed.get(IMPRECISE_TERMS, 0) < 32,
             promoted_after=terms if kind == "float8" and terms < dot.axis.size else 0,
             has_one_loop=len(self.plan.dots) == 1
             and not (lhs.sweeps or rhs.sweeps or self.plan.overwritten)
@@ -293,6 +293,7 @@ class _DotWork:
         operand = Operand(
             bits=max(8 * sum(access.bytes for access in loads) / elements, 1),
             instructions=self.scale * instructions_of(self.nodes[place]) / elements,
+            reduces_groups=any(isinstance(node, Reduce) for node in self.nodes[place]),
             sweeps=sum(size for _, size in loops) / self.k,
             sweep_instructions=self.scale * instructions_of(swept) / elements,
         )

@@ -31,6 +31,8 @@ class Constants:
     padded_rows: float = 0.1
     """What a row of a tile beyond the matrix costs to load, against a real one."""
     latency_clocks: float = 700.0
+    dram_latency_microseconds: float = 0.0
+    """Assumed, where no timings of tiles have put the wait for DRAM into `latency_clocks`."""
     l2_latency_clocks: float = 300.0
     combining_clocks: float = 250.0
     """Assumed: to finish a reduction, by five shuffles and a round trip through shared memory."""
@@ -48,6 +50,8 @@ class Constants:
     shared_factor: float = 1.0
     shared_stall: float = 0.5
     """How much of its time in shared memory a lone program cannot overlap."""
+    issue_clocks: float = 1.0
+    """For each instruction of a lane. It is 2 for NVIDIA's shifts, masks and conversions."""
     stall_factor: float = 1.5
     """Clocks for each instruction, when a scheduler has one warp."""
     loop_instructions: float = 20.0
@@ -56,6 +60,10 @@ class Constants:
     store_instructions: float = 2.0
     widening: float = 1.0
     """Scales the instructions that widen an operand to the dot's type."""
+    word_instructions: float = 2.0
+    """Counted: for each element, to turn packed words into numbers."""
+    emulation_instructions: float = 1.0
+    """Counted: for each element that a warp reads, to convert fp8 that it cannot multiply."""
     restaging: float = 1.0
     """Scales the traffic of writing a widened operand back to shared memory."""
     restaging_clocks: float = 400.0
@@ -68,11 +76,23 @@ class Constants:
     """Compiled instructions for each that the table of scalar ops counts."""
     prologue_stall: float = 2.0
     """Assumed: clocks for each instruction of a prologue, when a scheduler has one warp."""
+    prologue_exposure: float = 0.0
+    """Assumed: the share of a prologue in the K loop during which no weights are requested."""
     spill_exponent: float = 1.0
     unit_overlap: float = 3.0
     """The sharpness of `smooth_max` among a core's units, within a trip, and against DRAM."""
     trip_overlap: float = 3.0
     memory_overlap: float = 3.0
+
+    def at_worst(self) -> Constants:
+        """Memory answers half as fast, instructions issue at half rate, and no prologue hides."""
+        return replace(
+            self,
+            issue_clocks=2 * self.issue_clocks,
+            prologue_exposure=1.0,
+            latency_clocks=2 * self.latency_clocks,
+            dram_latency_microseconds=2 * self.dram_latency_microseconds,
+        )
 
 
 @functools.cache

@@ -66,4 +66,10 @@ def corrected(problem: Matmul, tiles: Tiles, predicted: Estimate, gpu: Gpu) -> A
     if weights is None:
         return predicted.microseconds
     change = features(problem, tiles, predicted) @ np.array(weights)
-    return predicted.microseconds * np.exp(LIMIT * np.tanh(change / LIMIT))
+    times = predicted.microseconds * np.exp(LIMIT * np.tanh(change / LIMIT))
+    is_plain = np.broadcast_to(predicted.footprint.multiplying.is_plain, times.shape)
+    if is_plain.all() or not is_plain.any():
+        return times if is_plain.all() else predicted.microseconds
+    # No other schedule was measured. The analytical model compares those with the best plain tile.
+    level = predicted.microseconds[is_plain].min() / times[is_plain].min()
+    return np.where(is_plain, times * level, predicted.microseconds)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opt_fuse.targets.arithmetic import arithmetic_of
 from opt_fuse.targets.cost.movement import Movement
+from opt_fuse.targets.cost.multiplying import Multiplying
 from opt_fuse.targets.cost.problems import Matmul, Operand
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import Array, Tiles
@@ -32,6 +34,7 @@ class Footprint:
     resident: Array
     """How many programs share a core."""
     movement: Movement = Movement()
+    multiplying: Multiplying = Multiplying()
 
 
 def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
@@ -41,27 +44,38 @@ def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
     dot_bytes = problem.dot_bits / 8
     has_matrix = has_matrix_instruction(problem, gpu)
 
-    grouped = is_grouped(block_m, warps, gpu) & has_matrix
-    grouped = grouped & (problem.kind not in arch.warp_level_kinds)
-    movement = Movement.of(problem, tiles, gpu)
-    square = np.exp2(np.ceil(np.log2(warps * block_m / block_n) / 2))
-    warps_m = np.clip(np.where(grouped, warps, square), 1, np.clip(block_m / 16, 1, warps))
-    warps_n = warps / warps_m
+    way, movement = Multiplying.of(tiles, gpu), Movement.of(problem, tiles, gpu)
+    left, right = way.turned(block_m, block_n)
+    is_too_precise = problem.is_precise_fp8 and gpu.arch.imprecise_fp8_terms > 0
+    has_groups = has_matrix and not is_too_precise and problem.kind not in arch.warp_level_kinds
+    grouped = is_grouped(left, warps, gpu) & has_groups
+    square = np.exp2(np.ceil(np.log2(warps * left / right) / 2))
+    down = np.clip(np.where(grouped, warps, square), 1, np.clip(left / 16, 1, warps))
+    warps_m, warps_n = way.turned(down, warps / down)
 
-    buffers = np.maximum(1, np.where(grouped, tiles.num_stages, tiles.num_stages - 1))
-    shared_bytes = 0
-    sides = (lhs, held_rows(block_m, problem.m)), (rhs, held_rows(block_n, problem.n))
+    # `wgmma` needs one more buffer, for the K tile that it is reading, if it reads what was loaded.
+    reorders = reorders_k(problem, way, gpu)
+    buffers = np.maximum(1, tiles.num_stages - np.where(grouped, reorders, 1))
+    lhs_rows = np.where(
+        way.is_plain | (lhs.instructions > 0), held_rows(block_m, problem.m), block_m
+    )
+    shared_bytes, sides = 0, ((lhs, lhs_rows), (rhs, held_rows(block_n, problem.n)))
     for operand, rows in sides:
-        loaded = buffers * operand.bits / 8
+        loaded = buffers * way.groups * operand.bits / 8
         # What a prologue computes is written back to shared memory, in the dot's type.
-        if operand.instructions:
-            loaded = loaded + dot_bytes if arch.async_copy else np.maximum(loaded, dot_bytes)
+        staged = np.where(way.unpacks(operand) & reorders, 0, dot_bytes)
+        if not operand.instructions:
+            loaded = loaded + (grouped & reorders) * dot_bytes
+        elif arch.async_copy:
+            loaded = loaded + staged
+        else:
+            loaded = np.where(way.unpacks(operand), staged, np.maximum(loaded, staged))
         shared_bytes = shared_bytes + rows * block_k * loaded
     shared_bytes = shared_bytes + movement.bytes_beside_pipeline(problem, tiles)
     # The epilogue changes the product's layout through the same memory.
     shared_bytes = np.maximum(shared_bytes, np.minimum(block_m * block_n * 2, 32768))
 
-    accumulator = np.maximum(block_m, 16) * block_n / threads * max(1, dot_bytes / 4)
+    accumulator = np.maximum(left, 16) * right / threads * max(1, dot_bytes / 4)
     # A sum that is scaled or promoted on each trip is held apart first. From tensor memory, those
     # of all the dots are read at once.
     apart = (problem.group_instructions > 0) | (promotions(problem, tiles, grouped, gpu) > 0)
@@ -72,20 +86,31 @@ def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
     registers = registers + np.where(grouped, 0, fragments * held_k)
     for operand, rows in sides:
         elements = rows * block_k / threads
-        each = _registers_per_element(operand, movement.copies(operand), gpu)
+        each = _registers_per_element(operand, movement.copies(operand), way.groups, gpu)
         registers = registers + elements * each
     limit = np.minimum(arch.thread_registers, arch.core_registers / threads)
     resident = resident_programs(gpu, np.minimum(registers, limit), shared_bytes, warps)
     if arch.accumulator_columns:
         # A flattened loop fills one accumulator while the epilogue reads another.
-        columns = block_n * np.ceil(block_m / 128) * problem.dots * (1 + movement.flattened)
+        columns = right * np.ceil(left / 128) * problem.dots * (1 + movement.flattened)
         resident = np.where(
             grouped, np.clip(arch.accumulator_columns // columns, 1, resident), resident
         )
     resident = np.where(movement.per_core > 0, np.minimum(resident, movement.per_core), resident)
     return Footprint(
-        grouped, warps_m, warps_n, buffers, shared_bytes, registers, limit, resident, movement
+        grouped, warps_m, warps_n, buffers, shared_bytes, registers, limit, resident, movement, way
     )
+
+
+def reorders_k(problem: Matmul, way: Multiplying, gpu: Gpu) -> Array:
+    """Whether words are unpacked by the threads that multiply them, with K in another order."""
+    is_in_pairs = arithmetic_of(gpu).masks_halves and problem.dot_bits == 16
+    return (way.unpacks(problem.lhs) | way.unpacks(problem.rhs)) & is_in_pairs
+
+
+def emulates_fp8(problem: Matmul, grouped: Array, gpu: Gpu) -> Array:
+    """Where only `wgmma` multiplies fp8, the older instruction gets its operands as f16."""
+    return np.logical_not(grouped) & (problem.kind == "float8" and gpu.arch.imprecise_fp8_terms > 0)
 
 
 def promotions(problem: Matmul, tiles: Tiles, grouped: Array, gpu: Gpu) -> Array:
@@ -111,13 +136,13 @@ def has_matrix_instruction(problem: Matmul, gpu: Gpu) -> bool:
     return problem.kind != "float32" or gpu.arch.float32_matrix
 
 
-def _registers_per_element(operand: Operand, is_copied: Array, gpu: Gpu) -> Array:
+def _registers_per_element(operand: Operand, is_copied: Array, groups: Array, gpu: Gpu) -> Array:
     """Addresses, values on their way to shared memory, and a prologue's temporaries."""
     addresses = np.where(is_copied, 0, 2 * operand.bits / 8 / operand.vector_bytes)
     staged = np.logical_or(operand.vector_bytes < 4, not gpu.arch.async_copy)
     values = staged * np.maximum(operand.bits / 32, operand.bits / 8 / operand.vector_bytes / 4)
     temporaries = np.minimum(operand.instructions / 4, 1.5) if operand.instructions else 0
-    return addresses + values + temporaries + (operand.sweeps > 0) * 0.5
+    return groups * (addresses + values) + temporaries + (operand.sweeps > 0) * 0.5
 
 
 def resident_programs(gpu: Gpu, registers: Array, shared_bytes: Array, warps: Array) -> Array:

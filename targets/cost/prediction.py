@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
-from opt_fuse.targets.cost.constants import Constants, fitted
-from opt_fuse.targets.cost.model import dram_microseconds, matrix_teraops
+from opt_fuse.targets.cost.constants import Constants, constants_for, fitted
+from opt_fuse.targets.cost.model import dram_microseconds
 from opt_fuse.targets.cost.problems import Matmul, Problem
+from opt_fuse.targets.cost.trips import matrix_teraops
 from opt_fuse.targets.gpus import Gpu
 
 _FARTHEST = 100
@@ -22,16 +23,22 @@ class Prediction:
     microseconds: float = 0
     least: float = 0
     """Launches, and the roofline of the work. That holds whatever the loops are like."""
+    risk: float = 0
+    """For a product of few rows, how much longer it takes at worst. See `Constants.at_worst`."""
+
+    @property
+    def hedged(self) -> float:
+        """What decisions go by."""
+        return self.microseconds + self.risk / 2
 
     @property
     def excess(self) -> float:
         """What depends on the loops, and so on the model being right about them."""
-        return max(0, self.microseconds - self.least)
+        return max(0, self.hedged - self.least)
 
     @staticmethod
     def total(parts: Iterable[Prediction]) -> Prediction:
-        parts = list(parts)
-        return Prediction(sum(p.microseconds for p in parts), sum(p.least for p in parts))
+        return Prediction(*map(sum, zip(*map(astuple, parts), strict=True)))
 
     def __str__(self) -> str:
         if self.microseconds > _FARTHEST * self.least:
@@ -61,13 +68,17 @@ class Gain:
         Saved launches and traffic are certain, and only the excess is in doubt: all of an author's
         loop's, and of an emitted loop's what the new kernel changes, since the rest is on both
         sides. Where nothing certain is saved, both whole times are, and they err independently.
+        Times that are hedged allow for that already, and the larger excess is in doubt.
         """
         before = Prediction.total([authors, emitted])
         in_doubt = max(authors.excess, abs(new.excess - emitted.excess))
-        if new.least >= before.least:
+        if before.risk and before.least - new.least < constants_for(gpu).launch_microseconds / 2:
+            in_doubt = max(before.excess, new.excess)
+        elif new.least >= before.least:
             in_doubt = math.hypot(before.microseconds, new.microseconds)
         error = fitted()[gpu.arch.family]["error"] * in_doubt
-        return Gain(before.microseconds - new.microseconds, error)
+        plain = before.microseconds - new.microseconds
+        return Gain(before.hedged - new.hedged if plain > 0 else plain, error)
 
     @property
     def is_clear(self) -> bool:

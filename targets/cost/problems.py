@@ -11,6 +11,8 @@ from opt_fuse.support.errors import OptFuseError
 
 VECTOR_BYTES = 16
 """The widest load, and so the most alignment that matters."""
+FEW_ROWS = 64
+"""A product with fewer is bound by its weights, and does not fill `wgmma`."""
 WIDENING_INSTRUCTIONS = 2
 """For each element, to unpack a narrow operand and convert it to the dot's type."""
 
@@ -35,6 +37,8 @@ class Operand:
     """How many loops over K come before the dot's, to reduce this operand's rows."""
     sweep_instructions: float = 0
     """For each element, in those loops together."""
+    reduces_groups: bool = False
+    """Whether it reduces each group along K, inside the K loop."""
     after_unpacking: float | None = None
     """If it is packed integers, those of `instructions` that come after they are numbers."""
     is_strided: bool = True
@@ -75,7 +79,7 @@ class Matmul:
     """Whether opt-fuse would write the kernel. A user's own can only take another tile."""
     exact_products: bool = False
     """Whether its dots are plain sums of products in f32 or i32, as a thread can do them."""
-    emulates_fp8: bool = False
+    is_precise_fp8: bool = False
     """Whether its author asks for more precise sums than `wgmma` has for fp8."""
     zeroed_counters: bool = False
     """Whether an earlier launch can zero the counters of a split K, so that they need no fill."""
@@ -88,6 +92,11 @@ class Matmul:
     @property
     def dot_bits(self) -> int:
         return _KIND_BITS[self.kind]
+
+    @property
+    def has_few_rows(self) -> bool:
+        """Whether the schedules for small batches are open to it."""
+        return self.any_schedule and self.m < FEW_ROWS
 
     @property
     def operations(self) -> int:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 
-from opt_fuse.targets.cost import rowwise
+from opt_fuse.targets.cost import gemv, rowwise
+from opt_fuse.targets.cost.constants import Constants, constants_for, fitted
 from opt_fuse.targets.cost.correction import corrected
 from opt_fuse.targets.cost.model import Estimate, estimate
 from opt_fuse.targets.cost.problems import Matmul, Problem, Rowwise, plain_matmul
 from opt_fuse.targets.cost.search_space import search_space, variations
 from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named
 from opt_fuse.targets.strategies import strategies
+from opt_fuse.targets.strategies.launches import as_plain
 from opt_fuse.targets.tiles import Array, ImpossibleTile, Tile, Tiles
 
 GAIN_TO_SPLIT = 1.15
-"""How much faster a split must be predicted. None was measured, and it costs the host time."""
+"""How much faster a split in two launches must be predicted, since it costs the host a launch."""
 VARIED = 2
 """How many of the best tiles are offered again with the options that only timing can judge."""
 
@@ -66,15 +69,32 @@ def _best_tile(problem: Problem, gpu: Gpu, may_split: bool, known: object) -> tu
     return tile, microseconds(problem, tile, gpu)
 
 
+def plain_tile(problem: Matmul, gpu: Gpu, may_split: bool = True) -> Tile:
+    """The first pick among the tiles that ask for no schedule but the default, and launch plainly."""
+    tiles = (tile for tile in ranked_space(problem, gpu) if may_split or tile.split_k == 1)
+    first = next(tiles)
+    plain = next((tile for tile in chain([first], tiles) if not tile.extra), first)
+    return as_plain(plain) if gpu.arch.backend == "cuda" else plain
+
+
 def microseconds(problem: Problem, tile: Tile, gpu: Gpu) -> float:
     """The predicted time of a problem with one tile, launch included."""
     return float(predict(problem, Tiles.of([tile]), gpu).microseconds[0])
 
 
-def predict(problem: Problem, tiles: Tiles, gpu: Gpu) -> Estimate:
+def predict(problem: Problem, tiles: Tiles, gpu: Gpu, fit: Constants | None = None) -> Estimate:
     if isinstance(problem, Rowwise):
         return rowwise.estimate(problem, tiles, gpu)
-    return estimate(problem, tiles, gpu)
+    fit = fit or constants_for(gpu)
+    return gemv.with_gemvs(estimate(problem, tiles, gpu, fit), problem, tiles, gpu, fit)
+
+
+def at_worst(problem: Problem, tiles: Tiles, predicted: Estimate, gpu: Gpu) -> Array:
+    """Microseconds. With few rows many tiles are near the roofline, and the best stays there if
+    the model is wrong. Any other problem is taken as predicted."""
+    if isinstance(problem, Matmul) and problem.has_few_rows:
+        predicted = predict(problem, tiles, gpu, constants_for(gpu).at_worst())
+    return predicted.microseconds
 
 
 def ranked_space(problem: Problem, gpu: Gpu) -> Tiles:
@@ -88,10 +108,14 @@ def ranked_space(problem: Problem, gpu: Gpu) -> Tiles:
 
 def order(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
     """The positions of the tiles, best first. Those far too large for the GPU come last."""
-    predicted = estimate(problem, tiles, gpu)
+    predicted = predict(problem, tiles, gpu)
     too_large = predicted.footprint.shared_bytes > gpu.arch.shared_bytes
+    times = (predicted.microseconds + at_worst(problem, tiles, predicted, gpu)) / 2
+    cost = corrected(problem, tiles, predicted, gpu) * (times / predicted.microseconds)
+    if problem.has_few_rows:
+        cost = cost * (1 + fitted()[gpu.arch.family]["error"] * predicted.strain)
+    whole = times[tiles.split_k == 1].min(initial=np.inf)
+    margin = np.where(tiles.one_launch, 1, GAIN_TO_SPLIT)
+    needless = (tiles.split_k > 1) & (times * margin > whole)
     # Rounding keeps the order of near ties from depending on the machine's libm.
-    cost = np.round(np.log(corrected(problem, tiles, predicted, gpu)), 9)
-    whole = predicted.microseconds[tiles.split_k == 1].min(initial=np.inf)
-    needless = (tiles.split_k > 1) & (predicted.microseconds * GAIN_TO_SPLIT > whole)
-    return np.lexsort((cost, needless, too_large))
+    return np.lexsort((np.round(np.log(cost), 9), needless, too_large))

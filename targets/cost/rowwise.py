@@ -6,9 +6,10 @@ import numpy as np
 
 from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.footprint import SCHEDULERS, Footprint, resident_programs
-from opt_fuse.targets.cost.model import Estimate, dram_microseconds, smooth_max
+from opt_fuse.targets.cost.model import Estimate, dram_microseconds
 from opt_fuse.targets.cost.problems import VECTOR_BYTES, Rowwise
 from opt_fuse.targets.cost.search_space import covering, powers
+from opt_fuse.targets.cost.trips import smooth_max
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import Array, Tiles
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from opt_fuse.targets.cost import gemv
 from opt_fuse.targets.cost.fixed_instruction import FixedInstruction
 from opt_fuse.targets.cost.footprint import footprint, has_matrix_instruction
 from opt_fuse.targets.cost.problems import VECTOR_BYTES, Matmul
@@ -69,7 +70,7 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
         block_k=block_k_choices(problem, gpu),
         num_warps=powers(max(2, fixed.fewest_warps if fixed else 0), 8),
         num_stages=range(1, arch.max_stages + 1),
-        split_k=powers(1, _largest_split(problem, gpu)),
+        split_k=_splits(problem, gpu),
         **{name: [value] for name, value in (fixed.knobs if fixed else {}).items()},
     )
     rows, columns, warps, stages = tiles.block_m, tiles.block_n, tiles.num_warps, tiles.num_stages
@@ -86,9 +87,10 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     wanted &= (warps > 2) | (rows * columns <= 2048) | (problem.dot_bits >= 32)
     wanted &= (stages <= trips + 1) & ((stages > 1) | (trips < 4) | (not arch.async_copy))
     # A split fills idle cores, up to a few programs each, with equal parts of whole K tiles.
+    places = gpu.cores * (2 if problem.has_few_rows else 1)
     wanted &= (tiles.split_k == 1) | (
-        (programs < gpu.cores)
-        & (programs * tiles.split_k <= 4 * gpu.cores)
+        (programs < places)
+        & (programs * tiles.split_k <= 4 * places)
         & (problem.k % (tiles.split_k * np.maximum(tiles.block_k, problem.k_group)) == 0)
         & (trips >= 4)
     )
@@ -107,8 +109,10 @@ def pressure(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
     """
     use = footprint(problem, tiles, gpu)
     loaded_bits = (
-        tiles.block_m * problem.lhs.bits + tiles.block_n * problem.rhs.bits
-    ) * tiles.block_k
+        (tiles.block_m * problem.lhs.bits + tiles.block_n * problem.rhs.bits)
+        * tiles.block_k
+        * use.multiplying.groups
+    )
     vectors = loaded_bits / (8 * VECTOR_BYTES * tiles.num_warps * gpu.arch.warp_size)
     registers = use.registers + np.where(use.movement.copies_loads, 0, 1.5 * vectors)
     if not has_matrix_instruction(problem, gpu):
@@ -118,14 +122,20 @@ def pressure(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
         short = 2 * wide - tiles.block_m / use.warps_m - tiles.block_n / use.warps_n
         held = np.maximum(short, 0) * tiles.block_k * problem.dot_bits / 32 / gpu.arch.warp_size
         registers = registers + held * (np.minimum(tiles.block_m, tiles.block_n) >= wide)
-    return np.maximum(use.shared_bytes / gpu.arch.shared_bytes, registers / use.register_limit)
+    strain = np.maximum(use.shared_bytes / gpu.arch.shared_bytes, registers / use.register_limit)
+    held = gemv.registers(problem, tiles, gpu) / use.register_limit
+    return np.where(use.multiplying.on_matrix_units, strain, held)
 
 
-def _largest_split(problem: Matmul, gpu: Gpu) -> int:
+def _splits(problem: Matmul, gpu: Gpu) -> list[int]:
     # Each part would repeat a whole sweep, and a large product has tiles enough.
     repeats = problem.lhs.sweeps or problem.rhs.sweeps or problem.column_sweeps
     is_large = problem.batch * problem.m * problem.n >= gpu.cores * 128 * 128
-    return 1 if repeats or is_large or not problem.splittable else MAX_SPLIT
+    if repeats or is_large or not problem.splittable:
+        return [1]
+    if problem.has_few_rows:
+        return [parts for parts in range(1, MAX_SPLIT + 1) if problem.k % parts == 0]
+    return powers(1, MAX_SPLIT)
 
 
 def variations(tile: Tile, problem: Matmul, gpu: Gpu) -> Iterator[Tile]:

@@ -44,7 +44,8 @@ class DependentLaunch(Launches):
         return gpu.arch.dependent_launch
 
     def variations(self, tile: Tile, problem: Matmul, gpu: Gpu) -> Iterator[Tile]:
-        yield as_plain(tile)
+        if problem.any_schedule:
+            yield as_plain(tile)
 
     def start(self, problem: Problem, tile: Tile, gpu: Gpu) -> Start:
         if tile.warp_specialize:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from opt_fuse.targets.cost.footprint import is_grouped
+from opt_fuse.targets.cost.problems import Matmul
+from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.strategies import Knob, Trips, Unpacking
 from opt_fuse.targets.tiles import Array, Tile, Tiles
 
@@ -19,6 +22,13 @@ class WordLoads(Unpacking):
     def is_chosen(self, tile: Tile | Tiles) -> Array:
         return tile.word_loads
 
+    def widen(self, space: Tiles, problem: Matmul, gpu: Gpu) -> Tiles:
+        if problem.rhs.after_unpacking is None:
+            return space
+        # As the right operand of `wgmma`, what is unpacked would go back to shared memory.
+        is_restaged = is_grouped(space.block_m, space.num_warps, gpu) & (space.swap_operands == 0)
+        return space.also(~is_restaged & (space.block_m >= 16), word_loads=1)
+
 
 class OneGroup(Trips):
     pass
@@ -34,3 +44,13 @@ class SeveralGroups(Trips):
 
     def groups(self, tile: Tile | Tiles) -> Array:
         return tile.groups_per_trip
+
+    def widen(self, space: Tiles, problem: Matmul, gpu: Gpu) -> Tiles:
+        if not (problem.has_few_rows and problem.group_instructions):
+            return space
+        for count in SeveralGroups.groups_per_trip.valid[1:]:
+            trips = problem.k / problem.k_group / space.split_k / count
+            wanted = (space.groups_per_trip == 1) & (space.block_k >= problem.k_group)
+            wanted &= (trips % 1 == 0) & (trips > 1) & (space.num_stages <= trips + 1)
+            space = space.also(wanted & (count * space.block_k <= 512), groups_per_trip=count)
+        return space

@@ -1,8 +1,8 @@
 // RUN: opt-fuse --select-tiles --target=h100 %s 2>&1 | filecheck --check-prefix=NVIDIA %s
 // RUN: opt-fuse --select-tiles --target=mi300x %s 2>&1 | filecheck --check-prefix=AMD %s
 // Packed weights count four bits each, and unpacking them is repeated for each row of tiles.
-// NVIDIA: @packed gets the tile 64x64x256, 8 warps, 2 stages:
-// AMD: @packed gets the tile 32x32x128, 4 warps, 2 stages:
+// NVIDIA: @packed gets the tile 64x128x256, 8 warps, 5 stages, swap_operands=True, word_loads=True:
+// AMD: @packed gets the tile 32x32x128, 4 warps, 2 stages, word_loads=True:
 func.func @main(%a: memref<64x4096xbf16>, %b: memref<14336x2048xi8>, %c: memref<64x14336xf32>) {
   "fuse.group"(%a, %b, %c) ({
     %x = "fuse.read"(%a) {offset = affine_map<(m, k) -> (m * 4096 + k)>} : (memref<64x4096xbf16>) -> tensor<64x4096xbf16>
