@@ -19,7 +19,7 @@ from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.cost.prediction import Gain, Prediction
 from opt_fuse.targets.cost.problems import Matmul, Problem
-from opt_fuse.targets.cost.ranking import best_tile
+from opt_fuse.targets.cost.ranking import best_tile, plain_tile
 from opt_fuse.targets.cost.search_space import check_tile
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import ImpossibleTile, Tile
@@ -73,6 +73,8 @@ class SelectTiles(HostPass):
     """Give every group a tile, so that no author's kernel is kept."""
     tile: str = ""
     """Use this tile for every dot, as in `64x64x128:num_warps=8:num_stages=4:split_k=2`."""
+    plain: bool = False
+    """Give each dot that is emitted the best tile of the plain schedule, tuned or not."""
 
     def run(self, host: HostFunction, report: Report) -> None:
         gpu = report.context.gpu
@@ -130,6 +132,8 @@ class SelectTiles(HostPass):
         verdict, tuned = report.context.verdict(tuning_key(group.computation, gpu)), None
         if verdict and verdict.tile and _suits(verdict.tile, problem, gpu):
             tuned = verdict.tile if is_auto or verdict.tile.split_k == 1 else None
+        if self.plain and isinstance(problem, Matmul):
+            tuned = plain_tile(problem, gpu, may_split=is_auto)
         clearer = earlier.clearer(host, group, tuned, gpu) if is_auto else None
         zeroed = earlier.is_emitted or clearer is not None
         tile = tuned or best_tile(with_counters(problem, zeroed), gpu, may_split=is_auto)[0]
@@ -142,7 +146,7 @@ class SelectTiles(HostPass):
             if alone(host, group, report.context, zeroed).is_authors:
                 report.note(group.op, "kept", f"{group.label} keeps its own kernel: {estimates}")
                 return None
-        source = "the tuned tile" if tuned else "the tile"
+        source = "the tuned tile" if tuned and not self.plain else "the tile"
         report.note(group.op, "tile", f"{group.label} gets {source} {tile}: {estimates}")
         if clearer and tile.one_launch:
             set_tile(clearer, own := best_tile(describe_bucket(clearer.computation, gpu), gpu)[0])

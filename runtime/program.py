@@ -121,14 +121,18 @@ class Program:
         inline_asm: bool = True,
         fold_qdq: bool = False,
         batch_invariant: bool = False,
+        plain: bool = False,
     ) -> Program:
-        """A new program from the default pipeline. `fusion` is "auto", "always" or "never"."""
+        """A new program from the default pipeline. `fusion` is "auto", "always" or "never".
+
+        With `plain` it makes the same merges, and gives each product the plain schedule.
+        """
         check_choice("fusion", fusion, list(Policy))
         gpu_named(target or self.target)
         with self.lock:
             module = clone_module(self.module)
         passes = default_pipeline(
-            fusion, inline_asm=inline_asm, fold_qdq=fold_qdq, batch_invariant=batch_invariant
+            fusion, fold_qdq, batch_invariant, inline_asm=inline_asm, plain=plain
         )
         report = run_pipeline(module, passes, target or self.target)
         return Program(module, report.remarks, self.captured)

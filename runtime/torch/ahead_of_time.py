@@ -62,3 +62,5 @@ def _compile(original: Program, passes: dict[str, Any], is_checked: bool) -> Non
         optimize_cached(original, **passes).compile()
         if is_checked:
             original.compile()
+        if is_checked and passes["fusion"] == "auto":
+            optimize_cached(original, **passes, plain=True).compile()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 import torch
@@ -29,6 +30,13 @@ class MismatchError(OptFuseError):
     """A program did not give the results of the code that it stands for."""
 
 
+class Choice(Enum):
+    FUSED = auto()
+    PLAIN = auto()
+    """The same merges, with the plain schedule."""
+    ORIGINAL = auto()
+
+
 @dataclass(frozen=True)
 class Observed:
     """What the user's own code did, with its kernels as Triton compiles them."""
@@ -40,11 +48,17 @@ class Observed:
 
 
 def verify(
-    original: Program, fused: Program, fusion: str, observed: Observed, site: LaunchSite
-) -> Program:
-    """The program to use from now on. No tensor changes. Raises `MismatchError`.
+    original: Program,
+    fused: Program,
+    plain: Callable[[], Program],
+    fusion: str,
+    observed: Observed,
+    site: LaunchSite,
+) -> Choice:
+    """Which program to use from now on. No tensor changes. Raises `MismatchError`.
 
-    The chain is: the user's code, the recorded program, the fused one.
+    The chain is: the user's code, the recorded program, the fused one. `plain` makes the fused one
+    again with the plain schedule.
     """
     reference = Reference(original, on_device(site.device), observed.before)
     tensors = {"result": observed.results, "argument": observed.after}
@@ -52,14 +66,25 @@ def verify(
     if found := original.mismatches(theirs, reference.outputs):
         raise MismatchError(f"it does something that was not recorded, in {found[0]}")
     if str(fused) == str(original):
-        return fused
-    for data, trial in _references(original, fused, reference, observed.before, site):
-        if found := trial.mismatches(fused):
-            saved = _save_reproducer(original, fusion, f"on {data}, {found[0]}")
-            raise MismatchError(f"on {data} the fused kernels differ, in {found[0]}{saved}")
+        return Choice.FUSED
+
+    def check(program: Program) -> None:
+        for data, trial in _references(original, program, reference, observed.before, site):
+            if found := trial.mismatches(program):
+                saved = ", with the plain schedule"
+                if program is fused:
+                    saved = _save_reproducer(original, fusion, f"on {data}, {found[0]}")
+                raise MismatchError(f"on {data} the fused kernels differ, in {found[0]}{saved}")
+
+    check(fused)
     if fusion != "auto" or not site.has_clock:
-        return fused
-    return _faster(original, fused, observed.before, site)
+        return Choice.FUSED
+    programs = {Choice.FUSED: fused, Choice.PLAIN: plain(), Choice.ORIGINAL: original}
+    if str(programs[Choice.PLAIN]) == str(fused):
+        del programs[Choice.PLAIN]
+    if (choice := _fastest(programs, observed.before, site)) is Choice.PLAIN:
+        check(programs[choice])
+    return choice
 
 
 def _references(
@@ -77,14 +102,17 @@ def _references(
         yield name, Reference(original, on_device(site.device), seeded)
 
 
-def _faster(
-    original: Program, fused: Program, inputs: Sequence[torch.Tensor], site: LaunchSite
-) -> Program:
-    try:
-        launchers = [each.launcher(site.device) for each in (original, fused)]
-    except OptFuseError:
-        return fused
-    parameters = fused.parameters
+def _fastest(
+    programs: Mapping[Choice, Program], inputs: Sequence[torch.Tensor], site: LaunchSite
+) -> Choice:
+    """Of the programs that can be launched. A later one must be faster by more than noise."""
+    launchers = {}
+    for choice, program in programs.items():
+        with contextlib.suppress(OptFuseError):
+            launchers[choice] = program.launcher(site.device)
+    if Choice.FUSED not in launchers or len(launchers) == 1:
+        return Choice.FUSED
+    parameters = programs[Choice.FUSED].parameters
     scratch = torch_data.copied_inputs(parameters, inputs, parameters.written)
     # A counter that the program advances would, if repeated, index beyond its table.
     counters = [each for each in parameters.written if not inputs[each].is_floating_point()]
@@ -94,8 +122,12 @@ def _faster(
             scratch[position].copy_(inputs[position])
         run(*scratch)
 
-    before, after = time_calls(site, [functools.partial(repeat, run) for run in launchers])
-    return original if before < after * (1 - NOISE) else fused
+    times = time_calls(site, [functools.partial(repeat, run) for run in launchers.values()])
+    best, least = Choice.FUSED, times[0]
+    for choice, time in zip(launchers, times, strict=True):
+        if time < least * (1 - NOISE):
+            best, least = choice, time
+    return best
 
 
 def _save_reproducer(original: Program, fusion: str, fault: str) -> str:

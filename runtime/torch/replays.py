@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import sys
 import threading
 import warnings
@@ -21,6 +22,7 @@ from opt_fuse.runtime.disk_cache import optimize_cached
 from opt_fuse.runtime.host_plan import TorchStep
 from opt_fuse.runtime.program import Program
 from opt_fuse.runtime.torch import first_use
+from opt_fuse.runtime.torch.first_use import Choice
 from opt_fuse.runtime.torch.options import Options, Place
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.errors import InvalidProgram, OptFuseError
@@ -84,8 +86,8 @@ class Replays:
         """With a listener: why nodes between launches were left to torch."""
         self._cache: BoundedCache[dict[Hashable, Replay]] = BoundedCache(options.max_signatures)
         """By what a segment does, and then by which of its buffers outlive it."""
-        self._verdicts: BoundedCache[bool] = BoundedCache(4 * options.max_signatures)
-        """For the binaries that have passed the check: whether the originals were faster."""
+        self._verdicts: BoundedCache[Choice] = BoundedCache(4 * options.max_signatures)
+        """For the binaries that have passed the check: which program was fastest."""
         self._lock = threading.RLock()
         self._warned: set[str] = set()
 
@@ -143,7 +145,7 @@ class Replays:
             return False
         program = optimize_cached(original, **passes)
         if observe is not None:
-            program = self._checked(original, program, place, observe)
+            program = self._checked(original, program, passes, place, observe)
         replay.run = self._runner(program, place)
         replay.program = program if self.listener else None
         replay.is_original, replay.launches_before = program is original, original.launch_count
@@ -165,25 +167,38 @@ class Replays:
         self,
         original: Program,
         fused: Program,
+        passes: dict[str, Any],
         place: Place,
         observe: Callable[[], first_use.Observed],
     ) -> Program:
         """One check serves every size in a bucket that has the same binaries."""
         assert place.site is not None
-        plan = fused.fitted(place.site.gpu.name).host_plan
+        site, plan = place.site, fused.fitted(place.site.gpu.name).host_plan
+
+        def binaries(program: Program) -> tuple[str, ...]:
+            return tuple(each.kernel.hash for each in program.compile(site.gpu.name))
+
         key: Any = (
             place,
-            *(each.kernel.hash for each in fused.compile(place.site.gpu.name)),
+            *binaries(fused),
             *(step.operator if isinstance(step, TorchStep) else type(step) for step in plan.steps),
             *(tuple(map(bucket, view.shape)) for view in (*plan.parameters.views, *plan.results)),
         )
-        if (is_original := self._verdicts.get(key)) is None:
+        plain = functools.cache(lambda: optimize_cached(original, **passes, plain=True))
+        choice = self._verdicts.get(key)
+        if choice is Choice.PLAIN:  # At this size it may have binaries that have had no check.
+            choice = self._verdicts.get((key, binaries(plain())))
+        if choice is None:
             with torch.no_grad():
-                chosen = first_use.verify(
-                    original, fused, self.options.fusion, observe(), place.site
+                choice = first_use.verify(
+                    original, fused, plain, self.options.fusion, observe(), site
                 )
-            is_original = self._verdicts.put(key, chosen is original)
-        return original if is_original else fused
+            self._verdicts.put(key, choice)
+            if choice is Choice.PLAIN:
+                self._verdicts.put((key, binaries(plain())), choice)
+        return (
+            plain() if choice is Choice.PLAIN else original if choice is Choice.ORIGINAL else fused
+        )
 
     def _runner(self, program: Program, place: Place) -> Callable[..., list[Any]]:
         if place.site is not None:

@@ -27,9 +27,10 @@ from opt_fuse.runtime.program import Program
 from opt_fuse.runtime.tuning.bench import Bench, Timer, WrongValues
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.cost.problems import Matmul, Problem
-from opt_fuse.targets.cost.ranking import ranked_space
+from opt_fuse.targets.cost.ranking import plain_tile, ranked_space
 from opt_fuse.targets.cost.search_space import variations
 from opt_fuse.targets.store import Key, Store, Verdict
+from opt_fuse.targets.strategies.launches import as_plain
 from opt_fuse.targets.tiles import Tile
 
 NOISE = 0.02
@@ -190,8 +191,10 @@ class _Search:
             if timed < self.tiles:
                 attempt(tile)
         if best and isinstance(problem.sizes, Matmul):
-            for tile in variations(best, problem.sizes, gpu):
+            for tile in (*variations(best, problem.sizes, gpu), plain_tile(problem.sizes, gpu)):
                 attempt(tile)
+        elif best and gpu.arch.dependent_launch:
+            attempt(as_plain(best))
         return best, fastest, timed
 
     def time(self, verdicts: Verdicts, label: str, tile: Tile | None = None) -> float:
