@@ -7,14 +7,16 @@ import re
 from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, PRECISION, Precision
 from opt_fuse.dialects_ext.bindings import erase, ir, source_line, walk
 from opt_fuse.dialects_ext.builder import (
+    arith,
     attribute,
+    build,
     constant,
     constant_value,
     create,
     get_attribute,
     shaped,
 )
-from opt_fuse.dialects_ext.numerics.formats import I1, format_of, shape_of
+from opt_fuse.dialects_ext.numerics.formats import I1, I16, I32, format_of, shape_of
 from opt_fuse.dialects_ext.numerics.library_calls import (
     BYTE_DOTS,
     call_attributes,
@@ -23,6 +25,7 @@ from opt_fuse.dialects_ext.numerics.library_calls import (
 )
 from opt_fuse.dialects_ext.timing_ops import timing_of
 from opt_fuse.support.errors import OptFuseError
+from opt_fuse.targets.arithmetic import MASKED_HALVES, arithmetic_of
 from opt_fuse.targets.f16_overflow import settle_f16_overflow
 from opt_fuse.targets.gpus import Gpu
 
@@ -93,6 +96,8 @@ def retarget(kernel: ir.Operation, gpu: Gpu) -> None:
             ]
         )
     settle_f16_overflow(kernel, gpu)
+    if not arithmetic_of(gpu).masks_halves:
+        spell_out_halves(kernel)
     for op in [op for op in walk(kernel) if timing_of(op) and not _has_timing(op, gpu)]:
         erase(op)  # It changes no value there, since each launch starts after the last has ended.
     for op in [op for op in walk(kernel) if op.name == "tt.extern_elementwise"]:
@@ -107,6 +112,23 @@ def retarget(kernel: ir.Operation, gpu: Gpu) -> None:
         elif op.name == "tt.dot":
             _check_fp8(op, gpu)
             _retarget_dot(op, gpu)
+
+
+def spell_out_halves(kernel: ir.Operation) -> None:
+    """Replace each `MASKED_HALVES` by ordinary ops."""
+    for op in [op for op in walk(kernel) if op.name == "tt.elementwise_inline_asm"]:
+        if any(get_attribute(op, name) != value for name, value in MASKED_HALVES.items()):
+            continue
+        if [format_of(value.type) for value in (*op.operands, *op.results)] != [I32] * 3 + [
+            I16
+        ] * 2:
+            continue
+        word, mask, flips = op.operands
+        with ir.InsertionPoint(op), op.location:
+            pair = arith("xori", arith("andi", word, mask), flips)
+            for result, half in zip(op.results, (pair, arith("shrui", pair, 16)), strict=True):
+                result.replace_all_uses_with(build("arith.trunci", [half], result.type))
+        erase(op)
 
 
 def _has_timing(op: ir.Operation, gpu: Gpu) -> bool:

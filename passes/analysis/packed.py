@@ -87,7 +87,7 @@ def _as_packed(node: Op, axis: Axis, buffers: Sequence[Buffer]) -> Packed | None
     run, bits = Axis("run", axis.size // count), load.format.bits // count
     read = [_read(expr.substitute(node, {axis: run.index * count + n}), bits) for n in range(count)]
     fields = [each[0] for each in read if each]
-    if len(fields) < count or len(meanings := {each[1:] for each in read if each}) != 1:
+    if len(set(fields)) < count or len(meanings := {each[1:] for each in read if each}) != 1:
         return None
     ((flip, zero),) = meanings
     if word := word_of(load, axis, I32.bits // bits, buffers):

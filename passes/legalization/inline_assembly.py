@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 
-from opt_fuse.dialects_ext.bindings import erase, ir, walk
-from opt_fuse.dialects_ext.builder import arith, get_attribute
-from opt_fuse.dialects_ext.numerics.formats import BF16, F32, I8, I16, I32, format_of, shape_of
+from opt_fuse.dialects_ext.bindings import ir, walk
+from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.numerics.formats import BF16, F32, I8, format_of, shape_of
 from opt_fuse.passes.analysis.lanes import has_plain_types
 from opt_fuse.passes.legalization.lanewise import apply, before, replace, replace_nan, resize
 from opt_fuse.targets.arithmetic import (
-    MASKED_HALVES,
     ROUND_TO_BF16,
     ROUND_TO_BYTES,
     WIDEN_BF16,
@@ -19,6 +18,7 @@ from opt_fuse.targets.arithmetic import (
     arithmetic_of,
 )
 from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.retarget import spell_out_halves
 
 
 def fills_packs(value: ir.Value, assembly: Assembly) -> bool:
@@ -46,27 +46,13 @@ def settle_assembly(kernel: ir.Operation, gpu: Gpu, wanted: bool) -> Arithmetic:
     arithmetic = arithmetic_of(gpu)
     if wanted and arithmetic != arithmetic.without_assembly():
         return arithmetic
+    spell_out_halves(kernel)
     for op in [op for op in walk(kernel) if op.name == "tt.elementwise_inline_asm"]:
-        if get_attribute(op, "asm_string") == MASKED_HALVES["asm_string"]:
-            _spell_out_halves(op)
-            continue
         with before(op):
             value = _spelled_out(op)
         if value is not None:
             replace(op, value)
     return arithmetic.without_assembly()
-
-
-def _spell_out_halves(op: ir.Operation) -> None:
-    formats = [format_of(value.type) for value in (*op.operands, *op.results)]
-    if formats != [I32] * 3 + [I16] * 2 or get_attribute(op, "packed_element") != 1:
-        return
-    word, mask, flips = op.operands
-    with before(op):
-        pair = arith("xori", arith("andi", word, mask), flips)
-        for result, half in zip(op.results, (pair, arith("shrui", pair, 16)), strict=True):
-            result.replace_all_uses_with(apply("arith.trunci", half, to=I16))
-    erase(op)
 
 
 def _spelled_out(op: ir.Operation) -> ir.Value | None:

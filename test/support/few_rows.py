@@ -100,17 +100,28 @@ def quantized(m, n, k, target):
     return w8a8.linear, (x.bfloat16(), weights.to(torch.int8), scales), expected
 
 
+def on(device, tensor):
+    """With the same strides, gaps included."""
+    options = {"dtype": tensor.dtype, "device": device}
+    return torch.empty_strided(tensor.shape, tensor.stride(), **options).copy_(tensor)
+
+
 @dataclass(frozen=True)
 class Case:
     make: functools.partial
     shape: tuple[int, int, int]
     tile: str
 
-    def build(self, target):
+    def build(self, target, device="cpu", **options):
         """The program with the tile, its arguments, and its result."""
         function, arguments, expected = self.make(*self.shape, target)
+        arguments = [on(device, each) for each in arguments]
         program = opt_fuse.capture(function, *arguments, target=target)
-        return optimized(program, "always", tile=self.tile, retile=True), arguments, expected
+        return (
+            optimized(program, "always", tile=self.tile, retile=True, **options),
+            arguments,
+            expected,
+        )
 
 
 def case(make, shape, tile, *types, **options):
@@ -124,7 +135,7 @@ BF16, F16, U8, I32 = torch.bfloat16, torch.float16, torch.uint8, torch.int32
 SWAP, WORDS, TWO, GEMV = ":swap_operands=1", ":word_loads=1", ":groups_per_trip=2", ":gemv=1"
 CASES = {
     "swapped-fp8-groups": case(plain, (5, 70, 640), "16x64x128" + SWAP + TWO, scaled=True),
-    "swapped-one-row": case(plain, (1, 64, 512), "16x64x128" + SWAP + TWO, scaled=True),
+    "swapped-fp8-one-row": case(plain, (1, 64, 512), "16x64x128" + SWAP + TWO, scaled=True),
     "swapped-prologue": case(quantized, (1, 72, 272), "16x64x128" + SWAP),
     "words-of-bytes": case(packed, (3, 70, 256), "16x64x64" + SWAP + WORDS + TWO, BF16, U8),
     "words-high-first": case(
