@@ -11,6 +11,7 @@ from opt_fuse.passes.failures import GroupFailed, contained
 from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.fusion.merging import check_dots
 from opt_fuse.passes.planning.counters import with_counters
+from opt_fuse.passes.planning.plain import plain_tile
 from opt_fuse.passes.planning.plan import plan_kernel
 from opt_fuse.passes.planning.replacing import alone, as_emitted, as_written, unpriced_features
 from opt_fuse.passes.planning.split_k import check_parts, split_k
@@ -19,7 +20,7 @@ from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.cost.prediction import Gain, Prediction
 from opt_fuse.targets.cost.problems import Matmul, Problem
-from opt_fuse.targets.cost.ranking import best_tile, plain_tile
+from opt_fuse.targets.cost.ranking import best_tile
 from opt_fuse.targets.cost.search_space import check_tile
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import ImpossibleTile, Tile

@@ -20,6 +20,7 @@ from opt_fuse.dialects_ext.expr.group import groups_of
 from opt_fuse.dialects_ext.text.reader import clone_module
 from opt_fuse.passes.framework import Pass
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.passes.planning.plain import plain_tile
 from opt_fuse.passes.planning.workload import describe, tuning_key
 from opt_fuse.passes.remarks import Refusal
 from opt_fuse.passes.select_tiles import SelectTiles
@@ -27,7 +28,7 @@ from opt_fuse.runtime.program import Program
 from opt_fuse.runtime.tuning.bench import Bench, Timer, WrongValues
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.cost.problems import Matmul, Problem
-from opt_fuse.targets.cost.ranking import plain_tile, ranked_space
+from opt_fuse.targets.cost.ranking import ranked_space
 from opt_fuse.targets.cost.search_space import variations
 from opt_fuse.targets.store import Key, Store, Verdict
 from opt_fuse.targets.strategies.launches import as_plain

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from itertools import chain
 
 import numpy as np
 
@@ -16,7 +15,6 @@ from opt_fuse.targets.cost.problems import Matmul, Problem, Rowwise, plain_matmu
 from opt_fuse.targets.cost.search_space import search_space, variations
 from opt_fuse.targets.gpus import DEFAULT_TARGET, Gpu, gpu_named
 from opt_fuse.targets.strategies import strategies
-from opt_fuse.targets.strategies.launches import as_plain
 from opt_fuse.targets.tiles import Array, ImpossibleTile, Tile, Tiles
 
 GAIN_TO_SPLIT = 1.15
@@ -67,14 +65,6 @@ def _best_tile(problem: Problem, gpu: Gpu, may_split: bool, known: object) -> tu
     ranked = ranked_space(problem, gpu)
     tile = next(tile for tile in ranked if may_split or tile.split_k == 1)
     return tile, microseconds(problem, tile, gpu)
-
-
-def plain_tile(problem: Matmul, gpu: Gpu, may_split: bool = True) -> Tile:
-    """The first pick among the tiles that ask for no schedule but the default, and launch plainly."""
-    tiles = (tile for tile in ranked_space(problem, gpu) if may_split or tile.split_k == 1)
-    first = next(tiles)
-    plain = next((tile for tile in chain([first], tiles) if not tile.extra), first)
-    return as_plain(plain) if gpu.arch.backend == "cuda" else plain
 
 
 def microseconds(problem: Problem, tile: Tile, gpu: Gpu) -> float:
