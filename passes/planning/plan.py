@@ -14,6 +14,7 @@ from opt_fuse.passes.analysis.packed import Packed, packed_in
 from opt_fuse.passes.planning.buckets import Batch, bucketed
 from opt_fuse.passes.planning.lone_row import with_row_axis
 from opt_fuse.passes.planning.schedule import Schedule, dots_in, sides_of
+from opt_fuse.passes.planning.vector_product import VectorProduct, as_vector_product
 from opt_fuse.passes.planning.workload import describe, describe_bucket, fixed_depth
 from opt_fuse.targets.cost.footprint import is_grouped
 from opt_fuse.targets.cost.model import Estimate
@@ -74,6 +75,8 @@ class KernelPlan:
     nests: Mapping[tuple[Axis, ...], Mapping[Axis, Block]]
     """The loops round stores, in the order in which they run."""
     dots: Dots
+    vector_product: VectorProduct | None
+    """The loop of a GEMV that is written as sums, with no dot."""
     unpacking: Unpacking
     groups_per_trip: int
     loads: Loads
@@ -167,6 +170,8 @@ class KernelPlan:
             return Block(max(fixed_depth(node) or lanes, _min_depth(node)), Role.DEPTH)
         if node.order is Order.IN_TURN:
             return Block(1, Role.DEPTH)
+        if self.vector_product:
+            return Block(self.vector_product.lanes(node, tile, self.gpu), Role.DEPTH)
         sides = tile.block_m, tile.block_n
         most = (max(sides) if self.schedule.dots else math.prod(sides)) * tile.block_k
         lanes = max(1, min(lanes, most // lanes_around))
@@ -197,6 +202,8 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
     is_for_few_rows = dots.operands[0] is Role.COLUMN or unpacking.from_words or groups > 1
     pads = is_for_few_rows and dots.on_matrix_units
     shared = with_row_axis(top.schedule) if pads else top.schedule
+    product = as_vector_product(shared)
+    shared = product.schedule if product else shared
     values = [store.write.value for store in shared.stores]
 
     def block(axis: Axis, otherwise: int) -> Block:
@@ -226,6 +233,7 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
         persistent=min(tiles, per_core * gpu.cores),
         nests={loops: nest(loops) for loops in nests},
         dots=dots if shared.dots else DotsAsWritten(),
+        vector_product=product,
         unpacking=unpacking,
         groups_per_trip=groups,
         loads=chosen(Loads, tile, gpu),

@@ -155,7 +155,7 @@ def schedule(writes: tuple[Write, ...]) -> Schedule:
     stores.sort(key=lambda store: _importance(store.write), reverse=True)
     if not dots_in([stores[0].write.value]):
         stores = _reshape_alike(stores)
-        stores = _split_ragged_groups(stores, _outermost_reductions([stores[0].write.value]))
+        stores = _split_ragged_groups(stores, outermost_reductions([stores[0].write.value]))
         stores = _reshape_alike(stores)
     elif over_dots := reductions_of_dots([stores[0].write.value]):
         stores = _reshape_alike(_split_ragged_groups(stores, over_dots))
@@ -182,7 +182,7 @@ def _reduces_runs(write: Write, total: int) -> bool:
     """Whether each element of a write reduces one contiguous run of `total` elements in all."""
     return any(
         isinstance(node, Load) and node.offset.terms.get(reduction.axis) == 1
-        for reduction in _outermost_reductions([write.value])
+        for reduction in outermost_reductions([write.value])
         if _size(write.axes) * reduction.axis.size == total
         for node in expr.nodes(reduction.children)
     )
@@ -270,7 +270,7 @@ def _share_axes(store: Store, main: Write) -> Store:
     return max(map(renamed, itertools.islice(distinct, 64)), key=merit)
 
 
-def _outermost_reductions(roots: Iterable[Expr]) -> list[Reduction]:
+def outermost_reductions(roots: Iterable[Expr]) -> list[Reduction]:
     found, pending = dict[Expr, None](), list(roots)
     while pending:
         node = pending.pop()
@@ -280,14 +280,26 @@ def _outermost_reductions(roots: Iterable[Expr]) -> list[Reduction]:
     return [node for node in found if isinstance(node, Reduction) and is_true_reduction(node)]
 
 
+def terms_of(node: Reduction) -> int:
+    """How many terms a reduction has, with those of the reductions that each of them needs."""
+    inner = (each for each in outermost_reductions(node.children) if node.axis in each.grains)
+    shares = (terms_of(each) * ceil_div(node.axis.size, each.grains[node.axis]) for each in inner)
+    return max(node.axis.size, sum(shares))
+
+
 def _grid(main: Write, values: Sequence[Expr]) -> tuple[Axis, ...]:
     """The main store's axes, but for those along which programs would repeat a long reduction."""
     if dots_in(values):
         costly: Sequence[Reduction] = reductions_of_dots(values)
     else:
+        outermost = outermost_reductions(values)
+        # Beside a reduction for each element, as in a GEMV, one that is no longer may be repeated.
+        everywhere = (n for n in outermost if all(n.grains.get(axis) == 1 for axis in main.axes))
+        longest = max(map(terms_of, everywhere), default=0)
         costly = [
             node
-            for node in _outermost_reductions(values)
+            for node in outermost
+            if terms_of(node) > longest
             if node.axis.size > _CHEAP_REDUCTION
             or node.height > 1
             or node.axis.size * 8 > _size(a for a in main.axes if a not in node.grains)

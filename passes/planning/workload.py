@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -28,6 +28,7 @@ from opt_fuse.passes.planning.schedule import (
     schedule,
     sides_of,
 )
+from opt_fuse.passes.planning.vector_product import VectorProduct, as_vector_product, weights_of
 from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.problems import (
     VECTOR_BYTES,
@@ -36,6 +37,7 @@ from opt_fuse.targets.cost.problems import (
     Operand,
     Problem,
     Rowwise,
+    Steps,
     dot_kind,
 )
 from opt_fuse.targets.cost.search_space import covering
@@ -85,7 +87,13 @@ def _values(node: Expr) -> int:
     return math.prod(ceil_div(axis.size, grain) for axis, grain in node.grains.items())
 
 
-def instructions_of(nodes: Iterable[Expr]) -> int:
+def _computed(node: Expr) -> int:
+    """How many values of a node a loop computes. Lanes share one only in runs of a power of two,
+    so the sum over a group of 100 is done again for every 4 elements."""
+    return math.prod(ceil_div(axis.size, grain & -grain) for axis, grain in node.grains.items())
+
+
+def instructions_of(nodes: Iterable[Expr], values: Callable[[Expr], int] = _values) -> int:
     """By the table of scalar ops, for every value of these nodes."""
     total, nodes = 0, list(nodes)
     masking = {node.children[0] for node in nodes if as_shuffle(node)}
@@ -93,13 +101,13 @@ def instructions_of(nodes: Iterable[Expr]) -> int:
         if node in masking:
             continue
         if as_shuffle(node):
-            total += _SHUFFLE_INSTRUCTIONS * _values(node)
+            total += _SHUFFLE_INSTRUCTIONS * values(node)
         elif isinstance(node, Op) and scalar_ops.is_scalar_op(node.name):
-            total += scalar_ops.cost(node.name, node.attributes.typed, node.format) * _values(node)
+            total += scalar_ops.cost(node.name, node.attributes.typed, node.format) * values(node)
         elif isinstance(node, Op):
-            total += _ASSEMBLY_INSTRUCTIONS * _values(node)
+            total += _ASSEMBLY_INSTRUCTIONS * values(node)
         elif isinstance(node, Reduce):
-            total += _values(node) * node.axis.size
+            total += values(node) * node.axis.size
     return total
 
 
@@ -149,7 +157,10 @@ def top_of_bucket(computation: Computation) -> Computation:
 def _problem(plan: Schedule, computation: Computation, gpu: Gpu) -> Problem:
     if plan.dots:
         return _DotWork(plan, computation.buffers, constants_for(gpu).prologue_scale).problem()
-    return _rowwise(plan, computation)
+    problem = _rowwise(plan, computation)
+    if product := as_vector_product(plan):
+        return replace(problem, steps=_steps(product, computation.buffers))
+    return problem
 
 
 def tuning_key(computation: Computation, gpu: Gpu) -> Key:
@@ -313,6 +324,46 @@ class _DotWork:
         return replace(operand, along_k=along_k, vector_bytes=main.vector_bytes)
 
 
+def _steps(product: VectorProduct, buffers: Sequence[Buffer]) -> Steps:
+    columns, count = product.columns, product.sums[0].axis.size
+    rows = _size(product.schedule.grid[:-1])
+    own = [node for node in product.in_loop if columns in node.grains]
+    shared = [node for node in product.in_loop if columns not in node.grains]
+    weights = _loads(weights_of(own, columns), buffers)
+    main = max(weights, key=lambda access: access.bytes)
+    elsewhere = set(product.schedule.nodes).difference(product.in_loop, product.sums)
+    sweeps = [node for node in elsewhere if isinstance(node, Reduce)]
+    swept = set(expr.nodes(sweeps)) - set(product.in_loop)
+
+    def for_each_step(loads: Iterable[Expr]) -> float:
+        """The bytes for one row and one column."""
+        return (
+            sum(
+                load.format.bytes
+                * _values(load)
+                / _size(load.grains.keys() & {*product.schedule.grid})
+                for load in loads
+                if isinstance(load, Load)
+            )
+            / count
+        )
+
+    return Steps(
+        count,
+        product.step_terms,
+        len(product.sums),
+        weight_bytes=for_each_step(weights_of(own, columns)),
+        element_bytes=main.format.bytes,
+        along_k=not main.is_contiguous_along(columns),
+        instructions=instructions_of([*own, *product.sums], _computed)
+        / (rows * columns.size * count),
+        shared_instructions=instructions_of(shared, _computed) / (rows * count),
+        shared_bytes=for_each_step(shared),
+        sweeps=len({(node.height, node.axis.size) for node in sweeps}),
+        sweep_instructions=instructions_of(swept) / rows,
+    )
+
+
 def _rowwise(plan: Schedule, computation: Computation) -> Rowwise:
     grid, loops = list(plan.grid), plan.stores[0].loops
     last = grid.pop() if grid and not loops else None
@@ -338,6 +389,9 @@ def _rowwise(plan: Schedule, computation: Computation) -> Rowwise:
     share = bytes_moved(computation) / sum(along)
     visited = rows * (columns if in_columns else 1) * depth
     sweeps = len({(node.height, node.axis.size) for node in reductions})
+    in_loops = list(filter(is_in_loop, plan.nodes))
+    own = [node for node in in_loops if not in_columns or last in node.grains]
+    shared = [node for node in in_loops if in_columns and last not in node.grains]
     return Rowwise(
         rows,
         columns,
@@ -345,7 +399,8 @@ def _rowwise(plan: Schedule, computation: Computation) -> Rowwise:
         (along[0] * share, along[1] * share, along[2] * share),
         element_bytes=min(access.format.bytes for access in large),
         instructions=instructions_of(n for n in plan.nodes if not is_in_loop(n)) / (rows * columns),
-        depth_instructions=instructions_of(filter(is_in_loop, plan.nodes)) / visited,
+        depth_instructions=instructions_of(own, _computed) / visited,
+        shared_instructions=instructions_of(shared, _computed) / (rows * depth),
         sweeps=sweeps + len({store.loops for store in plan.stores if store.loops}),
         depth_in_columns=in_columns,
         inputs=max(

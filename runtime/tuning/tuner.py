@@ -20,6 +20,7 @@ from opt_fuse.dialects_ext.expr.group import groups_of
 from opt_fuse.dialects_ext.text.reader import clone_module
 from opt_fuse.passes.framework import Pass
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.passes.planning.counters import may_be_cleared, with_counters
 from opt_fuse.passes.planning.plain import plain_tile
 from opt_fuse.passes.planning.workload import describe, tuning_key
 from opt_fuse.passes.remarks import Refusal
@@ -220,7 +221,7 @@ class _Search:
             for group in groups_of(raised.host):
                 with contextlib.suppress(Refusal):
                     sizes, key = (
-                        describe(group.computation, gpu),
+                        with_counters(describe(group.computation, gpu), may_be_cleared([group])),
                         tuning_key(group.computation, gpu),
                     )
                     if key not in verdicts and (isinstance(sizes, Matmul) or not group.has_origin):

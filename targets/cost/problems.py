@@ -110,6 +110,31 @@ class Matmul:
 
 
 @dataclass(frozen=True)
+class Steps:
+    """The loop of a product of a vector and a matrix that is written as sums, with no dot."""
+
+    count: int
+    terms: int
+    """The positions of K in one step, to the next power of two."""
+    sums: int
+    """How many products share the loop."""
+    weight_bytes: float
+    """For each step and column."""
+    element_bytes: int
+    along_k: bool
+    """Whether the weights are contiguous along K, rather than along the columns."""
+    instructions: float
+    """For each step and column."""
+    shared_instructions: float
+    """For each step: the work on the vector, which all columns share."""
+    shared_bytes: float
+    sweeps: int
+    """How many loops over the vector come first."""
+    sweep_instructions: float
+    """Of all those loops, for one program."""
+
+
+@dataclass(frozen=True)
 class Rowwise:
     """A kernel with no dot. Programs divide rows and columns, and each loops over the depth.
 
@@ -133,6 +158,10 @@ class Rowwise:
     """Whether each column has a depth of its own. If not, a row's tiles repeat the loops."""
     inputs: int = 1
     """How many large tensors it holds at once."""
+    shared_instructions: float = 0
+    """For each row and position of the depth: the loops' work that each column of tiles repeats."""
+    steps: Steps | None = None
+    """If it is a product of a vector and a matrix, the loop by which it is priced."""
 
     @property
     def bytes(self) -> float:

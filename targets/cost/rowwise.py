@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from opt_fuse.targets.cost import vector_product
 from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.footprint import SCHEDULERS, Footprint, resident_programs
 from opt_fuse.targets.cost.model import Estimate, dram_microseconds
@@ -24,6 +25,8 @@ REDUCTION_INSTRUCTIONS = 12
 
 def search_space(problem: Rowwise, gpu: Gpu) -> Tiles:
     """Never empty: one lane along each axis always fits."""
+    if problem.steps:
+        return vector_product.search_space(problem, problem.steps, gpu)
     sizes = (problem.rows, problem.columns, problem.depth)
     m, n, k = (powers(1, min(covering(size), MAX_LANES)) for size in sizes)
     warps = powers(1, 16 * 32 // gpu.arch.warp_size)
@@ -42,6 +45,8 @@ def _depth_lanes(problem: Rowwise, tiles: Tiles) -> Array:
 
 
 def estimate(problem: Rowwise, tiles: Tiles, gpu: Gpu) -> Estimate:
+    if problem.steps:
+        return vector_product.estimate(problem, problem.steps, tiles, gpu)
     fit, arch, warps = constants_for(gpu), gpu.arch, tiles.num_warps
     threads = warps * arch.warp_size
     programs = np.ceil(problem.rows / tiles.block_m) * np.ceil(problem.columns / tiles.block_n)
@@ -64,6 +69,7 @@ def estimate(problem: Rowwise, tiles: Tiles, gpu: Gpu) -> Estimate:
     instructions = (
         outputs * problem.instructions
         + trips * np.maximum(_depth_lanes(problem, tiles), threads) * problem.depth_instructions
+        + trips * tiles.block_m * tiles.block_k * problem.shared_instructions
         + problem.sweeps * results * REDUCTION_INSTRUCTIONS * np.minimum(tiles.block_k / 32, 1)
         + threads * (fit.setup_instructions + loads * fit.loop_instructions)
         + 4 * accesses * again / programs

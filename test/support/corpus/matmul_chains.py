@@ -172,6 +172,34 @@ def gemlite_int4_after_norm(data):
     return linear, (x, data.normal(data.k, dtype=x.dtype), *weights)
 
 
+def _gemlite_int4_between(data, matmul):
+    """A norm, a GEMV that adds into a zeroed output with f16 atomics, and an activation."""
+    from conch.ops.normalization.rms_norm import rms_norm
+    from gemlite.helper import A16W4_HQQ_INT
+    from gemlite.triton_kernels import gemv_kernels
+    from liger_kernel.ops.swiglu import swiglu_forward
+
+    product, (x, *weights) = _gemlite_layer(data, A16W4_HQQ_INT("cpu"), matmul, group=128)
+    # It passes a table for MXFP4, which it makes for each GPU and does not read for integers.
+    gemv_kernels.fp4_mapping = {x.device.index: None}
+
+    def linear(x, gain, up, *weights):
+        return swiglu_forward(product(rms_norm(x, gain, 1e-6), *weights), up)[-1]
+
+    gain, up = data.normal(data.k, dtype=x.dtype), data.normal(data.m, data.n, dtype=x.dtype)
+    return linear, (x, gain, up, *weights)
+
+
+@chain("gemlite", "conch", "liger_kernel")
+def gemlite_int4_gemv(data):
+    return _gemlite_int4_between(data, "GEMV")
+
+
+@chain("gemlite", "conch", "liger_kernel")
+def gemlite_int4_gemv_reversed(data):
+    return _gemlite_int4_between(data, "GEMV_REVSPLITK")
+
+
 @chain("gemlite")
 def gemlite_mxfp8(data):
     from gemlite.helper import A8W8_MXFP_dynamic

@@ -30,6 +30,7 @@ from stand_in import StandIn
 TWO = "16x16x128:num_stages=2:split_k=4"
 ONE = f"{TWO}:one_launch=1"
 TARGETS = ["h100", "mi300x"]
+QUICK = ["h100", pytest.param("mi300x", marks=pytest.mark.slow)]
 
 
 def normal(*shape):
@@ -58,7 +59,9 @@ def scaled_product(m):
     return (a, b, *scales), left @ right.T
 
 
-@pytest.mark.parametrize(("target", "m"), [("h100", 1), ("h100", 19), ("mi300x", 3)])
+@pytest.mark.parametrize(
+    ("target", "m"), [pytest.param("h100", 1, marks=pytest.mark.slow), ("h100", 19), ("mi300x", 3)]
+)
 def test_it_has_the_bits_of_two_launches_in_any_order_of_programs(target, m, monkeypatch):
     tensors, expected = scaled_product(m)
     program = opt_fuse.capture(matmul, *tensors, target=target)
@@ -104,7 +107,7 @@ def gate_and_up(x, gate, up, residual):
     return gates, scale(difference, 3)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", QUICK)
 def test_two_products_with_several_results_and_one_in_place(target):
     x, gate, up = codes(5, 512), codes(24, 512), codes(24, 512).flip(0)
     residual = torch.ones(5, 24, dtype=torch.int32)
@@ -165,7 +168,7 @@ def test_the_position_of_the_counters_is_verified():
         opt_fuse.parse(re.sub(r"fuse.counts = \d+", "fuse.counts = 40", text))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", QUICK)
 def test_each_call_through_tritons_launcher_has_its_own_counters(target):
     program, tensors = two_layers(target)
     with StandIn(target):
