@@ -18,6 +18,7 @@ from opt_fuse.passes.planning.vector_product import VectorProduct, as_vector_pro
 from opt_fuse.passes.planning.workload import describe, describe_bucket, fixed_depth
 from opt_fuse.targets.cost.footprint import is_grouped
 from opt_fuse.targets.cost.model import Estimate
+from opt_fuse.targets.cost.movement import may_flatten
 from opt_fuse.targets.cost.problems import Matmul
 from opt_fuse.targets.cost.ranking import predict
 from opt_fuse.targets.cost.search_space import covering
@@ -104,12 +105,11 @@ class KernelPlan:
 
     @property
     def flattens(self) -> bool:
-        """Whether a persistent program's pipeline runs on from each tile into its next.
-
-        With two dots, Triton then resets their sums in a way that makes every `wgmma` wait.
-        """
+        """Whether a persistent program's pipeline runs on from each tile into its next."""
         problem = describe(self.computation, self.gpu)
-        return self.persistent > 0 and isinstance(problem, Matmul) and problem.has_one_loop
+        return (
+            self.persistent > 0 and isinstance(problem, Matmul) and may_flatten(problem, self.gpu)
+        )
 
     def programs(self, length: int | None = None) -> int:
         """How many programs a launch has, or would have if its batch axis had another length."""

@@ -291,6 +291,10 @@ class _DotWork:
             and not any(store.loops for store in self.plan.stores),
             stores_fit_descriptors=not self.plan.overwritten
             and _stores(self.plan, self.buffers)[0].vector_bytes == VECTOR_BYTES,
+            scales_each_column=any(
+                isinstance(node, Load) and self.n and node.grains.get(self.n) == 1
+                for node in self.nodes["group"]
+            ),
         )
 
     def _operand(self, place: str, side: Expr, axis: Axis | None) -> Operand:

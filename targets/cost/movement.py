@@ -33,6 +33,16 @@ _BARRIER_BYTES = 1024
 """Counted: at most, for barriers and for the layout of an epilogue's scales."""
 
 
+def may_flatten(problem: Matmul, gpu: Gpu) -> bool:
+    """Whether a persistent program's pipeline can run on from each tile into its next.
+
+    With two dots, Triton would reset their sums in a way that makes every `wgmma` wait. From tensor
+    memory a thread reads a whole row, and would spill the pointers to its columns' scales.
+    """
+    spills = problem.scales_each_column and gpu.arch.accumulator_columns > 0
+    return problem.has_one_loop and not spills
+
+
 @dataclass(frozen=True)
 class Movement:
     copies_loads: Array = False
@@ -49,7 +59,7 @@ class Movement:
         (stores,) = priced(Stores, tiles, gpu, lambda way: [way.through_descriptors])
         (per_core,) = priced(Programs, tiles, gpu, lambda way: [way.per_core(tiles)])
         stores = stores & problem.stores_fit_descriptors
-        return Movement(loads, stores, per_core, (per_core > 0) & problem.has_one_loop)
+        return Movement(loads, stores, per_core, (per_core > 0) & may_flatten(problem, gpu))
 
     def copies(self, operand: Operand) -> Array:
         return self.copies_loads & operand.fits_descriptor

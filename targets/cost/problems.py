@@ -88,6 +88,8 @@ class Matmul:
     has_one_loop: bool = True
     """Whether a tile is one dot's loop and then stores, none of which overwrites what it reads."""
     stores_fit_descriptors: bool = True
+    scales_each_column: bool = False
+    """Whether each group along K loads a scale for every column of the product."""
 
     @property
     def dot_bits(self) -> int:

@@ -8,7 +8,7 @@ import torch
 import opt_fuse
 from large_layers import KINDS, emitted, gate_and_up, operands, oracle, product, tile_of
 from launch_kernels import subtract
-from layer_kernels import DEEPSEEK, LLAMA, capture_matmul, matmul, optimized
+from layer_kernels import DEEPSEEK, LLAMA, capture_matmul, layers_of, matmul, optimized
 from opt_fuse import Tile, kernels
 from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.targets.cost.footprint import footprint
@@ -166,3 +166,10 @@ def test_the_code_of_a_large_fp8_layer(target, kind, m, n, k):
     assert count(body, "UTMASTG", "STG"), "one pipeline runs through all the tiles"
     assert "tensormap" not in launch.asm["ttgir"].partition("scf.for")[2]
     assert count(body, "WARPGROUP.DEPBAR") <= 3, "the matrix instructions run back to back"
+
+
+@pytest.mark.parametrize("target", [pytest.param("h100", marks=pytest.mark.slow), "b200"])
+def test_a_scale_for_each_column_does_not_spill(target):
+    program = layers_of(target)["float8_e4m3fn-scaled"](4096, 4096, 4096).optimize()
+    assert tile_of(program).persistent and program.fitted() is program
+    assert [launch.spill_bytes for launch in program.compile()] == [0]
