@@ -68,19 +68,23 @@ class IndexEmitter:
         name = "arith.trunci" if format.bits < wide.bits else "arith.extsi"
         return apply(name, [value], format.type)
 
-    def _sum(self, index: Index, format: Format) -> Tensor:
+    def _sum(self, index: Index, format: Format, around: Dimensions = ()) -> Tensor:
+        """`around` is the lanes of a sum that this is a part of."""
+        own = self._scopes.dimensions_of(index.grains)
+        lanes = union(own, tuple(each for each in around if each[0] in index.grains))
+
         def make() -> Tensor:
             if not index.terms:
                 return Tensor(constant(index.constant, format.type))
             early, late = self._peel(index)
             if early is not None:
-                parts = [self._sum(early, format), self._sum(late, format)]
+                parts = [self._sum(part, format, lanes) for part in (early, late)]
                 return apply("arith.addi", parts, format.type)
             ((atom, weight),) = index.terms.items()
-            term = self._atom(atom, format)
+            term = self._atom(atom, format, lanes)
             return term if weight == 1 else with_number("arith.muli", term, weight)
 
-        tensor: Tensor = self._scopes.once((index, format), index.grains, make)
+        tensor: Tensor = self._scopes.once((index, format, lanes), index.grains, make)
         return tensor
 
     def _peel(self, index: Index) -> tuple[Index | None, Index]:
@@ -106,7 +110,7 @@ class IndexEmitter:
             else Index({a: c for a, c in index.terms.items() if a not in same}, index.constant)
         ), late
 
-    def _atom(self, atom: Atom, format: Format) -> Tensor:
+    def _atom(self, atom: Atom, format: Format, lanes: Dimensions) -> Tensor:
         dimensions = self._scopes.dimensions_of(atom.grains)
         if isinstance(atom, Axis) and not dimensions:
             narrow = Tensor(self._scopes.scalars[atom][0])
@@ -116,15 +120,13 @@ class IndexEmitter:
             and dimensions
             and atom.divisor % 2 == 0
         ):
-            # One lane stands for each run of lanes that share a quotient.
-            type_ = tensor_type(dimensions, I32.type)
-            lanes = build("tt.make_range", [], type_, start=0, end=dimensions[0][1])
-            narrow = Tensor(lanes, dimensions)
-            if (
-                isinstance(atom, Quotient)
-                and (odd := atom.divisor // (atom.divisor & -atom.divisor)) > 1
-            ):
-                narrow = with_number("arith.divui", narrow, odd)
+            # One lane stands for each run of lanes that share a quotient. In a sum with finer
+            # terms it is a division, since a reshape would hide from Triton that runs are adjacent.
+            ((axis, count),) = lanes
+            type_ = tensor_type(lanes, I32.type)
+            narrow = Tensor(build("tt.make_range", [], type_, start=0, end=count), lanes)
+            if (divisor := atom.grains[axis] * count // axis.size) > 1:
+                narrow = with_number("arith.divui", narrow, divisor)
         else:
             assert isinstance(atom, Quotient | Remainder)
             by = atom.divisor if isinstance(atom, Quotient) else atom.modulus

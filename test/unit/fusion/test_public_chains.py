@@ -13,6 +13,7 @@ from corpus import CHAINS
 from corpus.inputs import Inputs
 from corpus.measure import capture, importing_for, measure
 from differential import mismatches, outputs
+from loop_figures import figures_of
 from opt_fuse.dialects_ext.text.shim import triton_version
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.support.timeline import recording
@@ -92,13 +93,14 @@ def at_layer_size(name, m):
     return capture(installed(name), Inputs(m, 4096, 4096, "meta"))[0]
 
 
-@pytest.mark.parametrize("name", ["gemlite-int4-after-norm", "gemlite-fp8-by-int4"])
-def test_auto_merges_no_int4_kernel_for_a_gain_within_the_models_error(name):
-    program = at_layer_size(name, 16 if name.endswith("norm") else 1).optimize()
-    (remark,) = (each for each in program.remarks if each.name == "not-profitable")
-    assert program.launch_count == 2
-    # After a norm, the product does better still with its K split, which a merge rules out.
-    assert "the model may err by" in remark.message or name.endswith("norm")
+@pytest.mark.parametrize(
+    ("name", "m"), [("gemlite-int4-after-norm", 16), ("gemlite-int8-split-k", 256)]
+)
+def test_auto_replaces_a_public_matmul_by_a_leaner_loop(name, m):
+    """The second interleaves the parts of K, so a long K tile must still load whole vectors."""
+    written = at_layer_size(name, m)
+    old, new = (figures_of(each, 4096, 4096, 8) for each in (written, written.optimize()))
+    assert new.tile and new.ipb < old.ipb
 
 
 def test_no_remark_gives_a_time_far_beyond_what_the_model_knows():
