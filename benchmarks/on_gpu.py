@@ -3,8 +3,9 @@
     python benchmarks/on_gpu.py --out FOLDER
 
 It runs test/gpu, times the w8a8 layer against torch, measures bandwidth and the cost of a launch,
-checks the emulator against the card, and sets predicted times beside measured ones. The exit status
-is 1 after a wrong value or a failure, and 3 if nothing failed but the time ran out.
+checks the emulator against the card, times the schedules against the plain one, and sets predicted
+times beside measured ones. The exit status is 1 after a wrong value or a failure, and 3 if nothing
+failed but the time ran out.
 """
 
 from __future__ import annotations

@@ -17,9 +17,9 @@ from opt_fuse.runtime.tuning.benchmark_report import NO_GPU
 
 CHECKS = {"tests": 6 / 16, "emulator": 4 / 16}
 """Stages that time nothing, and so run side by side. Each has this share of the processes."""
-TIMINGS = {"w8a8": 0.5, "hardware": 0.15, "predictions": 0.35}
+TIMINGS = {"w8a8": 0.35, "hardware": 0.1, "schedules": 0.3, "predictions": 0.25}
 """Stages that have the card to themselves, in this order. Each has this share of their time."""
-COMPILED_AHEAD = {"w8a8": 3 / 16, "predictions": 3 / 16}
+COMPILED_AHEAD = {"w8a8": 2 / 16, "schedules": 2 / 16, "predictions": 2 / 16}
 STAGES = (*CHECKS, *TIMINGS)
 
 _CHECKS_END = 0.55

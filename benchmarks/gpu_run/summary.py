@@ -98,4 +98,18 @@ def _predictions(rows: Sequence[Row]) -> Iterator[str]:
         yield f"predicted over measured: median {middle:.2f}, from {low:.2f} to {high:.2f}"
 
 
-_TABLES = {"w8a8": _w8a8, "hardware": _hardware, "emulator": _emulator, "predictions": _predictions}
+def _schedules(rows: Sequence[Row]) -> Iterator[str]:
+    yield "microseconds from a graph with a cold cache (launches)"
+    for row in rows:
+        forms = row["forms"].items()
+        cells = (f"{form} {x['cold_us']:.1f} ({len(x['tiles'])})" for form, x in forms)
+        yield f"{row['name']:<32}" + "".join(f" {cell:<20}" for cell in cells)
+
+
+_TABLES = {
+    "w8a8": _w8a8,
+    "hardware": _hardware,
+    "emulator": _emulator,
+    "schedules": _schedules,
+    "predictions": _predictions,
+}

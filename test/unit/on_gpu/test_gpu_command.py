@@ -10,7 +10,7 @@ import zipfile
 import numpy as np
 import pytest
 
-STAGES = ["machine", "tests", "emulator", "w8a8", "hardware", "predictions"]
+STAGES = ["machine", "tests", "emulator", "w8a8", "hardware", "schedules", "predictions"]
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_a_budget_too_short_for_anything(command):
 
 
 def test_a_short_rehearsal_of_every_stage(command, tmp_path):
-    only = r"alone\[f32-assembly|^x / y$|^original, M = 1$|Triton launch|^bf16 16 "
+    only = r"alone\[f32-assembly|^x / y$|^original, M = 1$|Triton launch|^bf16 16 |^w8a8 1 x 28672"
     done, document = command("--rehearse=h100", "--jobs=1", f"--only={only}")
     assert done.returncode == 0, done.stdout
     assert statuses(document) == {stage: {"passed"} for stage in STAGES}
