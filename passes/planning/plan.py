@@ -16,7 +16,7 @@ from opt_fuse.passes.planning.lone_row import with_row_axis
 from opt_fuse.passes.planning.schedule import Schedule, dots_in, sides_of
 from opt_fuse.passes.planning.vector_product import VectorProduct, as_vector_product
 from opt_fuse.passes.planning.workload import describe, describe_bucket, fixed_depth
-from opt_fuse.targets.cost.footprint import is_grouped
+from opt_fuse.targets.cost.footprint import is_grouped, lone_sweep_lanes
 from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.movement import may_flatten
 from opt_fuse.targets.cost.problems import Matmul
@@ -175,6 +175,8 @@ class KernelPlan:
         sides = tile.block_m, tile.block_n
         most = (max(sides) if self.schedule.dots else math.prod(sides)) * tile.block_k
         lanes = max(1, min(lanes, most // lanes_around))
+        if self.schedule.dots and self.dots.on_matrix_units and lanes_around == 1:
+            lanes = min(covering(node.axis.size), int(lone_sweep_lanes(tile, self.gpu)))
         return _of_role(_role_in(node.axis, node.children, _free_side), tile, lanes)
 
     def lane(self, block: Block, number: int) -> Lane:

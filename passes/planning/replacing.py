@@ -63,8 +63,27 @@ def alone(host: HostFunction, group: Group, context: Context, zeroed: bool) -> A
         return authors
     if verdict := context.verdict(tuning_key(computation, gpu)):
         return emitted if verdict.emit else authors
+    if unpriced_features(host, group, gpu):
+        return authors
     gain = Gain.of(emitted.time, authors.time, Prediction(), gpu)
-    return emitted if gain.is_clear and not unpriced_features(host, group, gpu) else authors
+    return emitted if gain.is_clear or _gains_descriptors(host, group, gpu) else authors
+
+
+def _gains_descriptors(host: HostFunction, group: Group, gpu: Gpu) -> bool:
+    """Whether an fp8 loop would be faster with its author's own blocks, persistent and fed by
+    descriptors. The loop is then on both sides, and so is the model's error in it.
+
+    Only for fp8 is there a published timing of that change.
+    """
+    problem, own = describe_bucket(group.computation, gpu), _own_tile(host, group, gpu)
+    if not (own and isinstance(problem, Matmul) and problem.kind == "float8"):
+        return False
+    best = best_tile(problem, gpu)[0]
+    if not best.persistent:
+        return False
+    copied = own.with_knobs(persistent=best.persistent, descriptor_loads=True)
+    before, *after = (as_emitted(group.computation, gpu, tile) for tile in (own, copied, best))
+    return all(each.microseconds < before.microseconds for each in after)
 
 
 def as_emitted(
@@ -78,10 +97,7 @@ def as_emitted(
 def as_written(host: HostFunction, group: Group, gpu: Gpu) -> Prediction:
     """The author's kernel with its own tile. Where none can be read, it counts as well tiled."""
     computation = group.computation
-    problem, launched = describe_bucket(computation, gpu), describe(computation, gpu)
-    tile = None
-    if isinstance(launched, Matmul):
-        tile = authors_tile(_kernel(host, group), get_attribute(group.op, "origin"), launched, gpu)
+    problem, tile = describe_bucket(computation, gpu), _own_tile(host, group, gpu)
     if not isinstance(problem, Matmul) and shuffles_in(w.value for w in computation.writes):
         # An author's butterfly may move lanes for less than an emitted one.
         problem = replace(problem, instructions=0, depth_instructions=0)
@@ -99,6 +115,12 @@ def unpriced_features(host: HostFunction, group: Group, gpu: Gpu) -> str:
         "warp specialization": any("tt.warp_specialize" in op.attributes for op in ops),
     }
     return " and ".join(name for name, is_used in uses.items() if is_used)
+
+
+def _own_tile(host: HostFunction, group: Group, gpu: Gpu) -> Tile | None:
+    if not isinstance(launched := describe(group.computation, gpu), Matmul):
+        return None
+    return authors_tile(_kernel(host, group), get_attribute(group.op, "origin"), launched, gpu)
 
 
 def _kernel(host: HostFunction, group: Group) -> ir.Operation:

@@ -11,7 +11,7 @@ from opt_fuse.targets.cost.movement import Movement
 from opt_fuse.targets.cost.multiplying import Multiplying
 from opt_fuse.targets.cost.problems import Matmul, Operand
 from opt_fuse.targets.gpus import Gpu
-from opt_fuse.targets.tiles import Array, Tiles
+from opt_fuse.targets.tiles import Array, Tile, Tiles
 
 SCHEDULERS = 4
 """A core issues from this many warps at once, on every architecture in the table."""
@@ -124,6 +124,11 @@ def promotions(problem: Matmul, tiles: Tiles, grouped: Array, gpu: Gpu) -> Array
 def is_grouped(rows: Array, warps: Array, gpu: Gpu) -> Array:
     """Whether a left operand of so many rows gets the instruction of a group of warps."""
     return (rows >= 64) & (warps >= gpu.arch.matrix_warps) & (gpu.arch.matrix_warps > 1)
+
+
+def lone_sweep_lanes(tiles: Tile | Tiles, gpu: Gpu) -> Array:
+    """How much of a lone row a prologue reduces in a trip. A K tile would leave threads idle."""
+    return np.maximum(tiles.block_k, 32 * tiles.num_warps * gpu.arch.warp_size)
 
 
 def held_rows(block: Array, size: Array) -> Array:

@@ -28,6 +28,7 @@ from opt_fuse.targets.cost.trips import (
     stages_ahead,
     start_and_end,
     sweep_ends,
+    sweep_lanes,
     sweep_trip,
 )
 from opt_fuse.targets.gpus import Gpu
@@ -36,7 +37,7 @@ from opt_fuse.targets.tiles import Array, Tiles
 
 DRAM_LATENCY_MICROSECONDS = 0.65
 """Assumed: from a request to its data, when memory is idle."""
-_AMPLE = 4
+_AMPLE = 2
 """More than so many times the bytes in flight that are needed add nothing."""
 _SATURATION = 2
 """Assumed: with just the bytes in flight that Little's law asks for, memory reaches 71%."""
@@ -67,8 +68,7 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
     tiles_m, tiles_n = np.ceil(problem.m / tiles.block_m), np.ceil(problem.n / tiles.block_n)
     visits = problem.column_sweeps * tiles_n if problem.column_sweeps else 1
     programs = tiles_m * (1 if problem.column_sweeps else tiles_n) * problem.batch * tiles.split_k
-    steps = np.ceil(problem.k / tiles.split_k / tiles.block_k)
-    trips = np.ceil(steps / use.multiplying.groups)
+    trips = np.ceil(problem.k / tiles.split_k / tiles.block_k / use.multiplying.groups)
 
     trip = dot_trip(problem, tiles, use, gpu, fit)
     sweeps = problem.lhs.sweeps + problem.rhs.sweeps
@@ -79,6 +79,7 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
     def sweeping(resident: Array) -> Array:
         if sweep is None:
             return 0
+        steps = np.ceil(problem.k / sweep_lanes(problem, tiles, gpu))
         return steps * clocks_of(sweep, resident, tiles.num_warps, fit) + sweep_ends(sweeps, fit)
 
     def wave(resident: Array) -> Array:
@@ -117,10 +118,8 @@ def estimate(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
     exposed = fit.prologue_exposure * fit.issue_clocks * on_busiest_core * trips * trip.prologue
     total = total + exposed / (gpu.clock_ghz * 1e3)
     issued = (trip.vector + trip.prologue) * gpu.arch.vector_lanes
-    waves, strain = (
-        on_busiest_core / use.resident,
-        strain_of(problem, programs * trips * issued, in_flight, gpu),
-    )
+    strain = strain_of(problem, programs * trips * issued, in_flight, gpu)
+    waves = on_busiest_core / use.resident
     return Estimate(total, launch, memory, compute, waves, trips, use, issued, strain)
 
 
@@ -136,12 +135,13 @@ def streaming_microseconds(traffic: Array, in_flight: Array, gpu: Gpu, fit: Cons
 
 def strain_of(problem: Matmul, instructions: Array, in_flight: Array, gpu: Gpu) -> Array:
     """What the table's full bandwidth would ask of a kernel: the share of all issue slots, plus
-    the share of its bytes in flight. The lower both are, the less its time rests on the model."""
+    the share of its bytes in flight, with memory
+    twice as slow to answer as when idle. The lower both are, the less its time rests on the model."""
     per_microsecond = gpu.terabytes_per_second * 1e6
     slots = (
         gpu.cores * gpu.arch.vector_lanes * gpu.clock_ghz * 1e3 * problem.bytes / per_microsecond
     )
-    needed = np.minimum(per_microsecond * DRAM_LATENCY_MICROSECONDS, problem.bytes)
+    needed = np.minimum(per_microsecond * 2 * DRAM_LATENCY_MICROSECONDS, problem.bytes)
     return instructions / slots + np.maximum(needed / in_flight, 1 / _AMPLE)
 
 

@@ -101,6 +101,12 @@ class Matmul:
         return self.any_schedule and self.m < FEW_ROWS
 
     @property
+    def is_hedged(self) -> bool:
+        """Whether it streams its weights through a loop like none that the model was fitted to."""
+        computes_weights = self.any_schedule and self.rhs.instructions > 0
+        return self.has_few_rows or (computes_weights and self.m <= 4 * FEW_ROWS)
+
+    @property
     def operations(self) -> int:
         return 2 * self.batch * self.dots * self.m * self.n * self.k
 

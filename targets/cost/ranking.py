@@ -82,7 +82,7 @@ def predict(problem: Problem, tiles: Tiles, gpu: Gpu, fit: Constants | None = No
 def at_worst(problem: Problem, tiles: Tiles, predicted: Estimate, gpu: Gpu) -> Array:
     """Microseconds. With few rows many tiles are near the roofline, and the best stays there if
     the model is wrong. Any other problem is taken as predicted."""
-    if isinstance(problem, Matmul) and problem.has_few_rows:
+    if isinstance(problem, Matmul) and problem.is_hedged:
         predicted = predict(problem, tiles, gpu, constants_for(gpu).at_worst())
     return predicted.microseconds
 

@@ -19,6 +19,7 @@ from opt_fuse.targets.cost.footprint import (
     emulates_fp8,
     has_matrix_instruction,
     held_rows,
+    lone_sweep_lanes,
     promotions,
     reorders_k,
 )
@@ -36,6 +37,8 @@ from opt_fuse.targets.tiles import Array, Tiles
 SHARED_BYTES_PER_CLOCK = 128
 GROUP_INSTRUCTIONS = 12
 """Counted: for each thread and scale group, to load its scales and to start its sum."""
+_REDUCING_INSTRUCTIONS = 40
+"""Counted: for each thread, to combine a group across the warps and share out the result."""
 REORDERING_INSTRUCTIONS = 1.2, 0.5
 """Counted: for each element that follows unpacked words, through shared memory and in registers."""
 
@@ -199,24 +202,34 @@ def _converting(
             # A lone row is too narrow to be loaded ahead, and is stored again for each spare row.
             is_lone = side.size == 1
             each, in_turn = each + is_lone, in_turn + is_lone * fit.l2_latency_clocks / way.groups
+            reducing = _REDUCING_INSTRUCTIONS * tiles.num_warps * gpu.arch.warp_size
+            prologue = prologue + operand.reduces_groups * reducing / gpu.arch.vector_lanes
             in_turn = in_turn + (0.5 + operand.reduces_groups) * fit.combining_clocks
     shared = fit.shared_factor * moved * elements / SHARED_BYTES_PER_CLOCK
     vector = each * elements / gpu.arch.vector_lanes
     return Work(0, *(way.groups * part for part in (shared, vector, 0, 0, in_turn, prologue)))
 
 
+def sweep_lanes(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
+    if problem.rhs.sweeps:
+        return tiles.block_k
+    lone = np.minimum(lone_sweep_lanes(tiles, gpu), np.maximum(problem.k, tiles.block_k))
+    return np.where(problem.m == 1, lone, tiles.block_k)
+
+
 def sweep_trip(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> Work:
     """The loops that reduce an operand's rows, which every program runs for itself."""
+    depth = sweep_lanes(problem, tiles, gpu)
     instructions, prologue, l2, sweeps = 0.0, 0.0, 0.0, 0.0
     for operand, block, size in (
         (problem.lhs, tiles.block_m, problem.m),
         (problem.rhs, tiles.block_n, problem.n),
     ):
         block = held_rows(block, size)
-        elements = block * tiles.block_k
+        elements = block * depth
         prologue += map_clocks(operand.sweep_instructions, elements, tiles, gpu)
         instructions += operand.sweeps * load_instructions(operand, elements, fit)
-        l2 += operand.sweeps * l2_clocks(operand, block, size, tiles.block_k, fit)
+        l2 += operand.sweeps * l2_clocks(operand, block, size, depth, fit)
         sweeps += operand.sweeps
     ahead = np.maximum(tiles.num_stages - 1, 1) if gpu.arch.async_copy else 1
     latency = sweeps * fit.l2_latency_clocks / ahead

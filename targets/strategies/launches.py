@@ -8,13 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from opt_fuse.targets.cost.problems import Matmul, Problem
+from opt_fuse.targets.cost.problems import FEW_ROWS, Matmul, Problem
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.strategies import Knob, Role, Strategy
 from opt_fuse.targets.tiles import Array, Tile, Tiles
-
-_MOST_ROWS = 256
-"""Up to about so many rows, an 8-bit product on an H100 waits for its weights."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +49,9 @@ class DependentLaunch(Launches):
             return Start()  # Triton deals the ops out to warps, and the loading ones may not wait.
         if not isinstance(problem, Matmul):
             return Start(is_dependent=True)
-        weights = _weights(problem)
+        weights = _weights(problem, tile)
         # What the next launch prefetches must still be in L2 when this one ends.
-        size = problem.batch * problem.k * max(_bits(problem).values()) / 8
+        size = problem.batch * problem.k * _bits(problem)[weights or Role.COLUMN] / 8
         is_long = weights is None or size > gpu.l2_mib * 2**20 / 2
         return Start(True, is_long, weights if tile.prefetch_kb else None, tile.prefetch_kb << 10)
 
@@ -69,7 +66,7 @@ class PlainLaunch(Launches):
         if not (isinstance(problem, Matmul) and tile.prefetch_kb and gpu.arch.backend == "cuda"):
             return Start()
         has_prologue = problem.lhs.sweeps or problem.rhs.sweeps
-        weights = _weights(problem) if has_prologue else None
+        weights = _weights(problem, tile) if has_prologue else None
         return Start(weights=weights, core_bytes=tile.prefetch_kb << 10)
 
 
@@ -88,8 +85,11 @@ def _bits(problem: Matmul) -> dict[Role, float]:
     return {Role.COLUMN: problem.n * problem.rhs.bits, Role.ROW: problem.m * problem.lhs.bits}
 
 
-def _weights(problem: Matmul) -> Role | None:
-    """The side that a product waits for, if it waits for memory. Authors put it on either side."""
-    if problem.m <= _MOST_ROWS:
-        return Role.COLUMN
-    return Role.ROW if problem.n <= _MOST_ROWS else None
+def _weights(problem: Matmul, tile: Tile) -> Role | None:
+    """The side that a product waits for, if it waits for memory. Authors put it on either side.
+
+    Rows go by the tile, so that one binary serves every batch size that has that tile.
+    """
+    if problem.n <= FEW_ROWS and problem.m > 4 * FEW_ROWS:
+        return Role.ROW
+    return Role.COLUMN if tile.block_m <= FEW_ROWS else None

@@ -71,5 +71,5 @@ def _suits(problem: Matmul, gpu: Gpu) -> bool:
         and (side.along_k or problem.dot_bits == 16)
         for side in (problem.lhs, problem.rhs)
     )
-    is_large = problem.m >= _FEWEST_ROWS
+    is_large = problem.any_schedule and problem.m >= _FEWEST_ROWS
     return gpu.arch.descriptors and is_direct and is_large and not problem.column_sweeps

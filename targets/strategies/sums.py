@@ -51,7 +51,7 @@ class SplitKInOneLaunch(PartialSums):
         return space.also(space.split_k > 1, one_launch=1) if problem.zeroed_counters else space
 
     def variations(self, tile: Tile, problem: Matmul, gpu: Gpu) -> Iterator[Tile]:
-        if tile.split_k > 1:
+        if tile.split_k > 1 and problem.any_schedule:
             yield tile.with_knobs(one_launch=not tile.one_launch)
             yield tile.with_knobs(split_k=1, one_launch=False)
 

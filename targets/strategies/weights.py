@@ -23,7 +23,8 @@ class WordLoads(Unpacking):
         return tile.word_loads
 
     def widen(self, space: Tiles, problem: Matmul, gpu: Gpu) -> Tiles:
-        if problem.rhs.after_unpacking is None:
+        # An 8-bit dot's operand has another layout, and would go through shared memory.
+        if problem.rhs.after_unpacking is None or problem.dot_bits != 16:
             return space
         # As the right operand of `wgmma`, what is unpacked would go back to shared memory.
         is_restaged = is_grouped(space.block_m, space.num_warps, gpu) & (space.swap_operands == 0)

@@ -5,7 +5,7 @@ from unittest import mock
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.passes.analysis import dependences
-from opt_fuse.passes.emission import values
+from opt_fuse.passes.emission import totals
 from opt_fuse.passes.fusion import merging
 
 
@@ -36,13 +36,13 @@ def dropped_rounding():
 
 def dropped_mask():
     """The terms of a reduction are not masked again after the arithmetic on their loads."""
-    initialize = values._Sum.__init__
+    initialize = totals.Total.__init__
 
     def faulty(self, emitter, node, position, *rest):
         initialize(self, emitter, node, position, *rest)
         self.terms = expr.substitute_all(node.children, {node.axis: position})
 
-    return mock.patch.object(values._Sum, "__init__", faulty)
+    return mock.patch.object(totals.Total, "__init__", faulty)
 
 
 def ignored_hazard():

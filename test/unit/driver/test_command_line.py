@@ -156,10 +156,10 @@ def test_the_output_file_is_replaced_only_on_success(opt_fuse, example, tmp_path
 @pytest.mark.parametrize(
     ("target", "stage", "evidence"),
     [
-        ("h100", "ttir", "tt.dot"),
-        ("h100", "ttgir", "#ttg.nvidia_mma"),
+        ("h100", "ttir", r"tt\.func public @fused"),
+        ("h100", "ttgir", "#ttg.blocked"),
         ("h100", "llir", "nvptx64|ptx_kernel"),
-        ("h100", "ptx", r"mma\.(sync|async)|wgmma"),
+        ("h100", "ptx", "dp4a"),
         ("mi300x", "amdgcn", r"\.amdgcn_target .*gfx942"),
     ],
 )

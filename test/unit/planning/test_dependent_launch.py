@@ -147,7 +147,7 @@ def test_the_emulator_refuses_an_emitted_kernel_that_does_not_wait():
 
 def test_a_tile_turns_it_off_and_the_tuner_times_that():
     tile = opt_fuse.Tile.parse("16x64x128:dependent_launch=0:prefetch_kb=0")
-    problem = Matmul(16, 4096, 4096, Operand(8), Operand(8), "int8")
+    problem = Matmul(16, 4096, 4096, Operand(8), Operand(8), "int8", any_schedule=True)
     assert tile in variations(opt_fuse.Tile.parse("16x64x128"), problem, GPUS["h100"])
     layer = capture_w8a8(1, 256, 512, "h100")
     for knobs, expected in (("", [Timing.PREFETCH]), (":prefetch_kb=0", [])):

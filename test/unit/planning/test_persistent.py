@@ -1,6 +1,7 @@
 """Persistent programs and descriptors give the right values, and are picked where they pay."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from opt_fuse import Tile, kernels
 from opt_fuse.dialects_ext.text.reader import parse_module
 from opt_fuse.targets.cost.footprint import footprint
 from opt_fuse.targets.cost.problems import plain_matmul
+from opt_fuse.targets.cost.ranking import best_tile
 from opt_fuse.targets.cost.search_space import variations
 from opt_fuse.targets.gpus import GPUS
 from opt_fuse.targets.tiles import ImpossibleTile, Tiles
@@ -119,16 +121,30 @@ def test_persistent_programs_do_not_specialize_warps():
 
 @pytest.mark.parametrize("target", ["h100", "b200"])
 def test_the_model_picks_both_for_large_fp8_layers(target):
-    fp8 = ["float8_e4m3fn"] * 2
+    def pick(*sizes):
+        problem = plain_matmul(*sizes, "float8_e4m3fn", "float8_e4m3fn", "NT")
+        return best_tile(replace(problem, any_schedule=True), GPUS[target])[0]
+
     for n, k in LLAMA + DEEPSEEK:
-        best = opt_fuse.rank_tiles(4096, n, k, *fp8, target=target)[0]
-        assert best.persistent and best.descriptor_loads, (n, k)
-    for sizes in ((256, 4096, 4096), (512, 128, 128)):
-        assert not opt_fuse.rank_tiles(*sizes, *fp8, target=target)[0].persistent
+        assert pick(4096, n, k).persistent and pick(4096, n, k).descriptor_loads, (n, k)
+    assert not pick(256, 4096, 4096).persistent and not pick(512, 128, 128).persistent
+
+
+def test_a_tile_for_a_users_own_kernel_asks_for_no_schedule():
+    for m in (1, 16, 4096):
+        assert not any(tile.extra for tile in opt_fuse.rank_tiles(m, 4096, 4096, "int8", "int8"))
+
+
+@pytest.mark.parametrize(("lhs", "is_replaced"), [("float8_e4m3fn", True), ("bfloat16", False)])
+def test_a_well_tiled_fp8_matmul_gains_descriptors(lhs, is_replaced):
+    tile = opt_fuse.rank_tiles(4096, 4096, 4096, lhs, lhs)[0]
+    program = capture_matmul(4096, 4096, 4096, lhs, lhs, "h100", tile).optimize()
+    assert ("tt.descriptor_load" in str(program)) == is_replaced
 
 
 def test_the_tuner_is_offered_the_plain_tile_and_the_persistent_one():
     problem = plain_matmul(4096, 4096, 4096, "float16", "float16", "NT")
+    problem = replace(problem, any_schedule=True)
     plain = Tile.parse("128x128x64")
     persistent = plain.with_knobs(persistent=1, descriptor_loads=True)
     assert plain in variations(persistent, problem, GPUS["h100"])

@@ -210,6 +210,7 @@ def test_specialized_warps_leave_the_parts_to_a_second_launch():
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_model_takes_it_only_where_the_counters_cost_nothing(target):
     gpu, alone = gpu_named(target), plain_matmul(16, 512, 16384, "bfloat16", "int8", "NT")
+    alone = replace(alone, any_schedule=True)
     after = replace(alone, zeroed_counters=True)
     one, two = (best_tile(problem, gpu)[0] for problem in (after, alone))
     assert (one.one_launch, two.one_launch) == (True, False)

@@ -40,8 +40,7 @@ def test_every_valid_problem_has_tiles_that_are_possible(gpu):
         shape = chance.choices(sizes, k=3)
         ranked = rank_tiles(*shape, *types, layout, gpu.name)
         assert len(set(ranked)) == len(ranked) > 0
-        assert not ranked[0].warp_specialize
-        assert ranked[0].descriptor_loads == bool(ranked[0].persistent)
+        assert not (ranked[0].descriptor_loads or ranked[0].warp_specialize)
         for tile in ranked[:3] + ranked[-3:]:
             check_tile(tile, plain_matmul(*shape, *types, layout), gpu)
 
@@ -75,10 +74,7 @@ def test_two_warps_are_tried_on_large_tiles_of_32_bit_types():
     ("target", "offered"),
     [
         ("a100", {"group_m"}),
-        (
-            "h100",
-            {"group_m", "descriptor_loads", "descriptor_stores", "persistent", "warp_specialize"},
-        ),
+        ("h100", {"group_m", "descriptor_loads", "warp_specialize"}),
         ("mi300x", {"group_m", "waves_per_eu", "matrix_instr_nonkdim", "kpack"}),
         ("mi355x", {"group_m", "waves_per_eu", "matrix_instr_nonkdim"}),
     ],
@@ -86,7 +82,7 @@ def test_two_warps_are_tried_on_large_tiles_of_32_bit_types():
 def test_each_gpu_is_offered_its_own_options(target, offered):
     rankings = (rank_tiles(m, 4096, 4096, "float16", "float16", target=target) for m in (512, 4096))
     names = {name for tile in itertools.chain(*rankings) for name in list(tile.as_dict())[5:]}
-    assert names - {"split_k", "one_launch"} == offered
+    assert names - {"split_k"} == offered
 
 
 def test_split_k_wins_only_where_cores_would_idle():
