@@ -11,6 +11,8 @@ from opt_fuse.dialects_ext.numerics.formats import I32, shape_of
 
 DEPENDENT = "launch_pdl"
 """The option that lets a launch start before the one in front of it has ended."""
+RELEASES = "fuse.releases"
+"""On an atomic that publishes what all of a program's threads stored before its last barrier."""
 
 
 class Timing(Enum):

@@ -23,7 +23,8 @@ from opt_fuse.dialects_ext.numerics.library_calls import (
     fence_symbol,
     is_fence,
 )
-from opt_fuse.dialects_ext.timing_ops import timing_of
+from opt_fuse.dialects_ext.text.shim import BARRIER
+from opt_fuse.dialects_ext.timing_ops import RELEASES, timing_of
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.arithmetic import MASKED_HALVES, arithmetic_of
 from opt_fuse.targets.f16_overflow import settle_f16_overflow
@@ -80,6 +81,12 @@ _OVERLOADED = {
 }
 """AMD's functions that take either width, with libdevice's for 32 and for 64 bits."""
 _PREFIXES = {"cuda": ("__nv_",), "hip": ("__ocml_", "__ockl_", "__triton_hip_")}
+_WAIT_FOR_STORES = {
+    "asm_string": "s_waitcnt vmcnt(0)",
+    "constraints": "=v",
+    "pure": False,
+    "packed_element": 1,
+}
 _ASSEMBLY = {
     "cuda": re.compile(r"\b[a-z][a-z0-9]*(\.[\w:]+)+\s[^;]*;"),
     "hip": re.compile(r"\b(v|s|ds|buffer|global)_[a-z0-9_]+\b(?![.,;:])"),
@@ -96,6 +103,7 @@ def retarget(kernel: ir.Operation, gpu: Gpu) -> None:
             ]
         )
     settle_f16_overflow(kernel, gpu)
+    _settle_releases(kernel, gpu)
     if not arithmetic_of(gpu).masks_halves:
         spell_out_halves(kernel)
     for op in [op for op in walk(kernel) if timing_of(op) and not _has_timing(op, gpu)]:
@@ -129,6 +137,18 @@ def spell_out_halves(kernel: ir.Operation) -> None:
             for result, half in zip(op.results, (pair, arith("shrui", pair, 16)), strict=True):
                 result.replace_all_uses_with(build("arith.trunci", [half], result.type))
         erase(op)
+
+
+def _settle_releases(kernel: ir.Operation, gpu: Gpu) -> None:
+    """On CDNA a barrier does not wait for a wave's stores, and a release waits only for its own."""
+    barrier = None
+    for op in list(walk(kernel)):
+        barrier = op if op.name == BARRIER else barrier
+        if RELEASES in op.attributes:
+            del op.attributes[RELEASES]
+            if barrier and gpu.arch.backend == "hip" and gpu.arch.warp_size == 64:
+                with ir.InsertionPoint(barrier), barrier.location:
+                    create("tt.elementwise_inline_asm", [], [I32.type], _WAIT_FOR_STORES)
 
 
 def _has_timing(op: ir.Operation, gpu: Gpu) -> bool:

@@ -25,6 +25,7 @@ from opt_fuse.dialects_ext.expr.ranges import Conditions
 from opt_fuse.dialects_ext.host import ALIGNMENT
 from opt_fuse.dialects_ext.numerics.formats import I1, I32
 from opt_fuse.dialects_ext.text.shim import BARRIER
+from opt_fuse.dialects_ext.timing_ops import RELEASES
 from opt_fuse.passes.emission.indices import IndexEmitter
 from opt_fuse.passes.emission.scopes import Scopes, Tensor, spread, tensor_type
 from opt_fuse.passes.emission.start import request_weights
@@ -131,6 +132,7 @@ class PartsEmitter:
             sem=MemoryOrder.ACQUIRE_RELEASE,
             scope=MemoryScope.GPU,
         )
+        earlier.owner.attributes[RELEASES] = ir.UnitAttr.get()
         others = constant(self._part.size - 1, I32.type)
         return build("arith.cmpi", [earlier, others], I1.type, predicate=IntPredicate.EQ)
 

@@ -19,7 +19,7 @@ from opt_fuse.passes.analysis.shuffles import shuffles_in
 from opt_fuse.passes.planning.fields import without_conversion
 from opt_fuse.passes.planning.schedule import Schedule, Store, outermost_reductions, terms_of
 from opt_fuse.targets.cost.search_space import covering
-from opt_fuse.targets.cost.vector_product import sweep_lanes
+from opt_fuse.targets.cost.vector_product import prologue_lanes
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import Tile
 
@@ -69,7 +69,7 @@ class VectorProduct:
             return min(whole, max(1, tile.block_k // self.step_terms))
         if is_among(self.in_loop):
             return whole
-        return min(whole, int(sweep_lanes(tile.num_warps, gpu)))
+        return min(whole, int(prologue_lanes(tile.num_warps, gpu)))
 
 
 @lru_cache(maxsize=1 << 10)

@@ -10,7 +10,11 @@ import numpy as np
 from opt_fuse.targets.cost.constants import Constants
 from opt_fuse.targets.cost.footprint import resident_programs
 from opt_fuse.targets.cost.model import Estimate, strain_of, streaming_microseconds
-from opt_fuse.targets.cost.problems import VECTOR_BYTES, Matmul
+from opt_fuse.targets.cost.problems import (
+    COMBINING_INSTRUCTIONS,
+    VECTOR_BYTES,
+    Matmul,
+)
 from opt_fuse.targets.cost.trips import Work, clocks_of, l2_clocks, map_clocks, smooth_max
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import Array, Tiles
@@ -19,8 +23,6 @@ _BYTE_INSTRUCTIONS = 0.36
 """Counted: for each int8 weight, to load it and add its product."""
 _FLOAT_INSTRUCTIONS = 2
 """Counted: what a float weight takes besides, to be widened."""
-_COMBINING_INSTRUCTIONS = 12
-"""Counted: for each thread and column, to add its sum across a warp, and again across warps."""
 
 _Figures = TypeVar("_Figures")
 
@@ -112,6 +114,6 @@ def _work(
     reducing = map_clocks(lhs.sweep_instructions, held, tiles, gpu)
     sweep = Work(0, 0, 0, again * reading, again * fit.l2_latency_clocks, prologue=reducing)
     sums = problem.dots * tiles.block_m * tiles.block_n * np.minimum(threads, tiles.block_k / 16)
-    ending = fit.setup_instructions * threads + sums * _COMBINING_INSTRUCTIONS
+    ending = fit.setup_instructions * threads + sums * COMBINING_INSTRUCTIONS
     waits = (1 + np.ceil(lhs.sweeps)) * fit.combining_clocks
     return trip, sweep, Work(0, 0, ending / lanes, 0, 0, in_turn=waits)

@@ -11,6 +11,10 @@ from opt_fuse.support.errors import OptFuseError
 
 VECTOR_BYTES = 16
 """The widest load, and so the most alignment that matters."""
+SECTOR_BYTES = 32
+"""The least that memory moves."""
+COMBINING_INSTRUCTIONS = 12
+"""Counted: for each thread, to combine one sum across a warp, and again across warps."""
 FEW_ROWS = 64
 """A product with fewer is bound by its weights, and does not fill `wgmma`."""
 WIDENING_INSTRUCTIONS = 2

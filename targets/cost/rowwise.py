@@ -8,19 +8,20 @@ from opt_fuse.targets.cost import vector_product
 from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.footprint import SCHEDULERS, Footprint, resident_programs
 from opt_fuse.targets.cost.model import Estimate, dram_microseconds
-from opt_fuse.targets.cost.problems import VECTOR_BYTES, Rowwise
+from opt_fuse.targets.cost.problems import (
+    COMBINING_INSTRUCTIONS,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    Rowwise,
+)
 from opt_fuse.targets.cost.search_space import covering, powers
 from opt_fuse.targets.cost.trips import smooth_max
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import Array, Tiles
 
 MAX_LANES = 16384
-SECTOR_BYTES = 32
-"""The least that memory moves."""
 MOST_PER_THREAD = 64
 """Elements of all inputs together. Each takes a register or two."""
-REDUCTION_INSTRUCTIONS = 12
-"""For each thread, to combine one row across a warp, and again across warps."""
 
 
 def search_space(problem: Rowwise, gpu: Gpu) -> Tiles:
@@ -70,7 +71,7 @@ def estimate(problem: Rowwise, tiles: Tiles, gpu: Gpu) -> Estimate:
         outputs * problem.instructions
         + trips * np.maximum(_depth_lanes(problem, tiles), threads) * problem.depth_instructions
         + trips * tiles.block_m * tiles.block_k * problem.shared_instructions
-        + problem.sweeps * results * REDUCTION_INSTRUCTIONS * np.minimum(tiles.block_k / 32, 1)
+        + problem.sweeps * results * COMBINING_INSTRUCTIONS * np.minimum(tiles.block_k / 32, 1)
         + threads * (fit.setup_instructions + loads * fit.loop_instructions)
         + 4 * accesses * again / programs
     )

@@ -10,22 +10,25 @@ import numpy as np
 from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.footprint import SCHEDULERS, Footprint, resident_programs
 from opt_fuse.targets.cost.model import Estimate, dram_microseconds
-from opt_fuse.targets.cost.problems import VECTOR_BYTES, Rowwise, Steps
+from opt_fuse.targets.cost.problems import (
+    COMBINING_INSTRUCTIONS,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    Rowwise,
+    Steps,
+)
 from opt_fuse.targets.cost.search_space import covering, powers
 from opt_fuse.targets.cost.trips import smooth_max
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.tiles import Array, Tiles
 
-SECTOR_BYTES = 32
 MOST_COLUMNS = 128
 MOST_REGISTERS = 128
 MOST_TERMS_PER_THREAD = 256
 """In one trip, which is straight-line code."""
-SHUFFLE_INSTRUCTIONS = 12
-"""For each thread, to combine one column across a warp, and again across warps."""
 
 
-def sweep_lanes(warps: Array, gpu: Gpu) -> Array:
+def prologue_lanes(warps: Array, gpu: Gpu) -> Array:
     """Of a loop that reduces the vector before the product, as a norm does."""
     return 16 * warps * gpu.arch.warp_size
 
@@ -79,7 +82,7 @@ def estimate(problem: Rowwise, steps: Steps, tiles: Tiles, gpu: Gpu) -> Estimate
     instructions = (
         trips * (lanes * (own + shared) + threads * fit.loop_instructions)
         + steps.sweep_instructions
-        + threads * SHUFFLE_INSTRUCTIONS * (steps.sweeps + steps.sums * columns / across)
+        + threads * COMBINING_INSTRUCTIONS * (steps.sweeps + steps.sums * columns / across)
         + threads * fit.setup_instructions
         + np.maximum(columns, threads) * problem.instructions
     )
@@ -88,7 +91,7 @@ def estimate(problem: Rowwise, steps: Steps, tiles: Tiles, gpu: Gpu) -> Estimate
     waste = np.maximum(1, SECTOR_BYTES / run) * (1 + SECTOR_BYTES / run / 2)
     moved = steps.count * (columns * steps.weight_bytes * waste + steps.shared_bytes)
     transfer = moved / fit.l2_bytes_per_clock
-    sweep_trips = np.ceil(steps.count * steps.terms / sweep_lanes(warps, gpu))
+    sweep_trips = np.ceil(steps.count * steps.terms / prologue_lanes(warps, gpu))
     sweeping = steps.sweeps * (sweep_trips * fit.l2_latency_clocks + fit.combining_clocks)
     waits = trips * fit.latency_clocks + sweeping + fit.combining_clocks * (warps > 1)
     alone = waits + transfer + issue * np.maximum(1, SCHEDULERS / warps)

@@ -238,3 +238,13 @@ def test_an_authors_norm_is_emitted_to_zero_them_and_a_bucket_shares_the_plan(
     normed = x.double() * x.double().square().mean(1, keepdim=True).rsqrt()
     expected = normed.bfloat16().double() @ w.double().T
     torch.testing.assert_close(program.run(x, gain, w), expected.bfloat16(), rtol=2e-2, atol=0.1)
+
+
+def test_each_wave_of_cdna_waits_for_its_stores_before_the_barrier():
+    program = optimized(capture_matmul(3, 24, 512, "int8", "int8", "h100"), tile=ONE)
+    (launch,) = program.compile("mi300x")
+    code = [f"{each.opcode} {each.operands}" for each in launch.listing.instructions]
+    atomic = next(n for n, line in enumerate(code) if "atomic_add" in line)
+    barrier = max(n for n in range(atomic) if code[n].startswith("s_barrier"))
+    store = max(n for n in range(barrier) if re.match("(global|buffer)_store", code[n]))
+    assert any("vmcnt(0)" in line for line in code[store:barrier])
