@@ -26,6 +26,12 @@ _BARE_DESCRIPTOR = re.compile(r"(!tt\.tensordesc<|tt\.make_tensor_descriptor .*>
 _CUSTOM_BARRIER = re.compile(r"\b(?:gpu\.barrier|ttg\.barrier [a-z_|]+)")
 _GENERIC_BARRIER = re.compile(r'^(\s*)"ttg\.barrier"\(\) : \(\) -> \(\)', re.MULTILINE)
 _CAT = re.compile(r"%([\w.$-]+) = tt\.cat (\S+, \S+) : tensor<(\d+)x(\S+)> -> (tensor<\S+>)")
+_GRID_DEPENDENCY = re.compile(r"\btt\.grid_dependency_(wait|launch_dependents)\b")
+_GRID_DEPENDENCY_ASSEMBLY = (
+    r'tt.elementwise_inline_asm "griddepcontrol.\1; // unused $0" '
+    '{constraints = "=r", packed_element = 1 : i32, pure = false} -> i32'
+)
+"""Triton 3.9 has ops for what earlier releases write as assembly, which all of them compile."""
 _REORDER = re.compile(r"(tt\.reshape \S+) allow_reorder")
 
 _ACCESS = re.compile(r"(\btt\.(?:load|store|descriptor_load) [^:\n]*?)( : .*)")
@@ -49,6 +55,7 @@ def from_triton(text: str) -> str:
     def adapt(code: str) -> str:
         code = _WRAPPED_DESCRIPTOR.sub(r"\1\2>", code)
         code = _CUSTOM_BARRIER.sub(f'"{BARRIER}"() : () -> ()', code)
+        code = _GRID_DEPENDENCY.sub(_GRID_DEPENDENCY_ASSEMBLY, code)
         code = _CAT.sub(_join_and_flatten, code)
         if not _takes(tt.ReshapeOp, "allow_reorder"):
             code = _REORDER.sub(r"\1", code)

@@ -211,3 +211,10 @@ def test_the_emulator_refuses_a_prefetch_outside_every_buffer():
     text = str(optimized(program, "always", tile="16x32x128")).replace("@$2 prefetch", "prefetch")
     with pytest.raises(StrayLoad, match="a prefetch"):
         opt_fuse.parse(text).run(*arguments, executor="emulator")
+
+
+def test_a_file_from_triton_3_9_has_ops_for_the_wait_and_the_trigger():
+    text = str(opt_fuse.capture(pair, X, BIAS, "waits", target="h100"))
+    assembly = r'(%\w+ = )?tt.elementwise_inline_asm "griddepcontrol\.(\w+);.* -> i32'
+    text, count = re.subn(assembly, r"tt.grid_dependency_\2", text)
+    assert count == 2 and opt_fuse.parse(text).optimize("always").launch_count == 1
