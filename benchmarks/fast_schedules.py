@@ -60,8 +60,9 @@ def misses(layer: str, m: int, auto: Figures, original: Figures) -> Iterator[str
 def cell(figures: Figures, m: int) -> str:
     spills = f", spills {figures.compiled.spill_bytes}" * bool(figures.compiled.spill_bytes)
     if m >= LARGE_M:
-        kind = "descriptors" if figures.has_descriptors else "pointers"
-        return f"{figures.per_product:.1f}, {kind}, {figures.programs} programs{spills}"
+        # A loop that is flattened over tiles holds the epilogue too, and so has no count.
+        kind = "descriptors" if figures.has_descriptors else f"{figures.per_product:.1f}, pointers"
+        return f"{kind}, {figures.programs} programs{spills}"
     mark = "" if figures.has_loop else "*"
     return f"{figures.ipb:.1f}{mark} ipb, {figures.flight_kb:.0f} KB{spills}"
 

@@ -36,13 +36,13 @@ COUNTED_ON = {
 }
 CHECKED = {
     "plain": ("w8a8", 16, "16x64x256"),
-    "plain, packed": ("w4a16", 32, "32x128x128"),
+    "plain, packed": ("w4a16", 32, "32x128x64"),
     "plain, scale groups": ("block-fp8", 32, "32x128x128"),
     "swapped": ("block-fp8", 16, "16x64x128" + SWAP),
-    "swapped, packed": ("w4a16", 64, "64x64x128" + SWAP),
+    "swapped, packed": ("w4a16", 64, "64x64x64" + SWAP),
     "several groups": ("block-fp8", 16, "16x64x128:groups_per_trip=4" + SWAP),
     "words": ("w4a16", 8, "16x64x128:groups_per_trip=4" + WORDS),
-    "words, swapped": ("w4a16", 32, "32x64x128:groups_per_trip=2" + SWAP + WORDS),
+    "words, swapped": ("w4a16", 16, "16x64x128:groups_per_trip=2" + SWAP + WORDS),
     "GEMV": ("w8a8", 1, "1x8x8192:gemv=1"),
     "split in one launch": ("block-fp8", 16, "16x64x128:split_k=4:one_launch=1" + SWAP),
     "descriptors": ("row-fp8", 4096, "128x128x128:num_warps=8:descriptor_loads=1"),
@@ -57,7 +57,9 @@ class Trip:
         program = LAYERS[layer].capture(m, SIZE, SIZE, gpu.name)
         emitted = optimized(program, "never", tile=self.tile, retile=True)
         figures = figures_of(emitted, SIZE, SIZE, LAYERS[layer].bits, fitted=False)
-        self.compiled = figures.ipb * figures.trip_bytes
+        knobs = Tile.parse(tile)  # The back end may have unrolled the loop.
+        weights = knobs.block_n * knobs.block_k * knobs.groups_per_trip
+        self.compiled = figures.ipb * weights * LAYERS[layer].bits / 8
         run_pipeline(program.module, default_pipeline()[:2])
         with program.module.context:
             (group,) = [each for each in groups_of(program.host) if each.computation.dots]

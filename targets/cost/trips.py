@@ -201,6 +201,8 @@ def _converting(
         if operand.instructions:
             # A lone row is too narrow to be loaded ahead, and is stored again for each spare row.
             is_lone = side.size == 1
+            # Each warp also moves each computed element that it reads into the order of the words.
+            each = each + (reorders & np.logical_not(use.grouped)) * reads
             each, in_turn = each + is_lone, in_turn + is_lone * fit.l2_latency_clocks / way.groups
             reducing = _REDUCING_INSTRUCTIONS * tiles.num_warps * gpu.arch.warp_size
             prologue = prologue + operand.reduces_groups * reducing / gpu.arch.vector_lanes

@@ -104,7 +104,7 @@ class Settings:
         through_text = not tile and choices.chance("text", 16)
         if tile:
             tile += choices.pick("dots", "", "", ":swap_operands=1", ":swap_operands=1", ":gemv=1")
-            tile += f":word_loads={choices.pick('word loads', 0, 1)}"
+            tile += f":word_loads={choices.pick('word loads', 0, 1, 1, 1)}"
             tile += f":groups_per_trip={choices.pick('groups to a trip', 1, 2, 4)}"
         return Settings(fusion, emulated or target, tile, through_text, bool(emulated))
 
