@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import get_attribute
@@ -24,7 +24,7 @@ from opt_fuse.passes.raise_kernels import LaunchReader
 from opt_fuse.passes.registry import InvalidPipeline, parse_pipeline
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.errors import OptFuseError
-from opt_fuse.targets.compile import CompiledLaunch, compile_kernel
+from opt_fuse.targets.compile import CompiledLaunch, CompileError, compile_kernel
 from opt_fuse.targets.cost.problems import Problem
 from opt_fuse.targets.cost.ranking import predict, ranked_space
 from opt_fuse.targets.gpus import Gpu
@@ -42,6 +42,25 @@ NO_TILE_FITS = Reason(
 )
 
 
+class _Uncompiled(CompiledLaunch):
+    """Stands for a kernel whose schedule Triton cannot compile."""
+
+    excess, spill_bytes = "has a schedule that Triton cannot compile", 0
+
+
+def _compiled(kernel: ir.Operation, launch: Launch, gpu: Gpu) -> CompiledLaunch:
+    try:
+        return compile_kernel(kernel, gpu, launch.options)
+    except CompileError:
+        if _is_plain(_tile_of(launch, gpu)):
+            raise
+        return _Uncompiled(None, gpu)
+
+
+def _is_plain(tile: Tile) -> bool:
+    return as_plain(tile).extra == as_plain(replace(tile, extra=())).extra
+
+
 def complaint(compiled: CompiledLaunch) -> str | None:
     """Why a compiled kernel should give way, if it should."""
     spills = compiled.spill_bytes and f"spills {compiled.spill_bytes} bytes a thread"
@@ -53,7 +72,7 @@ def misfits(host: HostFunction, gpu: Gpu) -> list[tuple[Launch, CompiledLaunch]]
     kernels, found = kernels_of(host.module), []
     for launch in host.launches:
         if "fuse.tile" in launch.op.attributes:
-            compiled = compile_kernel(kernels[launch.kernel_name], gpu, launch.options)
+            compiled = _compiled(kernels[launch.kernel_name], launch, gpu)
             found += [(launch, compiled)] if complaint(compiled) else []
     return found
 
@@ -61,6 +80,8 @@ def misfits(host: HostFunction, gpu: Gpu) -> list[tuple[Launch, CompiledLaunch]]
 @dataclass(frozen=True)
 class FitTiles(HostPass):
     """Compile each emitted kernel, and replace a tile that spills or exceeds the GPU by the next.
+
+    A schedule that Triton cannot compile gives way to the plain one.
 
     This is the only pass that compiles, so it is not in the default pipeline. A program runs it on
     a copy of itself when it is compiled or launched.
@@ -130,7 +151,7 @@ def _tries(
             erase(group.op)
             raise
         kernel = kernels_of(host.module)[again.kernel_name]
-        yield again, (compiled := compile_kernel(kernel, compiled.gpu, again.options))
+        yield again, (compiled := _compiled(kernel, again, compiled.gpu))
 
 
 def _tile_of(launch: Launch, gpu: Gpu) -> Tile:
@@ -151,6 +172,8 @@ def _legalization(text: str) -> Legalization:
 def _next(failed: Tile, compiled: CompiledLaunch, problem: Problem) -> Tile | None:
     gpu = compiled.gpu
     space = ranked_space(problem, gpu)
+    if isinstance(compiled, _Uncompiled):
+        return next((tile for tile in space if tile.split_k == 1 and _is_plain(tile)), None)
     theirs, its = (predict(problem, tiles, gpu).footprint for tiles in (space, space.of([failed])))
     if compiled.shared_bytes > gpu.arch.shared_bytes and its.shared_bytes[0]:
         smaller = theirs.shared_bytes <= SMALLER * its.shared_bytes

@@ -30,6 +30,8 @@ class _Product(Total):
     def _unpack(self) -> list[Packed]:
         """Build from words what the plan says to, so that the operands find it built."""
         found = self._values.plan.packed_in(self.node)
+        # A K tile that lies within one word has no lane of words.
+        found = [packed for packed in found if len(packed.fields) < self._lane.size]
         for packed in found:
             self._values.define(self._at_step(packed.node), partial(self._unpacked, packed))
         return found

@@ -79,7 +79,7 @@ def _pairs_of_fields(packed: Packed, words: ir.Value) -> list[ir.Value]:
     """Each field of the words, from the lowest, as the bits of a float with the magic in it."""
     width, half = packed.word.format.bits, shaped(shape_of(words.type), I16.type)
     if width < I32.bits:  # A copy puts the upper fields in the upper half.
-        words = arith("muli", words, 1 + (1 << 16 - width // 2))
+        words = arith("ori", words, arith("shli", words, 16 - width // 2))
     masks = (1 << packed.bits) - 1, _magic(packed.node.format).bits | packed.flip
     operands = [constant(mask * 0x10001, words.type) for mask in masks]
     pairs = [

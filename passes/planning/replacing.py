@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir, walk
-from opt_fuse.dialects_ext.builder import get_attribute
+from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.expr.group import Computation, Group
 from opt_fuse.dialects_ext.host import HostFunction, kernels_of
-from opt_fuse.dialects_ext.traits import traits_of
+from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.passes.analysis.shuffles import shuffles_in
 from opt_fuse.passes.context import Context
 from opt_fuse.passes.planning.counters import with_counters
@@ -35,8 +37,8 @@ from opt_fuse.targets.tiles import Tile, Tiles
 
 UNPRICED_SCHEDULE = Reason(
     "unpriced-schedule",
-    "An author's matmul uses tensor descriptors or warp specialization. The cost model was fitted "
-    "to neither, so it cannot tell what a new kernel would lose.",
+    "An author's matmul uses tensor descriptors, warp specialization or an unrolled K loop. The "
+    "cost model was fitted to none of them, so it cannot tell what a new kernel would lose.",
     'Use `fuse-run --tune` to let timing decide, or `fusion="always"` to merge them anyway',
 )
 
@@ -106,15 +108,35 @@ def as_written(host: HostFunction, group: Group, gpu: Gpu) -> Prediction:
 
 def unpriced_features(host: HostFunction, group: Group, gpu: Gpu) -> str:
     """What an author's matmul uses that the model has no price for, in words, or nothing."""
-    # Other GPUs compile descriptors to pointers, and ignore a request to specialize.
-    if not (group.has_origin and group.computation.dots and gpu.arch.descriptors):
+    if not (group.has_origin and group.computation.dots):
         return ""
     ops = list(walk(_kernel(host, group)))
+    # Other GPUs compile descriptors to pointers, and ignore a request to specialize.
+    special = ops if gpu.arch.descriptors else []
     uses = {
-        "tensor descriptors": any(traits_of(op).starts for op in ops),
-        "warp specialization": any("tt.warp_specialize" in op.attributes for op in ops),
+        "tensor descriptors": any(traits_of(op).starts for op in special),
+        "warp specialization": any("tt.warp_specialize" in op.attributes for op in special),
+        "unrolled K loop": _is_unrolled(ops),
     }
     return " and ".join(name for name, is_used in uses.items() if is_used)
+
+
+def _is_unrolled(ops: Sequence[ir.Operation]) -> bool:
+    """Whether a loop has two dots that share no load, as gate and up or a byte's halves would."""
+    dots = [op for op in ops if op.name == "tt.dot" and traits_of(op.parent).is_loop]
+    return any(
+        one.parent == other.parent and _loads_behind(one).isdisjoint(_loads_behind(other))
+        for one, other in itertools.pairwise(dots)
+    )
+
+
+def _loads_behind(dot: ir.Operation) -> set[ir.Operation]:
+    seen, pending = set[ir.Operation](), list(dot.operands)[:2]
+    while pending:
+        if (op := defining_op(pending.pop())) and op not in seen:
+            seen.add(op)
+            pending += [] if traits_of(op).effect is Effect.READ else op.operands
+    return {op for op in seen if traits_of(op).effect is Effect.READ}
 
 
 def _own_tile(host: HostFunction, group: Group, gpu: Gpu) -> Tile | None:

@@ -134,9 +134,11 @@ def streaming_microseconds(traffic: Array, in_flight: Array, gpu: Gpu, fit: Cons
 
 
 def strain_of(problem: Matmul, instructions: Array, in_flight: Array, gpu: Gpu) -> Array:
-    """What the table's full bandwidth would ask of a kernel: the share of all issue slots, plus
-    the share of its bytes in flight, with memory
-    twice as slow to answer as when idle. The lower both are, the less its time rests on the model."""
+    """What the table's full bandwidth would ask of a kernel, with memory half as quick to answer.
+
+    It is the share of all issue slots, plus the share of its bytes in flight. The lower both are,
+    the less its time rests on the model.
+    """
     per_microsecond = gpu.terabytes_per_second * 1e6
     slots = (
         gpu.cores * gpu.arch.vector_lanes * gpu.clock_ghz * 1e3 * problem.bytes / per_microsecond

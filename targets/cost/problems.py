@@ -108,7 +108,8 @@ class Matmul:
     def is_hedged(self) -> bool:
         """Whether it streams its weights through a loop like none that the model was fitted to."""
         computes_weights = self.any_schedule and self.rhs.instructions > 0
-        return self.has_few_rows or (computes_weights and self.m <= 4 * FEW_ROWS)
+        is_turned = self.any_schedule and self.n < FEW_ROWS  # The weights are on the left.
+        return self.has_few_rows or is_turned or (computes_weights and self.m <= 4 * FEW_ROWS)
 
     @property
     def operations(self) -> int:

@@ -22,13 +22,24 @@ class WordLoads(Unpacking):
     def is_chosen(self, tile: Tile | Tiles) -> Array:
         return tile.word_loads
 
+    def misfit(self, tile: Tile, problem: Matmul, gpu: Gpu) -> str | None:
+        if problem.rhs.after_unpacking is not None and _is_too_short(tile, gpu):
+            return "with swapped operands, words need a block_k of at least 64"
+        return None
+
     def widen(self, space: Tiles, problem: Matmul, gpu: Gpu) -> Tiles:
         # An 8-bit dot's operand has another layout, and would go through shared memory.
         if problem.rhs.after_unpacking is None or problem.dot_bits != 16:
             return space
         # As the right operand of `wgmma`, what is unpacked would go back to shared memory.
         is_restaged = is_grouped(space.block_m, space.num_warps, gpu) & (space.swap_operands == 0)
-        return space.also(~is_restaged & (space.block_m >= 16), word_loads=1)
+        wanted = ~(is_restaged | _is_too_short(space, gpu)) & (space.block_m >= 16)
+        return space.also(wanted, word_loads=1)
+
+
+def _is_too_short(tile: Tile | Tiles, gpu: Gpu) -> Array:
+    """On sm_100, Triton finds no layout in shared memory for so short a K in the words' order."""
+    return (tile.swap_operands != 0) & (tile.block_k < 64) & (gpu.arch.accumulator_columns > 0)
 
 
 class OneGroup(Trips):

@@ -131,7 +131,7 @@ def case(make, shape, tile, *types, **options):
     )
 
 
-BF16, F16, U8, I32 = torch.bfloat16, torch.float16, torch.uint8, torch.int32
+BF16, F16, U8, I16, I32 = torch.bfloat16, torch.float16, torch.uint8, torch.int16, torch.int32
 SWAP, WORDS, TWO, GEMV = ":swap_operands=1", ":word_loads=1", ":groups_per_trip=2", ":gemv=1"
 CASES = {
     "swapped-fp8-groups": case(plain, (5, 70, 640), "16x64x128" + SWAP + TWO, scaled=True),
@@ -143,6 +143,10 @@ CASES = {
     ),
     "words-across": case(packed, (16, 64, 256), "16x64x64" + WORDS, F16, I32, layout="kn"),
     "words-of-2-bits": case(packed, (2, 64, 128), "16x64x64" + SWAP + WORDS, BF16, I32, bits=2),
+    "words-of-16-bits": case(packed, (2, 32, 128), "16x32x64" + WORDS, F16, I16, layout="kn"),
+    "words-wider-than-k": case(
+        packed, (2, 32, 64), "16x32x16" + WORDS, F16, I32, bits=2, sums=False
+    ),
     "words-unaligned": case(packed, (2, 32, 128), "16x32x64" + WORDS, BF16, U8, layout="odd"),
     "gemv-prologue": case(quantized, (1, 20, 272), "1x8x512" + GEMV),
     "gemv-odd-rows": case(plain, (1, 9, 301), "1x4x128" + GEMV, torch.int8),

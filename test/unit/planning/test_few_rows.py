@@ -1,12 +1,18 @@
 """The schedules for small batches: their values, and the code that they compile to."""
 
+import runpy
+
 import pytest
 import torch
 
 import opt_fuse
-from few_rows import CASES, quantized
-from layer_kernels import capture_matmul, optimized
+from few_rows import CASES, case, packed, quantized
+from layer_kernels import capture_matmul, meta, optimized
 from loop_figures import figures_of
+from opt_fuse import kernels
+from opt_fuse.passes import fit_tiles
+from opt_fuse.targets.compile import CompileError, compile_kernel
+from opt_fuse.targets.gpus import gpu_named
 from opt_fuse.targets.store import FOLDER_VARIABLE
 from opt_fuse.targets.tiles import ImpossibleTile
 from served_layers import LAYERS
@@ -116,3 +122,44 @@ def test_q_k_and_v_quantize_their_input_once(name, m):
     program = opt_fuse.capture(attention, x, *operands, target="h100").optimize()
     names = [launch.kernel_name for launch in program.host.launches]
     assert len(names) <= 4 and sum("matmul" not in each for each in names) <= 1, names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["h100", "mi300x"])
+@pytest.mark.parametrize("layout", ["nk", "kn", "odd"])
+@pytest.mark.parametrize("signed", [False, True])
+@pytest.mark.parametrize("bits", [2, 4])
+@pytest.mark.parametrize("word", [torch.uint8, torch.int16, torch.int32])
+def test_every_width_of_word_and_of_field(word, bits, signed, layout, target):
+    options = {"bits": bits, "signed": signed, "layout": layout, "first": signed}
+    each = case(packed, (2, 32, 128), "16x32x64:word_loads=1", torch.bfloat16, word, **options)
+    program, arguments, expected = each.build(target)
+    assert torch.equal(program.run(*arguments), expected)
+
+
+def test_short_scale_groups_compile_on_b200():
+    x, packed_weights = meta(128, 4096, name="bfloat16"), meta(14336, 2048, name="uint8")
+    operands = x, packed_weights, meta(14336, 128, name="float32")
+    program = opt_fuse.capture(kernels.matmul_int4, *operands, target="b200").optimize()
+    assert "fuse.tile" in str(program) and program.fitted() is program
+
+
+def test_a_schedule_that_does_not_compile_gives_way_to_the_plain_one(monkeypatch):
+    def faulty(kernel, gpu, options):
+        if "idp4a" in str(kernel):
+            raise CompileError("no such instruction")
+        return compile_kernel(kernel, gpu, options)
+
+    monkeypatch.setattr(fit_tiles, "compile_kernel", faulty)
+    program, arguments, expected = CASES["gemv-prologue"].build("h100")
+    assert "idp4a" in str(program) and "idp4a" not in str(program.fitted())
+    assert torch.equal(program.fitted().run(*arguments), expected)
+
+
+@pytest.mark.parametrize(("name", "target"), [("w4a16", "mi300x"), ("block-fp8", "h100")])
+def test_auto_keeps_a_loop_that_its_author_unrolled(root, name, target):
+    peer = runpy.run_path(root / "benchmarks" / "hand_written.py")["PEERS"][name]
+    operands = LAYERS[name].operands(16, 4096, 14336, target)
+    written = opt_fuse.capture(lambda *x: peer(*x, gpu_named(target)), *operands, target=target)
+    kept = [launch.kernel_name for launch in written.optimize().host.launches]
+    assert written.host.launches[1].kernel_name in kept
