@@ -45,9 +45,8 @@ def misses(layer: str, m: int, auto: Figures, original: Figures) -> Iterator[str
         if not arch.descriptors and auto.per_product > original.per_product:
             yield "more instructions"
         return
-    # A loop so short that it is unrolled has no count of its own.
-    if auto.has_loop and auto.ipb > MOST_IPB.get((layer, arch.backend), auto.ipb):
-        yield "ipb"
+    if auto.ipb > MOST_IPB.get((layer, arch.backend), auto.ipb):
+        yield "ipb" if auto.has_loop else "ipb of the whole kernel"
     if auto.flight_kb < min(LEAST_KB[arch.backend], auto.weight_bytes / compiled.gpu.cores / 1024):
         yield "in flight"
     if layer == "block-fp8" and not auto.has_native_fp8:

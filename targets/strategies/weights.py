@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from opt_fuse.targets.cost.footprint import is_grouped
+from opt_fuse.targets.cost.model import DRAM_LATENCY_MICROSECONDS
 from opt_fuse.targets.cost.problems import Matmul
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.strategies import Knob, Trips, Unpacking
 from opt_fuse.targets.tiles import Array, Tile, Tiles
+
+_FEWEST_TRIPS = 4
 
 
 class UnpackingAsWritten(Unpacking):
@@ -60,9 +63,12 @@ class SeveralGroups(Trips):
     def widen(self, space: Tiles, problem: Matmul, gpu: Gpu) -> Tiles:
         if not (problem.has_few_rows and problem.group_instructions):
             return space
+        # A shorter loop is mostly filling and draining. Only small weights need it, to be in flight.
+        in_flight = gpu.terabytes_per_second * 1e6 * DRAM_LATENCY_MICROSECONDS
+        fewest = _FEWEST_TRIPS if problem.bytes > 1.5 * _FEWEST_TRIPS * in_flight else 2
         for count in SeveralGroups.groups_per_trip.valid[1:]:
             trips = problem.k / problem.k_group / space.split_k / count
             wanted = (space.groups_per_trip == 1) & (space.block_k >= problem.k_group)
-            wanted &= (trips % 1 == 0) & (trips > 1) & (space.num_stages <= trips + 1)
+            wanted &= (trips % 1 == 0) & (trips >= fewest) & (space.num_stages <= trips + 1)
             space = space.also(wanted & (count * space.block_k <= 512), groups_per_trip=count)
         return space

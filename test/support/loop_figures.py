@@ -42,7 +42,10 @@ class Figures:
     @property
     def ipb(self):
         """Thread-instructions in the K loop for each byte of weights."""
-        return len(self.loop) * self._warps * self.compiled.gpu.arch.warp_size / self.trip_bytes
+        # A short loop is unrolled. The whole kernel then counts, against all that a program takes.
+        whole = 0 if self.has_loop else self.weight_bytes / self.programs
+        threads = self._warps * self.compiled.gpu.arch.warp_size
+        return len(self.loop) * threads / max(self.trip_bytes, whole)
 
     @property
     def flight_kb(self):
@@ -125,8 +128,6 @@ def figures_of(program, n, k, bits, weights_on_left=False, fitted=True):
     with program.module.context:
         compiled = compile_kernel(kernel, gpu_named(program.target), launch.options)
     loop, programs = _main_loop(compiled.listing), math.prod(launch.grid)
-    if len(loop) == len(compiled.listing.instructions):  # So short a loop was unrolled.
-        taken = max(taken, n * k * bits / 8 / programs)
     tile = (knobs := get_attribute(launch.op, "fuse.tile")) and Tile.from_dict(knobs)
     return Figures(compiled, tile, programs, loop, taken, products, n * k * bits / 8)
 
