@@ -63,7 +63,7 @@ class SeveralGroups(Trips):
     def widen(self, space: Tiles, problem: Matmul, gpu: Gpu) -> Tiles:
         if not (problem.has_few_rows and problem.group_instructions):
             return space
-        # A shorter loop is mostly filling and draining. Only small weights need it, to be in flight.
+        # A shorter loop mostly fills and drains. Only small weights need one, to be in flight.
         in_flight = gpu.terabytes_per_second * 1e6 * DRAM_LATENCY_MICROSECONDS
         fewest = _FEWEST_TRIPS if problem.bytes > 1.5 * _FEWEST_TRIPS * in_flight else 2
         for count in SeveralGroups.groups_per_trip.valid[1:]:
