@@ -97,8 +97,12 @@ class Tile:
 
     @staticmethod
     def parse(text: str) -> Tile:
-        """Read a tile such as `64x64x128:split_k=2`, by default with 4 warps and 3 stages."""
-        blocks, *settings = text.split(":")
+        """Read a tile such as `64x64x128:split_k=2`, by default with 4 warps and 3 stages.
+
+        It also reads a tile as remarks print it.
+        """
+        spelled = re.sub(r"(\d+) (warp|stage)s?\b", r"num_\2s=\1", text).replace("=True", "=1")
+        blocks, *settings = re.split(":|, ", spelled)
         sizes = re.fullmatch(r"(\d+)x(\d+)x(\d+)", blocks)
         if not sizes or not all(re.fullmatch(r"\w+=\d+", each) for each in settings):
             raise ImpossibleTile(

@@ -18,13 +18,23 @@ _CACHES = 6
 _FEWEST_CALLS, _MOST_CALLS = 4, 200
 
 
-def time_cold(card: Card, call: Callable[..., object], operands: Sequence[torch.Tensor]) -> Fields:
-    """Replay a graph whose calls take turns among copies of the operands."""
+def copies_of(card: Card, operands: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
     needed = _CACHES * card.properties.L2_cache_size / sum(each.nbytes for each in operands)
     count = card.size(min(max(math.ceil(needed), _FEWEST_CALLS), _MOST_CALLS), 2)
-    calls = [functools.partial(call, *map(torch.clone, operands)) for _ in range(count)]
+    return [[each.clone() for each in operands] for _ in range(count)]
+
+
+def time_copies(
+    card: Card, call: Callable[..., object], copies: Sequence[Sequence[torch.Tensor]]
+) -> list[float]:
+    """Replay a graph whose calls take turns among the copies."""
+    calls = [functools.partial(call, *operands) for operands in copies]
     with card.only_timing():
         for each in calls:
             each()
-        samples = time_in_graph(card.site, calls)
+        return time_in_graph(card.site, calls)
+
+
+def time_cold(card: Card, call: Callable[..., object], operands: Sequence[torch.Tensor]) -> Fields:
+    samples = time_copies(card, call, copies_of(card, operands))
     return {"cold_us": statistics.median(samples), "cold_range_us": [min(samples), max(samples)]}

@@ -64,3 +64,10 @@ LAYERS = {
     "w8a8": Layer(w8a8.linear, _w8a8, 8),
     "row-fp8": Layer(row_fp8, _row_fp8, 8),
 }
+ROWWISE = {
+    "norm": Layer(kernels.rms_norm, lambda data, _: (data.normal(data.k),), 16),
+    "int8-rows": Layer(lambda x: w8a8.quantize(x), lambda *_: (), 16),
+    "fp8-blocks": Layer(lambda x: kernels.quantize_fp8_blockwise(x), lambda *_: (), 16),
+    "gated": Layer(kernels.silu_mul, lambda data, _: (data.activations(),), 16),
+}
+"""The kernels between the products."""

@@ -16,12 +16,16 @@ class Inputs:
     seed: int = 0
 
     def __post_init__(self):
-        self._generator = torch.Generator().manual_seed(self.seed)
+        device = "cpu" if self.device == "meta" else self.device
+        self._drawn = {
+            "generator": torch.Generator(device).manual_seed(self.seed),
+            "device": device,
+        }
 
     def normal(self, *shape, dtype=torch.bfloat16):
         if self.device == "meta":
             return torch.empty(shape, dtype=dtype, device="meta")
-        return torch.randn(shape, generator=self._generator).to(self.device, dtype)
+        return torch.randn(shape, **self._drawn).to(dtype)
 
     def codes(self, *shape, dtype=torch.int8, low=None, high=None):
         """Quantized values, over the whole range of an integer type unless told otherwise."""
@@ -31,7 +35,7 @@ class Inputs:
             return torch.empty(shape, dtype=dtype, device="meta")
         limits = torch.iinfo(dtype)
         low, high = limits.min if low is None else low, limits.max if high is None else high
-        return torch.randint(low, high + 1, shape, generator=self._generator).to(self.device, dtype)
+        return torch.randint(low, high + 1, shape, **self._drawn).to(dtype)
 
     def scales(self, *shape, dtype=torch.float32):
         return (self.normal(*shape, dtype=torch.float32).abs() / 64 + 1 / 128).to(dtype)

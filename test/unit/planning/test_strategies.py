@@ -139,6 +139,8 @@ def test_a_strategys_knob_is_checked_stored_and_copied_like_any_other(load, plug
     tile = Tile.parse("64x64x64:column_major=1")
     assert Tile.parse("64x64x64:column_major=0") == Tile(64, 64, 64, 4, 3) != tile
     assert replace(tile, num_warps=8).column_major is True
+    for each in (tile, Tile(1, 4, 64, 1, 1, split_k=2)):
+        assert Tile.parse(str(each)) == each
     assert pickle.loads(pickle.dumps(tile)) == tile
     for each in (tile, Tile(64, 64, 64, 4, 3)):
         values = json.loads(json.dumps(asdict(each)))
