@@ -49,6 +49,8 @@ count_dispatch_modes = torch._C._len_torch_dispatch_stack
 count_function_modes = torch._C._len_torch_function_stack
 has_storage = torch._C._has_storage
 is_autocasting = torch._C._is_any_autocast_enabled
+sees_subclasses = torch._C._is_torch_function_enabled
+"""False inside a `__torch_function__` that has handed the call back to torch."""
 
 # Context managers.
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -209,6 +211,17 @@ def composite_body(operator: Any, device: torch.device) -> Callable[..., Any] | 
     return functools.partial(operator._op_dk, _Key.CompositeImplicitAutograd)
 
 
+def eager_body(operator: Any) -> Callable[..., Any] | None:
+    """For an operator that takes another and only calls operators, what eager torch runs."""
+    is_known = operator.name() == "out_dtype"
+    return operator.py_kernels[_Key.CompositeExplicitAutograd] if is_known else None
+
+
+def overrides_functions(kind: type[torch.Tensor]) -> bool:
+    own = inspect.getattr_static(kind, "__torch_function__")
+    return kind is not torch.Tensor and own is not torch._C._disabled_torch_function_impl
+
+
 def undeclared_writes(operator: Any, arguments: Mapping[str, Any]) -> list[str]:
     """The arguments that torch knows an operator to write although its schema does not say so."""
     if not _may_write_undeclared(operator):
@@ -234,12 +247,14 @@ def result_slots(returned: Any) -> list[torch.Tensor | None]:
     return [returned] if returned is None or isinstance(returned, torch.Tensor) else []
 
 
+def function_modes() -> list[Any]:
+    """Those that are on, other than the one for a default device."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return [each for each in modes if type(each) is not _device.DeviceContext]
+
+
 def has_modes() -> bool:
-    """Whether a mode is on, other than the one for a default device."""
-    functions = torch.overrides._get_current_function_mode_stack()
-    return bool(count_dispatch_modes()) or any(
-        type(it) is not _device.DeviceContext for it in functions
-    )
+    return bool(count_dispatch_modes() or function_modes())
 
 
 def foreign_dispatch_mode() -> Any:

@@ -278,10 +278,10 @@ def _unpickle(text: str, remarks: Sequence[Remark], captured: Sequence[Any]) -> 
 def capture(
     function: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any
 ) -> Program:
-    """Record the Triton launches of `function(*args, **kwargs)`.
+    """Record the Triton launches and the torch operators of `function(*args, **kwargs)`.
 
     The tensors may be on a GPU, the CPU or the meta device. No kernel runs, and no argument
-    changes. Raises `CaptureError` if the function cannot be replayed, or launches nothing.
+    changes. Raises `CaptureError` if the function cannot be replayed, or computes nothing.
     """
     from opt_fuse.frontends.capture import capture_module
 

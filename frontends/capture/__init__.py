@@ -1,4 +1,4 @@
-"""Capture: record the Triton launches of a Python function as a program."""
+"""Capture: record the Triton launches and the torch operators of a Python function as a program."""
 
 from __future__ import annotations
 
@@ -57,8 +57,9 @@ def record_call(
         recorder = Recorder(gpu, device)
         recorder.add_arguments(tensor_arguments(args, kwargs))
         recorder.returned(record(recorder, function, args, kwargs))
-    if not recorder.trace.saw_launch:
-        raise CaptureError(f"{name_of(function)} launched no Triton kernel")
+    if not recorder.trace.computes:
+        name = name_of(function)
+        raise CaptureError(f"{name} launched no Triton kernel, and computed nothing with torch")
     kept = list(filter(recorder.trace.fills_later, recorder.held()))
     if kept and not (fill and fill(recorder, kept)):
         warnings.warn(

@@ -17,9 +17,10 @@ from opt_fuse.frontends import torch_internals
 from opt_fuse.frontends.capture.addresses import Address, is_only_tested, is_pointer_wrapper
 from opt_fuse.frontends.capture.calls import unwatched, watching_calls
 from opt_fuse.frontends.capture.launches import intercept_launches
-from opt_fuse.frontends.capture.operators import is_understood
-from opt_fuse.frontends.capture.pretend import DRIVER_PATCHES, pretend_again
+from opt_fuse.frontends.capture.operators import ATTENTION, is_understood
+from opt_fuse.frontends.capture.pretend import DRIVER_PATCHES, PretendTensors, pretend_again
 from opt_fuse.frontends.capture.recorder import Recorder
+from opt_fuse.frontends.capture.texts import is_only_searched, unread_text
 from opt_fuse.frontends.capture.trace import Buffer, Ref, is_machinery, is_plain_tensor
 from opt_fuse.support.nesting import leaves
 
@@ -76,6 +77,8 @@ class _Operators(torch_internals.EagerDispatchMode):
             return self._look_inside(body, args, kwargs) if body else func(*args, **kwargs)
         recorder.dispatched += 1
         if isinstance(func, torch_internals.HigherOrderOperator):
+            if body := torch_internals.eager_body(func):
+                return self._look_inside(body, args, kwargs)
             return recorder.higher_order(func, args, kwargs)
         if types and not all(map(is_plain_tensor, leaves((args, kwargs), torch.Tensor))):
             recorder.unwraps(types[0])
@@ -113,6 +116,13 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
         if not self.recorder.is_recording:
             return func(*args, **kwargs)
         caller = sys._getframe(1)
+        if types and _goes_to_a_subclass(types):
+            for tensor in leaves((args, kwargs), torch.Tensor):
+                if not is_plain_tensor(tensor):
+                    self.recorder.unwraps(type(tensor))
+            return NotImplemented  # Torch then calls the subclass with this mode still on.
+        if name == "__repr__" and is_only_searched(_users_frame(caller)):
+            return self._text(args[0])
         if name in _READS_VALUES:
             self.recorder.unsupported(f"it reads a tensor's values, with {name}()")
         elif name == "__set__" and func.__self__ is torch_internals.DATA:
@@ -121,6 +131,9 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
             self.recorder.trace.depends_on_offsets = True
         elif "attention" in name:
             self.recorder.trace.settings.update(torch_internals.ATTENTION_SETTINGS)
+            if name == "scaled_dot_product_attention" and self.recorder.device.type == "meta":
+                with unwatched(), unrecorded():  # Only a real device chooses a fused kernel.
+                    return self.recorder.operator(ATTENTION, args, kwargs)
         elif name == "storage" or (name in _ADDRESSES and _may_read_through(caller)):
             return self._address(func, args[0], caller)
         elif _reads_operands(func, name, args, kwargs):
@@ -138,6 +151,13 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
         self.recorder.unsupported(f"it may read a tensor's values, with {name}()")
         return func(*args, **kwargs)
 
+    def _text(self, tensor: torch.Tensor) -> str:
+        def read() -> str:
+            self.recorder.unsupported("it reads a tensor's values, with __repr__()")
+            return repr(tensor)
+
+        return unread_text(tensor, read)
+
     def _address(self, method: Any, tensor: torch.Tensor, caller: FrameType) -> Any:
         def misused() -> None:
             self.recorder.unsupported(f"it takes a tensor's address, with {method.__name__}()")
@@ -150,6 +170,24 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
         address = Address(Ref.of(Buffer(tensor.untyped_storage()), tensor).address)
         address.misused = misused
         return address
+
+
+def _goes_to_a_subclass(types: Sequence[type[torch.Tensor]]) -> bool:
+    """Whether a subclass's `__torch_function__` is the next to see a call."""
+    return (
+        any(hasattr(it, "__tensor_flatten__") for it in types)
+        and any(map(torch_internals.overrides_functions, types))
+        and torch_internals.sees_subclasses()
+        and all(
+            isinstance(it, PretendTensors | _Methods) for it in torch_internals.function_modes()
+        )
+    )
+
+
+def _users_frame(frame: FrameType) -> FrameType:
+    while frame.f_back is not None and is_machinery(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
 
 
 def _may_read_through(caller: FrameType) -> bool:

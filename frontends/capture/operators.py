@@ -14,6 +14,9 @@ from opt_fuse.support.nesting import leaves, map_leaves
 ALLOCATIONS = frozenset(
     ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 )
+ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_PICKY = ("_int_mm", "_scaled_mm")
+"""A GPU refuses sizes that their meta kernels take, and callers catch that and go another way."""
 _FILLS: dict[str, Callable[[Sequence[Any]], Any]] = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero_"), lambda args: 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda args: 1),
@@ -68,6 +71,26 @@ def _by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
+def check_device_takes(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Raise now what the GPU's kernel would raise later for these layouts."""
+    if aten_name(operator) not in _PICKY or schema_of(operator).is_mutable:
+        return
+    if (device := args[0].device).type == "cuda":
+        key = operator, device, repr(map_leaves(_layout, (args, kwargs)))
+        if not _taken.get(key):
+            operator(*args, **kwargs)
+            _taken.put(key, True)
+
+
+_taken: BoundedCache[bool] = BoundedCache(1024)
+
+
+def _attention_result(query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A GPU's fused kernels lay the result out as the query is."""
+    result: torch.Tensor = ATTENTION(query, *args, **kwargs)
+    return torch.empty_like(query) if result.shape == query.shape else result
+
+
 class MetaRun:
     """An operator run on meta twins of its tensors: the layouts of its results, and no values."""
 
@@ -78,9 +101,8 @@ class MetaRun:
         found = _runs.get(key) if operator.namespace == "aten" else None
         if found is None:
             args, kwargs = map_leaves(_twin, (args, kwargs))
-            found = _runs.put(
-                key, (operator(*args, **kwargs), leaves((args, kwargs), torch.Tensor))
-            )
+            run = _attention_result if operator is ATTENTION else operator
+            found = _runs.put(key, (run(*args, **kwargs), leaves((args, kwargs), torch.Tensor)))
         self.result, self._twins = found
 
     def aliased(self, result: torch.Tensor) -> torch.Tensor | None:

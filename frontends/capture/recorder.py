@@ -201,6 +201,7 @@ class Recorder:
         meta = self._meta_run(operator, args, kwargs) if self.is_recording else None
         if meta is None:
             return operator(*args, **kwargs)
+        operators.check_device_takes(operator, args, kwargs)
         outputs = leaves(meta.result, torch.Tensor)
         mutated = operators.mutated_tensors(operator, args, kwargs)
         is_view = all(meta.aliased(each) is not None for each in outputs)

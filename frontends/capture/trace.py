@@ -213,6 +213,11 @@ class Trace:
         return list(dict.fromkeys(leaves(self.result, Ref)))
 
     @property
+    def computes(self) -> bool:
+        """Whether it has a launch, or an operator that might become one."""
+        return self.saw_launch or any(isinstance(op, TracedCall) for op in self.ops)
+
+    @property
     def variables(self) -> list[Variable]:
         """In the order of their numbers."""
         launches = (op for op in self.ops if isinstance(op, TracedLaunch))

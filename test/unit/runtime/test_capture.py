@@ -315,7 +315,7 @@ def test_tests_of_alignment_and_aliasing_are_allowed():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x + 1, "launched no Triton kernel"),
+        (lambda x: x[1:], "launched no Triton kernel"),
         (lambda x: scale(x, x.max().item()), r"test_capture.py:\d+:0: .*\.item\(\)"),
         (lambda x: scale(x) if x[0] > 0 else x, "in a condition"),
         (lambda x: scale(x, x.tolist()[0]), "tolist"),
