@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from opt_fuse.targets.compile import CompiledLaunch
 
 EXECUTORS = ("auto", "triton", "evaluator", "emulator")
+_CALLS_OF_TORCH = ("fuse.torch", "fuse.fill", "fuse.data")
 Outputs = dict[tuple[str, int], Any]
 """NumPy arrays, by "result" or "argument" and position."""
 
@@ -70,6 +71,13 @@ class Program:
         with self.lock:
             host = HostFunction.find(self.module)
             return sum(op.name in ("fuse.launch", "fuse.group") for op in host.ops) if host else 0
+
+    @property
+    def operator_count(self) -> int:
+        """How many calls of torch it makes, fills included."""
+        with self.lock:
+            host = HostFunction.find(self.module)
+            return sum(op.name in _CALLS_OF_TORCH for op in host.ops) if host else 0
 
     @property
     def guarantees(self) -> tuple[Guarantee, ...]:

@@ -20,6 +20,7 @@ from opt_fuse.frontends.capture.launches import intercept_launches
 from opt_fuse.frontends.capture.operators import ATTENTION, is_understood
 from opt_fuse.frontends.capture.pretend import DRIVER_PATCHES, PretendTensors, pretend_again
 from opt_fuse.frontends.capture.recorder import Recorder
+from opt_fuse.frontends.capture.subclasses import is_wrapper
 from opt_fuse.frontends.capture.texts import is_only_searched, unread_text
 from opt_fuse.frontends.capture.trace import Buffer, Ref, is_machinery, is_plain_tensor
 from opt_fuse.support.nesting import leaves
@@ -175,7 +176,7 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
 def _goes_to_a_subclass(types: Sequence[type[torch.Tensor]]) -> bool:
     """Whether a subclass's `__torch_function__` is the next to see a call."""
     return (
-        any(hasattr(it, "__tensor_flatten__") for it in types)
+        any(map(is_wrapper, types))
         and any(map(torch_internals.overrides_functions, types))
         and torch_internals.sees_subclasses()
         and all(

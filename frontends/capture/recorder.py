@@ -34,6 +34,7 @@ from opt_fuse.frontends.capture.trace import (
     is_plain_tensor,
     user_line,
 )
+from opt_fuse.frontends.layers import is_attention, starts_a_layer
 from opt_fuse.frontends.torch_internals import (
     no_function_modes,
     result_slots,
@@ -65,6 +66,8 @@ class Recorder:
         self.tracks_gradients = torch.is_grad_enabled()
         self.opaque: set[Any] = set()
         """The custom operators that are not looked into."""
+        self.cuts_layers = False
+        """Whether `end_layer` is called between the layers of a model."""
         self.start_trace()
 
     def start_trace(self) -> None:
@@ -123,6 +126,9 @@ class Recorder:
     def fast_path(self) -> contextlib.AbstractContextManager[Any] | None:
         """Around a call of one of torch's layers that has one. A program holds the general path."""
         return None
+
+    def end_layer(self) -> None:
+        """What follows belongs in another program."""
 
     def unwraps(self, subclass: type) -> None:
         """A tensor subclass is about to turn an operator into others."""
@@ -192,6 +198,10 @@ class Recorder:
             return self.allocated(operator(*args, **kwargs))
         if operator.is_view or torch.Tag.inplace_view in operator.tags:
             return self._view(operator, args, kwargs)
+        if self.cuts_layers and is_attention(name):
+            earlier = [str(getattr(op, "operator", ".")).split(".")[1] for op in self.trace.ops]
+            if starts_a_layer(name, earlier):
+                self.end_layer()
         return self._call(operator, args, kwargs)
 
     def _call(

@@ -7,6 +7,8 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
+
 from opt_fuse.dialects_ext.host import ALIGNMENT
 from opt_fuse.frontends.aliasing import overlapping
 from opt_fuse.frontends.capture.recorder import Recorder
@@ -24,6 +26,7 @@ from opt_fuse.frontends.capture.trace import (
     operands,
 )
 from opt_fuse.support.nesting import leaves
+from opt_fuse.targets.gpus import Gpu
 
 
 class Segment:
@@ -93,6 +96,19 @@ def returned_segment(recorder: Recorder, result: Any) -> Segment:
     """All that was recorded, for a function that keeps nothing but what it returns."""
     buffers = (ref.buffer for ref in leaves(recorder.refs(result), Ref))
     return Segment(recorder.trace, [each for each in buffers if each not in recorder.trace.inputs])
+
+
+class LayerKeys(Recorder):
+    """Records a call for the keys of its segments alone."""
+
+    def __init__(self, gpu: Gpu, device: torch.device) -> None:
+        super().__init__(gpu, device)
+        self.cuts_layers = True
+        self.keys: list[Hashable] = []
+
+    def end_layer(self) -> None:
+        self.keys.append(Segment(self.trace, ()).key)
+        self.start_trace()
 
 
 def launches_of(ops: Sequence[TracedOp]) -> list[Hashable]:

@@ -6,7 +6,7 @@ require_supported("torch")
 
 from torch._dynamo.comptime import comptime
 
-from opt_fuse.frontends.dynamo_internals import eager, holes, launches
+from opt_fuse.frontends.dynamo_internals import context_variables, eager, holes, launches
 from opt_fuse.frontends.dynamo_internals.callbacks import (
     enter_decorated,
     has_side_effects,
@@ -36,3 +36,4 @@ __all__ = [
 launches.install()
 eager.install()
 holes.install()
+context_variables.install()

@@ -21,6 +21,9 @@ class _Tracing(threading.local):
     is_tracing = False
     opaque: Container[Any] = ()
     inlined: set[Any]
+    context: dict[Any, list[tuple[Any, Any]]]
+    """For each context variable, the token and the value of each `set` that is not yet reset."""
+    sets_context = False
 
 
 TRACING = _Tracing()

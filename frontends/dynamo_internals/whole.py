@@ -14,6 +14,7 @@ import torch
 from torch._dynamo import config, convert_frame, guards, pgo, utils
 from torch._dynamo.variables import torch_function
 
+from opt_fuse.frontends.dynamo_internals.context_variables import check_unobserved
 from opt_fuse.frontends.dynamo_internals.state import (
     TRACING,
 )
@@ -90,6 +91,7 @@ def trace_whole(
         given, code = output.backend_input, output.graph_capture_output.bytecode
         if given is None:
             raise RuntimeError("it has no graph")
+        check_unobserved(given.graph_module.graph)
         manager = _Guards(private.__code__, output.graph_capture_output.output_graph)
     name, root = given.backend_id, manager.guard_manager.root
     if not any(_GLOBAL_HOOKS):  # Dynamo then calls a module's `forward`, with no guard on these.
@@ -113,8 +115,9 @@ def hint_of(value: Any) -> Any:
 def _tracing(opaque: Container[Any]) -> Iterator[set[Any]]:
     TRACING.is_tracing, numbers = True, random.getstate()
     TRACING.opaque, TRACING.inlined = opaque, set()
+    TRACING.context, TRACING.sets_context = {}, False
     try:
         yield TRACING.inlined
     finally:
-        TRACING.is_tracing = False
+        TRACING.is_tracing, TRACING.context = False, {}
         random.setstate(numbers)

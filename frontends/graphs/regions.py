@@ -1,21 +1,22 @@
-"""Split a graph into the stretches around its launches, and the nodes that stay with torch."""
+"""Split a graph into the stretches that may become programs, and the nodes that stay with torch."""
 
 from __future__ import annotations
 
 import itertools
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_arg
 
 from opt_fuse.frontends.capture.trace import GRAPH_LINE, users_among
 from opt_fuse.frontends.graphs.launches import launch_of
+from opt_fuse.frontends.layers import starts_a_layer
 from opt_fuse.frontends.torch_internals import (
     CONTEXT_ENTRIES,
     CONTEXT_EXITS,
@@ -30,6 +31,7 @@ from opt_fuse.support.nesting import leaves
 
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _TRUSTED_MODULES = ("torch", "_operator", "operator", "builtins", "math")
+_PRODUCTS = ("linear", "mm", "addmm", "matmul", "_int_mm", "_scaled_mm")
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+)', re.MULTILINE)
 
 
@@ -44,6 +46,11 @@ class Facts:
     """Those of them that are in the shapes or the strides of its tensors."""
     is_recordable: bool
     may_launch: bool
+    subclasses: frozenset[type]
+    """Of the tensors that it takes and gives."""
+    rows: frozenset[Any]
+    """The dynamic sizes that count rows: of a product with a matrix, or of an input."""
+    has_tensors: bool
     is_scalar: bool
     custom: Any
     """The custom operator that it calls, if it does."""
@@ -56,7 +63,7 @@ def facts_of(node: Node) -> Facts:
     dynamic += filter(is_strided, tensors)
     lines = [SourceLine(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "")]
     custom = custom_operator(node.target)
-    is_subclassed = any(not isinstance(each, FakeTensor) for each in tensors)
+    subclasses = frozenset(type(each) for each in tensors if not isinstance(each, FakeTensor))
     return Facts(
         where=users_among(reversed(lines)),
         symbols=frozenset(symbol for each in dynamic for symbol in free_symbols(each)),
@@ -64,10 +71,27 @@ def facts_of(node: Node) -> Facts:
             free_symbols([(it.shape, it.stride()) for it in tensors if is_strided(it)])
         ),
         is_recordable=launch_of(node) is not None or _is_recordable(node, custom, own, given),
-        may_launch=launch_of(node) is not None or custom is not None or is_subclassed,
+        may_launch=launch_of(node) is not None or custom is not None or bool(subclasses),
+        subclasses=subclasses,
+        rows=_rows(node, own, given),
+        has_tensors=bool(tensors),
         is_scalar=bool(own) and all(isinstance(each, _SCALARS) for each in own),
         custom=custom,
     )
+
+
+def name_of_node(node: Node) -> str:
+    """Of the function, the method or the operator that it calls."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def _rows(node: Node, own: list[Any], given: list[Any]) -> frozenset[Any]:
+    made = [each for each in own if isinstance(each, torch.Tensor) and is_strided(each)]
+    if node.op == "placeholder":  # A KV cache has four axes, and a mask has its length last.
+        made = [each for each in made if each.ndim <= 3]
+    elif name_of_node(node) not in _PRODUCTS or all(getattr(it, "ndim", 0) != 2 for it in given):
+        made = []
+    return frozenset(free_symbols([each.shape[:-1] for each in made]))
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
@@ -122,6 +146,16 @@ class Region:
             for position, node in enumerate(self.inputs)
             if all(is_passed_on(node, user) for user in node.users if user in self.nodes)
         )
+
+    def as_function(self) -> Callable[..., tuple[Any, ...]]:
+        """`run`, as Python that only calls the nodes."""
+        graph = Graph()
+        new = {node: graph.placeholder(f"input{n}") for n, node in enumerate(self.inputs)}
+        for node in self.nodes:
+            new[node] = graph.node_copy(node, new.__getitem__)
+        graph.output(tuple(new[node] for node in self.outputs))
+        forward: Callable[..., tuple[Any, ...]] = GraphModule({}, graph).forward
+        return forward
 
     def run(self, values: Sequence[Any], call: Callable[[Node, Any, Any], Any]) -> tuple[Any, ...]:
         """`call` takes a node with its arguments and keywords, and gives its value."""
@@ -193,24 +227,39 @@ def regions_of(
     left_out: Collection[Node],
     symbols_of: Callable[[Facts], frozenset[Any]] = operator.attrgetter("symbols"),
 ) -> Iterator[Region]:
-    """The longest stretches of recordable nodes that may launch something.
+    """The longest stretches of recordable nodes, with at most one layer of a model in each.
 
-    A size or a number that no launch sees, such as the length of a KV cache or a position in it,
-    would need a new program for each value. A node with one in `symbols_of` stays with torch.
+    A size or a number that no launch sees and that counts no rows, such as the length of a KV cache
+    or a position in it, would need a new program for each value. A node with one in `symbols_of`
+    stays with torch.
     """
     nodes = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]
     kept = {node for node in nodes if facts[node].is_recordable and node not in left_out}
     seen = {symbol for node in kept if facts[node].may_launch for symbol in facts[node].symbols}
+    seen.update(symbol for node in nodes for symbol in facts[node].rows)
+    if not any(facts[it].may_launch or name_of_node(it) in _PRODUCTS for it in nodes):
+        seen.update(each for node in graph.nodes for each in facts[node].rows)
     kept = {node for node in kept if symbols_of(facts[node]) <= seen}
     while True:
-        stretches = [
-            list(run) for is_in, run in itertools.groupby(nodes, kept.__contains__) if is_in
-        ]
+        runs = (run for is_in, run in itertools.groupby(nodes, kept.__contains__) if is_in)
+        stretches = [layer for run in runs for layer in _layers(run)]
         unpaired = [node for stretch in stretches for node in _unpaired(stretch)]
         if not unpaired:
             break
         kept.difference_update(unpaired)
-    return (Region.of(each) for each in stretches if any(facts[node].may_launch for node in each))
+    return (Region.of(each) for each in stretches if any(facts[it].has_tensors for it in each))
+
+
+def _layers(nodes: Iterable[Node]) -> list[list[Node]]:
+    layers: list[list[Node]] = [[]]
+    names: list[str] = []
+    for node in nodes:
+        if starts_a_layer(name_of_node(node), names):
+            layers.append([])
+            names = []
+        layers[-1].append(node)
+        names.append(name_of_node(node))
+    return layers
 
 
 def _unpaired(stretch: Sequence[Node]) -> Iterator[Node]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,13 +27,19 @@ class Explanation:
     graph_breaks: list[str]
     """Where and why Dynamo ended a graph. Nothing fuses across one."""
     left_to_torch: list[str]
-    """Where and why a graph was split."""
+    """Where and why a graph was split, or operators were left as they are."""
+    operators_before: list[int] = field(default_factory=list)
+    """For each program."""
 
     def __str__(self) -> str:
         after = sum(each.launch_count for each in self.programs)
+        change = f"{sum(self.launches_before)} launches became {after}"
+        if any(self.operators_before):
+            left = sum(each.operator_count for each in self.programs)
+            change += f", and {sum(self.operators_before)} torch operators became {left}"
         lines = [
-            f"{_counted(len(self.programs), 'program')}: {sum(self.launches_before)} launches"
-            f" became {after}. {_counted(len(self.graph_breaks), 'graph break')}."
+            f"{_counted(len(self.programs), 'program')}: {change}."
+            f" {_counted(len(self.graph_breaks), 'graph break')}."
         ]
         for number, program in enumerate(self.programs):
             if (first := self.programs.index(program)) != number:
@@ -41,6 +47,8 @@ class Explanation:
                 continue
             before = self.launches_before[number]
             lines.append(f"program {number}: {before} -> {program.launch_count} launches")
+            if any(operators := self.operators_before[number : number + 1]):
+                lines[-1] += f", {operators[0]} -> {program.operator_count} torch operators"
             lines += [f"  {remark}" for remark in program.remarks]
         lines += [f"graph break: {each}" for each in self.graph_breaks]
         lines += [f"left to torch: {each}" for each in self.left_to_torch]
@@ -64,11 +72,15 @@ def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Expl
     device = device_of(leaves(args, torch.Tensor))
     with dynamo_internals.noting_graph_breaks() as breaks, chosen.as_written(device):
         compiled(*args)
+    fused = [(each, each.program) for each in played if each.program and not each.is_idle]
+    idle = [each.program for each in played if each.program and each.is_idle]
+    missed = (str(it) for program in idle for it in program.remarks if it.kind == "missed")
     explanation = Explanation(
-        [each.program for each in played if each.program is not None],
-        [each.launches_before for each in played if each.program is not None],
+        [program for _, program in fused],
+        [each.launches_before for each, _ in fused],
         list(dict.fromkeys(map(_described, breaks))),
-        list(replays.splits),
+        list(dict.fromkeys([*replays.splits, *missed])),
+        [each.operators_before for each, _ in fused],
     )
     print(explanation)
     return explanation

@@ -1,10 +1,11 @@
-"""Run one of Dynamo's graphs, with each region around its launches replayed fused."""
+"""Run one of Dynamo's graphs, with each of its regions replayed fused."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from opt_fuse.frontends.capture import device_of
 from opt_fuse.frontends.capture.modes import record
 from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.segments import returned_segment
+from opt_fuse.frontends.capture.subclasses import is_self_contained
 from opt_fuse.frontends.capture.trace import CaptureError, TrackedInt
 from opt_fuse.frontends.graphs.launches import launch_of
 from opt_fuse.frontends.graphs.regions import (
@@ -38,6 +40,8 @@ from opt_fuse.support.nesting import leaves
 ORDERED = "it may have effects beyond its results, or needs gradients"
 _MOST_NUMBERS = 256
 """After this many recordings, a graph's numbers are not taken for indices of layers."""
+_MOST_IDLE = 8
+"""A region that has gained nothing at this many sizes in a row is not recorded again."""
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -53,6 +57,7 @@ class FusedRegion:
     ) -> None:
         self.region, self.facts, self.replays, self.learn = region, facts, replays, learn
         self.variables = region.variables()
+        self._idle_recordings = 0
         self.entries = entries = Entries(replays.options.max_signatures, self.variables)
 
         def fused(*args: Any) -> Any:
@@ -71,6 +76,7 @@ class FusedRegion:
         except Unsignable:
             signature = None
         call = LazyCall(self.replays, self.replays.options.place(leaves(args, torch.Tensor)))
+        call.imports &= signature is not None
         call.tracks_gradients = False  # No node of a region needs them.
         troubled: dict[Node, str] = {}
         reasons: dict[Node, str] = {}
@@ -91,25 +97,57 @@ class FusedRegion:
             return value
 
         result = call.run(self.region.run, (self._tracked(args), step), {})
-        if not call.saw_launch:
-            troubled |= {it: "" for it in self.region.nodes if launch_of(it) is None}
+        is_repeated = signature is not None and not troubled
+        if signature is not None and is_repeated:
+            is_repeated = self._add_entry(signature, call, result, bool(faults))
+        if not call.saw_launch and not troubled:
+            troubled = self._better_left_out(call, is_repeated)
         self.learn(call, args, troubled)
         for fault in faults + call.faults:
             self.replays.fall_back(fault)
-        if signature is None or self.replays.listener is not None:
-            return result
-        if (faults or call.faults) and not troubled:
-            self.entries.add_unfused(
-                signature, call.place, functools.partial(self._unfused, call.device)
-            )
-        elif not call.unguarded and not call.entered:
-            with contextlib.suppress(Unsignable):
-                self.entries.add(signature, *only_replay(call), call.place, result)
         return result
+
+    def _add_entry(self, signature: Signature, call: LazyCall, result: Any, failed: bool) -> bool:
+        """Whether calls like this one need no recording, once they have a program."""
+        try:
+            if failed or call.faults:
+                unfused = functools.partial(self._unfused, call.device)
+                self.entries.add_unfused(signature, call.place, unfused)
+            elif call.unguarded or call.entered:
+                return False
+            elif self.replays.listener is not None or only_replay(call)[1] is None:
+                return True
+            elif call.is_idle:
+                self.entries.add_unfused(signature, call.place, self._as_written)
+            else:
+                self.entries.add(signature, *only_replay(call), call.place, result)
+        except Unsignable:
+            return False
+        return True
+
+    def _better_left_out(self, call: LazyCall, is_repeated: bool) -> dict[Node, str]:
+        """The nodes of a region with no launch for which a replay costs more than it gains."""
+        nodes = [node for node in self.region.nodes if launch_of(node) is None]
+        unguarded = {
+            node: f"no guard covers the tensor subclass {kind.__name__}"
+            for node in nodes
+            for kind in self.facts[node].subclasses
+            if not is_self_contained(kind)
+        }
+        self._idle_recordings = self._idle_recordings + 1 if call.is_idle else -sys.maxsize
+        is_trivial = sum(len(segment.trace.ops) for segment, _ in call.played) < 2
+        is_idle = call.is_idle and (is_trivial or not call.imports)
+        if is_idle or not is_repeated or self._idle_recordings >= _MOST_IDLE:
+            return unguarded or dict.fromkeys(nodes, "")
+        return {}
+
+    @functools.cached_property
+    def _as_written(self) -> Callable[..., Any]:
+        return self.region.as_function()
 
     def _unfused(self, device: torch.device, *args: Any) -> Any:
         with self.replays.options.as_written(device):
-            return self.region.run(args, call_node)
+            return self._as_written(*args)
 
     def prepare(self, args: Sequence[Any], place: Place) -> None:
         """If there is a program for these arguments, have the next such call go straight to it."""
@@ -170,8 +208,11 @@ class FusedGraph:
             self._note({it: ORDERED for it in between if not self.facts[it].is_recordable})
 
     def count_stretches(self) -> int:
-        """How many regions there would be if no size or number ever changed."""
-        return len(list(regions_of(self.graph, self.facts, self.left_out, lambda _: frozenset())))
+        """How many regions would have launches if no size or number ever changed."""
+        regions = regions_of(self.graph, self.facts, self.left_out, lambda _: frozenset())
+        return sum(
+            any(launch_of(it) or self.facts[it].custom for it in each.nodes) for each in regions
+        )
 
     def as_traced(self) -> Callable[..., Any]:
         module = GraphModule(self.attributes, replace_regions(self.graph, {}))

@@ -21,6 +21,7 @@ from opt_fuse.frontends.capture.modes import record, unrecorded
 from opt_fuse.frontends.capture.pretend import PretendTensors
 from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.segments import Segment, launches_of
+from opt_fuse.frontends.capture.subclasses import is_self_contained
 from opt_fuse.frontends.capture.trace import (
     CaptureError,
     Ref,
@@ -35,7 +36,7 @@ from opt_fuse.runtime.torch.calls import bytes_from, whole_storage
 from opt_fuse.runtime.torch.eager import CustomOperators, Evaluation
 from opt_fuse.runtime.torch.first_use import Observed
 from opt_fuse.runtime.torch.options import Place
-from opt_fuse.runtime.torch.replays import Replay, Replays, UsersError
+from opt_fuse.runtime.torch.replays import IDLE, Replay, Replays, UsersError
 from opt_fuse.support.nesting import leaves
 from opt_fuse.support.versions import require_supported
 from opt_fuse.targets.triton_internals import CompileTimeAssertionFailure
@@ -54,11 +55,14 @@ class LazyCall(Recorder):
         # With no watcher, a C++ extension could read a tensor that has no contents yet.
         self.is_live = not can_watch()
         self.played: list[tuple[Segment, Replay | None]] = []
-        """The segments with launches, and their replays."""
+        """The segments that compute something, and their replays."""
+        self.imports = replays.options.imports_on(place.device)
+        """Whether a segment with no launch gets a program. Otherwise it runs as it was written."""
         self.launches: list[Hashable] = []
         self.written: set[int] = set()
         """The storages of the inputs that a program wrote."""
         self.saw_launch = False
+        self.computes = False
         self.cuts = 0
         """How often something ran that is in no program."""
         self.unguarded: str | None = None
@@ -100,6 +104,12 @@ class LazyCall(Recorder):
     def faults(self) -> list[Exception]:
         return [replay.fault for _, replay in self.played if replay and replay.fault]
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it launched nothing, and none of its operators are better off in a program."""
+        replays = (replay for _, replay in self.played)
+        return not self.saw_launch and all(each is not None and each.is_idle for each in replays)
+
     # Ordered steps and obstacles.
 
     def unsupported(self, what: str) -> None:
@@ -108,7 +118,7 @@ class LazyCall(Recorder):
         obstacle = CaptureError(what, user_line())
         self._catch_up()
         self._backlog.require_held()
-        self.saw_launch |= self.trace.saw_launch
+        self._sum_up()
         self.is_recording = False
         self.cuts += 1
         if self._units:
@@ -153,7 +163,11 @@ class LazyCall(Recorder):
         self.waits()
 
     def unwraps(self, subclass: type) -> None:
-        self.unguarded = self.unguarded or f"it uses the tensor subclass {subclass.__name__}"
+        if not is_self_contained(subclass):
+            self.unguarded = self.unguarded or f"it uses the tensor subclass {subclass.__name__}"
+
+    def end_layer(self) -> None:
+        self.flush()
 
     def changes_setting(self, name: str) -> None:
         self.unguarded = self.unguarded or f"it changes a setting of torch's, with {name}()"
@@ -272,9 +286,9 @@ class LazyCall(Recorder):
 
     def flush(self) -> None:
         """Give every tensor that is still held its contents, and start a new trace."""
-        self.saw_launch |= self.trace.saw_launch
+        self._sum_up()
         with unwatched(), untraced(), self._on_its_stream():
-            if self.is_recording and self.trace.saw_launch:
+            if self.is_recording and self.trace.computes:
                 self.launches += launches_of(self.trace.ops)
                 self._play()
             else:
@@ -282,17 +296,26 @@ class LazyCall(Recorder):
         self._backlog.require_held()
         self.start_trace()
 
+    def _sum_up(self) -> None:
+        self.saw_launch |= self.trace.saw_launch
+        self.computes |= self.trace.computes
+
     def _play(self) -> None:
         expected = {ref.buffer for ref in self.trace.returned}
         held = [each for each in self.held(expected, 1) if self.is_here(each.storage.device)]
         segment = Segment(self.trace, held)
-        replay = self.replays.get(segment, self.place, lambda: self._observe(segment))
+        replay: Replay | None = IDLE
+        if self.imports or self.trace.saw_launch:
+            replay = self.replays.get(segment, self.place, lambda: self._observe(segment))
         self.played.append((segment, replay))
         if replay is None or replay.fault:
             self._catch_up()
             return
         if self.replays.listener is not None:
             self.replays.listener(replay)
+        if replay.is_idle:
+            self._catch_up()
+            return
         self.written.update(storage_id(segment.inputs[each].storage) for each in replay.written)
         if self._backlog.done or self.device.type == "meta":
             self._catch_up()

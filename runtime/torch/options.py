@@ -73,6 +73,13 @@ class Options:
             return False
         return self.executor == "triton" or (self.executor == "auto" and device.type == "cuda")
 
+    def imports_on(self, device: torch.device) -> bool:
+        """Whether to fuse code that has no launch. A process with a GPU has CPU work too."""
+        is_host_work = (
+            device.type == "cpu" and self.executor == "auto" and torch.cuda.is_initialized()
+        )
+        return self.fusion != "never" and not (is_host_work and self.fusion == "auto")
+
     def as_written(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         """The context in which the user's code runs unfused."""
         if self.launches_on(device):

@@ -60,7 +60,7 @@ class Entries:
         result: Any,
     ) -> None:
         """Repeat a finished call from now on. Raises `Unsignable` if that cannot be done."""
-        if replay is None or replay.fault:
+        if replay is None or replay.fault or replay.is_idle:
             raise Unsignable("it has no program")
         entry = _Writer(signature, segment, replay).write(place, result)
         if entry(signature.args, signature.kwargs, False) is MISS:

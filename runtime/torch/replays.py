@@ -17,7 +17,7 @@ from opt_fuse.dialects_ext.variables import pinned
 from opt_fuse.frontends.capture.launches import untraced
 from opt_fuse.frontends.capture.lowering import lower
 from opt_fuse.frontends.capture.segments import Segment, likely_varying
-from opt_fuse.frontends.capture.trace import is_machinery
+from opt_fuse.frontends.capture.trace import CaptureError, is_machinery
 from opt_fuse.runtime.disk_cache import optimize_cached
 from opt_fuse.runtime.host_plan import TorchStep
 from opt_fuse.runtime.program import Program
@@ -68,10 +68,16 @@ class Replay:
     """The variables that the program is right for only with these values."""
     is_original: bool = False
     """Whether the author's kernels turned out faster."""
+    is_idle: bool = False
+    """Whether it has no launch and would gain nothing, so that it runs as it was written."""
     launches_before: int = 0
+    operators_before: int = 0
 
     def changed(self, segment: Segment) -> set[int]:
         return {n for n, value in self.pinned.items() if segment.variables[n].value != value}
+
+
+IDLE = Replay(is_idle=True)
 
 
 class Replays:
@@ -93,6 +99,7 @@ class Replays:
 
     def cache_info(self) -> CacheInfo:
         alike = [list(each.values()) for each in self._cache.values()]
+        alike = [each for each in alike if not all(replay.is_idle for replay in each)]
         failed = sum(any(replay.fault for replay in each) for each in alike)
         return CacheInfo(self.traces, len(alike), failed)
 
@@ -126,7 +133,7 @@ class Replays:
                 raise error.error from None
             except Exception as error:
                 replay.fault = _without_frames(error)
-            if old or not alike:
+            if (old or not alike) and not replay.is_idle:
                 self.count_trace()
             self._cache.put((segment.key, place), alike | {segment.kept: replay})
             return replay
@@ -139,16 +146,26 @@ class Replays:
         observe: Callable[[], first_use.Observed] | None,
     ) -> bool:
         passes = self.options.passes(segment.trace.is_batch_invariant)
-        original = Program(lower(segment.trace, place.gpu.name, replay.varying))
+        try:
+            original = Program(lower(segment.trace, place.gpu.name, replay.varying))
+        except CaptureError:
+            if segment.trace.saw_launch:
+                raise
+            replay.is_idle = True
+            return True
         if postpone := POSTPONED.get():
             postpone(original, passes, observe is not None)
             return False
         program = optimize_cached(original, **passes)
-        if observe is not None:
+        if observe is not None and (segment.trace.saw_launch or program.launch_count):
             program = self._checked(original, program, passes, place, observe)
-        replay.run = self._runner(program, place)
         replay.program = program if self.listener else None
         replay.is_original, replay.launches_before = program is original, original.launch_count
+        replay.operators_before = original.operator_count
+        if not segment.trace.saw_launch and not program.launch_count:
+            replay.is_idle = True
+            return True
+        replay.run = self._runner(program, place)
         launched = program.fitted(place.site.gpu.name) if place.site else program
         replay.written = launched.parameters.written
         replay.pinned = {n: segment.variables[n].value for n in pinned(launched.host)}

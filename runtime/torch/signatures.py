@@ -15,8 +15,13 @@ import triton.language as tl
 
 from opt_fuse.dialects_ext.host import ALIGNMENT, span
 from opt_fuse.frontends.aliasing import overlapping
+from opt_fuse.frontends.capture.subclasses import is_self_contained, is_wrapper
 from opt_fuse.frontends.capture.trace import is_plain_tensor
-from opt_fuse.frontends.torch_internals import count_function_modes, is_autocasting
+from opt_fuse.frontends.torch_internals import (
+    count_function_modes,
+    is_autocasting,
+    no_function_modes,
+)
 from opt_fuse.runtime.source import FunctionSource
 from opt_fuse.runtime.torch.options import Place
 from opt_fuse.targets.triton_internals import ACTIVE_DRIVER_FIELD, JITFunction, driver
@@ -63,6 +68,7 @@ class Signature:
         """By the names that the lines give them."""
         self.args, self.kwargs, self.looks_inside = args, kwargs, looks_inside
         self._names: dict[int, tuple[str, Any]] = {}
+        self._opens_objects = looks_inside
         self._count = itertools.count()
         self._conditions: list[str] = []
         self._settings()
@@ -119,6 +125,9 @@ class Signature:
             self._object(name, value)
 
     def _object(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.Tensor) and not is_plain_tensor(value):
+            self._wrapper(name, value)
+            return
         if isinstance(value, torch.Tensor):
             self.tensor(name, value)
         elif isinstance(value, tuple | list):
@@ -133,10 +142,20 @@ class Signature:
             self._value(f"{name}.__func__", value.__func__)
             self._value(f"{name}.__self__", value.__self__)
             return
-        elif not self.looks_inside or not all(map(_is_python, type(value).__mro__)):
+        elif not self._opens_objects or not all(map(_is_python, type(value).__mro__)):
             raise Unsignable(f"an argument has a {type(value).__name__}")
-        if self.looks_inside:
+        if self._opens_objects:
             self._attributes(name, value)
+
+    def _wrapper(self, name: str, tensor: torch.Tensor) -> None:
+        """A tensor subclass is compared by its attributes, its inner tensors among them."""
+        kind = type(tensor)
+        if not (is_wrapper(kind) if self.looks_inside else is_self_contained(kind)):
+            raise Unsignable(f"an argument is a {kind.__name__} with no memory of its own")
+        self.require(f"{self.refer(_outside)}({name}) == {self.refer(_outside(tensor))}")
+        opened, self._opens_objects = self._opens_objects, True
+        self._attributes(name, tensor)
+        self._opens_objects = opened
 
     def _dict(self, name: str, value: dict[Any, Any]) -> None:
         if not all(map(is_constant, value)):
@@ -210,6 +229,12 @@ class Signature:
 
 MISS = object()
 """What a function that starts with a `Signature` returns for other arguments."""
+
+
+def _outside(tensor: torch.Tensor) -> tuple[Any, ...]:
+    with no_function_modes():  # Each of these would otherwise run the subclass's Python.
+        gradients = tensor.requires_grad and torch.is_grad_enabled()
+        return tensor.dtype, tensor.shape, tensor.stride(), gradients
 
 
 def _is_python(kind: type) -> bool:

@@ -16,7 +16,7 @@ import torch
 
 from opt_fuse.frontends.capture.modes import record
 from opt_fuse.frontends.capture.recorder import Recorder
-from opt_fuse.frontends.capture.segments import launches_of, returned_segment
+from opt_fuse.frontends.capture.segments import LayerKeys, launches_of, returned_segment
 from opt_fuse.frontends.capture.trace import CaptureError, users_among
 from opt_fuse.runtime.torch.graphs import FusedGraph
 from opt_fuse.runtime.torch.lazy import LazyCall
@@ -161,19 +161,20 @@ def _difference(candidate: Candidate, call: LazyCall) -> str | None:
         return call.unguarded
     for operator in call.entered - candidate.inlined:
         return f"it launches inside {operator}, which Dynamo cannot look into"
-    if not call.cuts and candidate.graph.count_stretches() > 1:
+    if not call.cuts and len(call.played) == 1 and candidate.graph.count_stretches() > 1:
         return "its graph has a node between two launches that they could not fuse across"
-    recorder = Recorder(call.gpu, call.device)
+    recorder = (Recorder if call.cuts else LayerKeys)(call.gpu, call.device)
     recorder.opaque = call.opaque
     try:
         with call.place.stage():
             result = record(recorder, candidate.graph.as_traced(), candidate.inputs, {})
     except Exception as error:
         return f"its graph cannot be compared with it: {error}"
-    if call.cuts or len(call.played) != 1:
-        is_same = launches_of(recorder.trace.ops) == call.launches
+    if isinstance(recorder, LayerKeys) and call.played:
+        keys = [*recorder.keys, returned_segment(recorder, result).key]
+        is_same = keys == [segment.key for segment, _ in call.played]
     else:
-        is_same = returned_segment(recorder, result).key == call.played[0][0].key
+        is_same = launches_of(recorder.trace.ops) == call.launches
     return None if is_same else "it does something else when Dynamo traces it"
 
 

@@ -79,8 +79,14 @@ def _replace_regions(module: GraphModule, is_inner: bool) -> list[_Call]:
     for node in graph.nodes if is_inner and owners else ():  # A branch, or an autograd.Function.
         node.meta.setdefault(OWNER, owners[0])
     left_out = hoist_numbers(graph, facts) | {it for it in graph.nodes if OWNER not in it.meta}
+    # A subclass does not know our operator. Code with no launch is the other backend's to fuse.
+    left_out |= {it for it in graph.nodes if facts[it].subclasses and not facts[it].custom}
     while True:
-        regions = list(regions_of(graph, facts, left_out))
+        regions = [
+            region
+            for region in regions_of(graph, facts, left_out)
+            if any(facts[node].may_launch for node in region.nodes)
+        ]
         unfit = {node for region in regions for node in _unfit(region)}
         if not unfit:
             break

@@ -27,6 +27,10 @@ from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.nesting import leaves
 
 _MOST_KINDS = 4096
+_WITHOUT_A_GRAPH = (
+    "Pass pure=True if it depends on its arguments alone, or use"
+    ' torch.compile(backend="opt_fuse"), or fusion="always" to record it on every call'
+)
 
 
 @dataclass
@@ -37,7 +41,8 @@ class _Kind:
     """
 
     is_checked: bool = False
-    is_untraceable: bool = False
+    untraceable: str | None = None
+    """Why no graph stands for them."""
     is_faulty: bool = False
     obstacles: int = 0
     """How many calls in a row met an obstacle, or were expected to."""
@@ -97,11 +102,13 @@ class Routes:
         if POSTPONED.get() is not None or place.is_capturing():
             return self._record(args, kwargs, kind, place)[0]
         if (signature := self._signature(args, kwargs, kind)) is not None:
-            result, call = self._record(args, kwargs, kind, place)
+            result, call = self._record(args, kwargs, kind, place, cuts_layers=False)
             if call is not None:
                 self._add_entry(signature, call, result, kind)
             return result
-        if kind.is_untraceable or kind.obstacles or self.graphs.is_hopeless or has_modes():
+        if self.graphs.is_hopeless:
+            kind.untraceable = kind.untraceable or "no graph has stood for its other calls"
+        if kind.untraceable or kind.obstacles or has_modes():
             return self._record(args, kwargs, kind, place)[0]
         with self._lock:
             if (result := self.graphs.call(args, kwargs)) is not MISS:  # Another thread traced it.
@@ -112,17 +119,38 @@ class Routes:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], kind: _Kind, place: Place
     ) -> Any:
         candidate = self.graphs.trace(args, kwargs)
-        result, call = self._record(args, kwargs, kind, place)
+        # A graph of several regions cuts the call elsewhere, and needs other programs.
+        imports = (
+            self._records_operators
+            if isinstance(candidate, str)
+            else len(candidate.graph.regions) < 2
+        )
+        result, call = self._record(args, kwargs, kind, place, imports=imports)
         if call is not None and (reason := self.graphs.settle(candidate, call, args)):
-            kind.is_untraceable = True
-            self._say_it_is_recorded(reason)
+            kind.untraceable = reason
+            if not self._fell_back(call, leaves((args, kwargs), torch.Tensor), kind):
+                self._say_it_is_recorded(reason)
         return result
 
+    @property
+    def _records_operators(self) -> bool:
+        """Whether to record code with no launch on every call, which costs more than it gains."""
+        return self.options.fusion == "always"
+
     def _record(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], kind: _Kind, place: Place
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        kind: _Kind,
+        place: Place,
+        *,
+        imports: bool = True,
+        cuts_layers: bool = True,
     ) -> tuple[Any, LazyCall | None]:
         """The result, and the call unless it fell back."""
         call = LazyCall(self.replays, place)
+        call.cuts_layers = cuts_layers
+        call.imports &= imports and (self._records_operators or not kind.untraceable)
         is_checked = call.checks and POSTPONED.get() is None
         call.is_live |= is_checked and not kind.is_checked
         result = call.run(self.function, args, kwargs)
@@ -133,7 +161,10 @@ class Routes:
     def _fell_back(self, call: LazyCall, tensors: Sequence[torch.Tensor], kind: _Kind) -> bool:
         obstacle = call.obstacle
         if obstacle is None and not call.saw_launch and all(each.numel() for each in tensors):
-            obstacle = CaptureError("it launched no Triton kernel")
+            if not call.computes:
+                obstacle = CaptureError("it launched no Triton kernel, and computed nothing")
+            elif kind.untraceable and not self._records_operators:
+                obstacle = CaptureError(f"{kind.untraceable.rstrip('.')}. {_WITHOUT_A_GRAPH}")
         if obstacle is not None:
             if self.options.strict:
                 raise obstacle
@@ -163,7 +194,10 @@ class Routes:
     def _add_entry(self, signature: Signature, call: LazyCall, result: Any, kind: _Kind) -> None:
         assert self.entries is not None
         try:
-            self.entries.add(signature, *only_replay(call), call.place, result)
+            if call.is_idle and call.computes and not call.cuts:
+                self.entries.add_unfused(signature, call.place, self._idle(call.place))
+            else:
+                self.entries.add(signature, *only_replay(call), call.place, result)
         except Unsignable:
             kind.unsigned += 1
             return
@@ -174,6 +208,12 @@ class Routes:
         if kind.last is not None and kind.last[0] == seen[0] and kind.last[1] != seen[1]:
             kind.unsigned += 1
         kind.last = seen
+
+    def _idle(self, place: Place) -> Callable[..., Any]:
+        """With no GPU, the function may ask for the one that its recording pretended to have."""
+        if place.site is not None:
+            return self.function
+        return lambda *args, **kwargs: self.run_original(args, kwargs)
 
     def _say_it_is_recorded(self, reason: str) -> None:
         if not self._has_said:

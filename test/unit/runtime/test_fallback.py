@@ -28,7 +28,7 @@ CASES = {
     "tolist": (lambda x: scale(x, scale(x + 1).tolist()[1]), lambda x: x * (x[1] + 1) * 2),
     "not known without": (lambda x: scale(x[scale(x) > 0]), lambda x: x[x > 0] * 2),
     "data_ptr": (lambda x: scale(x, len([x.data_ptr(), 0])), lambda x: x * 2),
-    "launched no Triton kernel": (lambda x: x + 1, lambda x: x + 1),
+    "launched no Triton kernel": (lambda x: x[1:], lambda x: x[1:]),
 }
 
 
