@@ -133,9 +133,10 @@ class MapOp(GroupMember):
 
     The body ends in `fuse.yield`. In it, `fuse.param` is a constant that is passed at run time, and
     the unit attribute `fuse.contract` marks an op that its kernel was free to contract.
-    `fuse.stored` is an identity that stands for a former store and load, and `fuse.saturates` says
-    whether an f16 op overflowed to 65504 on AMD. `fuse.variable` is the host function's run-time
-    integer of that `number`.
+    `fuse.stored` is an identity that stands for a former store and load. With `fuse.contract` it
+    marks a value that torch's own kernel may round otherwise. `fuse.saturates` says whether an f16
+    op overflowed to 65504 on AMD. `fuse.variable` is the host function's run-time integer of that
+    `number`.
     """
 
     name = "fuse.map"
@@ -244,9 +245,10 @@ class GroupOp(GroupMember):
     Its first operands are the buffers that its body uses, and `reads` and `writes` give their
     positions. `names` lists the kernels that it came from, and `tile` is its tile once that is
     chosen. A group raised from one launch keeps that launch's attributes in `origin`, and its
-    operands after the buffers, so that the author's kernel runs if nothing is merged into it. Any
-    other group keeps in `options` the launch options of its parts that change values, and after
-    the buffers the run-time integers that it uses.
+    operands after the buffers, so that the author's kernel runs if nothing is merged into it. A
+    group that is one `fuse.torch` op keeps that in the same way. Any other group keeps in `options`
+    the launch options of its parts that change values, and after the buffers the run-time integers
+    that it uses.
     """
 
     name = "fuse.group"
@@ -258,6 +260,15 @@ class GroupOp(GroupMember):
     def buffers(self) -> list[ir.Value]:
         used = get_attribute(self.op, "reads") + get_attribute(self.op, "writes")
         return list(self.op.operands)[: max(used, default=-1) + 1]
+
+    @property
+    def other_operands(self) -> list[ir.Value]:
+        return list(self.op.operands)[len(self.buffers) :]
+
+    @property
+    def operator(self) -> str | None:
+        origin = self.op.attributes["origin"] if "origin" in self.op.attributes else {}  # noqa: SIM401
+        return str(origin["op"].value) if "op" in origin and "kernel" not in origin else None
 
     def verify(self) -> None:
         declared = {name: self.attribute(name, list) for name in ("reads", "writes")}

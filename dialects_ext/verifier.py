@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Mapping
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
-from opt_fuse.dialects_ext.builder import defining_op, get_attribute
-from opt_fuse.dialects_ext.group_ops import verify_group
+from opt_fuse.dialects_ext.builder import create, defining_op, get_attribute
+from opt_fuse.dialects_ext.group_ops import GroupOp, verify_group
 from opt_fuse.dialects_ext.host import (
     ALIGNMENT,
     FORMAT_VERSION,
@@ -217,7 +217,15 @@ def _verify_group(op: ir.Operation, kernels: Kernels) -> None:
             (element := format_of(tensor)).signless is element,
             f"integers in a group are signless, as in a kernel, and {tensor} is not",
         )
-    if origin := get_attribute(op, "origin"):
+    if GroupOp(op).operator:
+        attributes = {entry.name: entry.attr for entry in op.attributes["origin"]}
+        with ir.InsertionPoint(op), op.location:
+            call = create("fuse.torch", GroupOp(op).other_operands, (), attributes)
+        try:
+            verify_host_op(call)
+        finally:
+            call.erase()
+    elif origin := get_attribute(op, "origin"):
         name = origin["kernel"].value
         _require(name in kernels, f"the module has no kernel @{name}, which this group came from")
 

@@ -169,10 +169,11 @@ def _bound_entries(
 
 
 def restore_launch(op: ir.Operation) -> None:
-    """Put back the author's launch that a group was raised from."""
+    """Put back the author's launch or the torch operator that a group came from."""
     attributes = {entry.name: entry.attr for entry in op.attributes["origin"]}
     with ir.InsertionPoint(op), op.location:
-        create("fuse.launch", list(op.operands)[len(GroupOp(op).buffers) :], (), attributes)
+        name = "fuse.torch" if GroupOp(op).operator else "fuse.launch"
+        create(name, GroupOp(op).other_operands, (), attributes)
     release(op.operands)
     erase(op)
 
@@ -213,9 +214,9 @@ def _counters(groups: Sequence[ir.Operation], gpu: Gpu) -> dict[ir.Operation, Co
 class EmitKernels(HostPass):
     """Turn each group that has a tile into a Triton kernel and its launch.
 
-    A group with no tile goes back to its author's launch. Buffers and kernels that fusion made
-    unused are dropped. `fusion` is recorded on each new launch. An author's dependent launch
-    becomes a plain one unless it is safe between its new neighbours.
+    A group with no tile goes back to its author's launch, or to its torch operator. Buffers and
+    kernels that fusion made unused are dropped. `fusion` is recorded on each new launch. An
+    author's dependent launch becomes a plain one unless it is safe between its new neighbours.
     """
 
     name = "emit-kernels"

@@ -23,6 +23,7 @@ from opt_fuse.targets.store import Store, Verdicts
 
 DEFAULT_PIPELINE = (
     "import-stablehlo",
+    "import-aten",
     "raise-kernels",
     "fuse-epilogue",
     "fuse-prologue",

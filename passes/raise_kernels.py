@@ -224,7 +224,7 @@ def _replace(
     report: Report,
 ) -> None:
     with ir.InsertionPoint(launch.op), launch.op.location:
-        group = create_group(storages, writes, [launch.kernel_name], launch)
+        group = create_group(storages, writes, [launch.kernel_name], launch.op)
     if bounds.ATTRIBUTE in launch.op.attributes:
         group.op.attributes[bounds.ATTRIBUTE] = launch.op.attributes[bounds.ATTRIBUTE]
     erase(launch.op)

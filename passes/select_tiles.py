@@ -65,7 +65,8 @@ class SelectTiles(HostPass):
     A group that is still one author's launch gets a tile only under `auto`, and only if the
     predicted gain is larger than the model's error. So does an author's kernel with no dot, where
     it saves a launch by zeroing the counters of a later split K. Only `auto` splits K. Each
-    choice and prediction is for the top of the group's bucket of batch sizes.
+    choice and prediction is for the top of the group's bucket of batch sizes. A group that is
+    still one torch operator gets no tile.
     """
 
     name = "select-tiles"
@@ -99,6 +100,8 @@ class SelectTiles(HostPass):
         earlier: _Earlier,
         report: Report,
     ) -> None:
+        if group.operator and not (self.retile or group.tile):
+            return
         try:
             check_dots(group.computation.writes)
             problem = describe_bucket(group.computation, gpu)

@@ -118,12 +118,19 @@ class Group:
 
     @property
     def has_origin(self) -> bool:
-        """Whether this is still one author's launch, which can run as it was."""
+        """Whether this is still one author's launch or torch operator, which can run as it was."""
         return "origin" in self.op.attributes
+
+    @property
+    def operator(self) -> str | None:
+        """The name of the torch operator that is its origin, if one is."""
+        return GroupOp(self.op).operator
 
     @property
     def options(self) -> Options:
         """The launch options that change its values. Raises a `Refusal` for an unknown one."""
+        if self.operator:
+            return {}
         given = get_attribute(self.op, "origin" if self.has_origin else "options", {})
         return value_options(launch_options(given))
 

@@ -27,7 +27,7 @@ from opt_fuse.dialects_ext.expr.affine import to_affine_map
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation, Group, renumber, used_slots
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.scalar_ir import build_op, const_attribute, launch_operand
-from opt_fuse.dialects_ext.host import Launch, Storage
+from opt_fuse.dialects_ext.host import Storage
 from opt_fuse.dialects_ext.launch_options import Options
 from opt_fuse.dialects_ext.numerics.formats import Format
 
@@ -39,11 +39,14 @@ def create_group(
     storages: Sequence[Storage],
     writes: Sequence[Write],
     names: Sequence[str],
-    origin: Launch | None = None,
+    origin: ir.Operation | None = None,
     options: Options | None = None,
     **attributes: Any,
 ) -> Group:
-    """Build a group at the current insertion point. It keeps only the storages that it uses."""
+    """Build a group at the current insertion point. It keeps only the storages that it uses.
+
+    `origin` is the launch or the torch operator that it stands for, if it is only one.
+    """
     used = used_slots(writes)
     kept = tuple(storages[slot] for slot in used)
     writes = renumber(writes, {old: new for new, old in enumerate(used)})
@@ -55,11 +58,11 @@ def create_group(
         "writes": ir.DenseI32ArrayAttr.get(sorted({write.buffer for write in writes})),
     }
     if origin is not None:
-        attributes["origin"] = {name: origin.op.attributes[name] for name in origin.op.attributes}
+        attributes["origin"] = {name: origin.attributes[name] for name in origin.attributes}
     elif options:
         attributes["options"] = dict(options)
     variables = (node for node in computation.nodes if isinstance(node, Variable))
-    others = origin.operands if origin else list(map(launch_operand, variables))
+    others = list(origin.operands) if origin is not None else list(map(launch_operand, variables))
     op = create("fuse.group", operands + others, (), attributes, 1)
     try:
         with ir.InsertionPoint(op.regions[0].blocks.append()), ir.Location.unknown():

@@ -31,6 +31,7 @@ _CAUSES = {
     "unrolling": "a division in {format} whose divisor is a constant if its loop is unrolled",
     "saturation": "an integer dot of {length} terms, which keeps its bits unless it overflows: "
     "then one tile may saturate and another wrap, and no bound holds",
+    "library": "a torch operator in {format}, such as exp, whose own kernel may round otherwise",
     "rewrite": "a rewrite, made on request, that drops roundings to {format}",
 }
 

@@ -43,6 +43,8 @@ def lower(trace: Trace, target: str, varying: Collection[int] = ()) -> ir.Module
         module = ir.Module.create()
         module.operation.attributes["fuse.format"] = attribute(FORMAT_VERSION)
         module.operation.attributes["fuse.target"] = attribute(target)
+        if trace.eager and any(isinstance(op, TracedCall) for op in trace.ops):
+            trace.eager.put_on(module)
         _HostBuilder(module, trace, varying).build()
         return module
 

@@ -18,6 +18,7 @@ from opt_fuse.dialects_ext.numerics.formats import FORMATS
 from opt_fuse.frontends import collectives
 from opt_fuse.frontends.capture import operators
 from opt_fuse.frontends.capture.addresses import pointed_tensor
+from opt_fuse.frontends.capture.eager import eager_on, matmul_settings
 from opt_fuse.frontends.capture.launches import KernelCall, describe_launch, written_arguments
 from opt_fuse.frontends.capture.pretend import DRIVER_PATCHES
 from opt_fuse.frontends.capture.trace import (
@@ -239,6 +240,9 @@ class Recorder:
         is_ordered: bool,
     ) -> TracedCall:
         args, kwargs, mutated = self.refs(given)
+        self.trace.eager = self.trace.eager or eager_on(self.device)
+        if operators.aten_name(operator).endswith(("mm", "mm_")):
+            self.trace.settings.add(matmul_settings)
         return TracedCall(user_line(), operator, args, kwargs, mutated, results, is_ordered)
 
     def _meta_run(

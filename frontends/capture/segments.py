@@ -59,7 +59,7 @@ class Segment:
             for each in list(self._numbers)
         )
         aliasing = overlapping([each.address for each in wholes], [each.bytes for each in wholes])
-        self.key: Hashable = steps, memory, aliasing, recorded.is_batch_invariant
+        self.key: Hashable = steps, memory, aliasing, recorded.is_batch_invariant, recorded.eager
         """Equal for two segments that do the same. It leaves out the values of the variables."""
         self.kept = tuple(self._numbers[each] for each in self.outputs)
         """With the key, equal for two segments if one program serves both."""

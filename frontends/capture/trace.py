@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import triton
 
+from opt_fuse.dialects_ext.eager import Eager
 from opt_fuse.dialects_ext.host import span
 from opt_fuse.frontends.torch_internals import has_storage, storage_id
 from opt_fuse.support.errors import OptFuseError, SourceLine
@@ -204,6 +205,8 @@ class Trace:
     """Whether it matters where in their storages the inputs start."""
     settings: set[Callable[[], Any]] = field(default_factory=set)
     """The getters of those of torch's settings that chose among operators."""
+    eager: Eager | None = None
+    """What its torch operators compute, if it has any."""
     is_batch_invariant: bool = False
     """Whether a decorated function inside the call promises that."""
 

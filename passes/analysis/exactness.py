@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from opt_fuse.dialects_ext.attributes import OVERFLOWING_TERMS
 from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Op, Reduce, Write, nodes
 from opt_fuse.dialects_ext.numerics.bounds import Bound, union
+from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
 from opt_fuse.passes.analysis.boundaries import is_boundary
 
 
@@ -33,6 +34,8 @@ def _name(node: Expr) -> str:
 
 def freedom_of(node: Expr) -> Bound:
     """The freedom that the contract gives this one node."""
+    if isinstance(node, Op) and node.contract and node.name == STORED:
+        return Bound.of("library", 8, node.format)
     if isinstance(node, Op) and node.contract and node.name == "arith.truncf":
         return Bound.of("conversion", 1, node.format)
     if isinstance(node, Op) and node.contract and node.name == "arith.divf":

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from opt_fuse.dialects_ext.bindings import ir, ops_in
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.expr.group import Buffer, Group
+from opt_fuse.dialects_ext.group_ops import GroupOp
 from opt_fuse.dialects_ext.host import HostFunction, Launch, bytes_spanned
 from opt_fuse.dialects_ext.host_ops import create_alloc, create_fill
 from opt_fuse.dialects_ext.numerics.formats import I32
@@ -90,7 +91,7 @@ def may_be_cleared(groups: Sequence[Group]) -> bool:
     for view in own[-1].block.operations:
         if (op := view.operation) == own[-1]:
             break
-        if op.name == "fuse.group" and op not in own:
+        if op.name == "fuse.group" and op not in own and not GroupOp(op).operator:
             names = {inner.name for inner in ops_in(op.regions[0].blocks[0])}
             if "origin" not in op.attributes or "fuse.dot" not in names:
                 return True

@@ -61,7 +61,7 @@ def alone(host: HostFunction, group: Group, context: Context, zeroed: bool) -> A
     if not group.has_origin:
         return emitted
     authors = Alone(True, as_written(host, group, gpu))
-    if not isinstance(describe_bucket(computation, gpu), Matmul):
+    if group.operator or not isinstance(describe_bucket(computation, gpu), Matmul):
         return authors
     if verdict := context.verdict(tuning_key(computation, gpu)):
         return emitted if verdict.emit else authors
@@ -108,7 +108,7 @@ def as_written(host: HostFunction, group: Group, gpu: Gpu) -> Prediction:
 
 def unpriced_features(host: HostFunction, group: Group, gpu: Gpu) -> str:
     """What an author's matmul uses that the model has no price for, in words, or nothing."""
-    if not (group.has_origin and group.computation.dots):
+    if group.operator or not (group.has_origin and group.computation.dots):
         return ""
     ops = list(walk(_kernel(host, group)))
     # Other GPUs compile descriptors to pointers, and ignore a request to specialize.
@@ -140,7 +140,7 @@ def _loads_behind(dot: ir.Operation) -> set[ir.Operation]:
 
 
 def _own_tile(host: HostFunction, group: Group, gpu: Gpu) -> Tile | None:
-    if not isinstance(launched := describe(group.computation, gpu), Matmul):
+    if group.operator or not isinstance(launched := describe(group.computation, gpu), Matmul):
         return None
     return authors_tile(_kernel(host, group), get_attribute(group.op, "origin"), launched, gpu)
 

@@ -80,7 +80,7 @@ class Grouping:
             raise NotImported("it has no counterpart")
         (tensor,) = node.results
         for part in (tensor, *node.operands):
-            if part.element.is_fp8 and not _has_fp8(gpu, part.element.format.torch_name):
+            if part.element.is_fp8 and not has_fp8(gpu, part.element.format.torch_name):
                 raise NotImported(f"{gpu.name} has no {part.element.format.torch_name}")
             if part.size == 0:
                 raise NotImported("it works on an empty tensor")
@@ -154,7 +154,7 @@ class Grouping:
         return steps
 
 
-def _has_fp8(gpu: Gpu, name: str) -> bool:
+def has_fp8(gpu: Gpu, name: str) -> bool:
     """Where the hardware's kind is `fnuz`, Triton converts the OCP kind in software."""
     return name in gpu.arch.fp8_formats or gpu.arch.fp8 == "fnuz"
 

@@ -32,7 +32,7 @@ _BINARY = {
     "xor": (None, "xori", "xori", "xori"),
 }
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 # These call libdevice: Triton's own `exp` and `rsqrt` are coarser.
 _SAME_NAME = """
@@ -83,7 +83,7 @@ def _apply(name: str, element: Element, operands: Sequence[Expr]) -> Expr:
             return arith(spelled, first, second)
         raise NotImported(f"it has no counterpart for {element.host}")
 
-    if name in _COMPARISONS:
+    if name in COMPARISONS:
         return _compare(name, element, *operands)
     if name == "clamp":
         low, value, high = operands

@@ -1,0 +1,1 @@
+"""Torch's operators as groups, with the values that eager torch gives."""
