@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import get_attribute
@@ -19,6 +19,7 @@ from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy
 from opt_fuse.passes.legalization.base import Legalization
 from opt_fuse.passes.planning.counters import Counters, with_counters, zero_counters
+from opt_fuse.passes.planning.plain import is_plain
 from opt_fuse.passes.planning.workload import describe_bucket
 from opt_fuse.passes.raise_kernels import LaunchReader
 from opt_fuse.passes.registry import InvalidPipeline, parse_pipeline
@@ -52,13 +53,9 @@ def _compiled(kernel: ir.Operation, launch: Launch, gpu: Gpu) -> CompiledLaunch:
     try:
         return compile_kernel(kernel, gpu, launch.options)
     except CompileError:
-        if _is_plain(_tile_of(launch, gpu)):
+        if is_plain(_tile_of(launch, gpu)):
             raise
         return _Uncompiled(None, gpu)
-
-
-def _is_plain(tile: Tile) -> bool:
-    return as_plain(tile).extra == as_plain(replace(tile, extra=())).extra
 
 
 def complaint(compiled: CompiledLaunch) -> str | None:
@@ -173,7 +170,7 @@ def _next(failed: Tile, compiled: CompiledLaunch, problem: Problem) -> Tile | No
     gpu = compiled.gpu
     space = ranked_space(problem, gpu)
     if isinstance(compiled, _Uncompiled):
-        return next((tile for tile in space if tile.split_k == 1 and _is_plain(tile)), None)
+        return next((tile for tile in space if tile.split_k == 1 and is_plain(tile)), None)
     theirs, its = (predict(problem, tiles, gpu).footprint for tiles in (space, space.of([failed])))
     if compiled.shared_bytes > gpu.arch.shared_bytes and its.shared_bytes[0]:
         smaller = theirs.shared_bytes <= SMALLER * its.shared_bytes
