@@ -4,6 +4,7 @@ The data are small integers and powers of two, so every order of addition gives 
 """
 
 import functools
+import random
 from dataclasses import dataclass
 
 import torch
@@ -153,3 +154,31 @@ CASES = {
     "gemv-fp8": case(plain, (2, 16, 256), "2x8x128" + GEMV),
     "gemv-packed": case(packed, (1, 16, 256), "1x8x256" + GEMV + WORDS, BF16, U8, sums=False),
 }
+
+
+def drawn(seed):
+    """A layer, a shape and a schedule at random. Generated programs seldom pack their weights."""
+    pick = random.Random(seed).choice
+    split = pick([1, 1, 2, 4])
+    m, n, k = pick([1, 1, 2, 5, 16, 23]), pick([16, 40, 64, 100]), 128 * split * pick([1, 2, 3])
+    make, options, knobs = pick([packed, packed, plain, quantized]), {}, pick(["", SWAP])
+    if make is packed:
+        options = {
+            "dtype": pick([BF16, F16]),
+            "word": pick([U8, I16, I32]),
+            "bits": pick([2, 4, 4]),
+            "first": pick([0, 1]),
+            "signed": pick([False, True]),
+            "sums": pick([False, True]),
+            "layout": pick(["nk", "nk", "kn", "odd"]),
+        }
+        knobs += pick(["", WORDS, WORDS])
+    elif make is plain:
+        options = {"scaled": True}
+    if make is not quantized:
+        knobs += f":groups_per_trip={pick([1, 2, 4])}"
+    if split > 1:
+        knobs += f":split_k={split}:one_launch={pick([0, 1, 1])}"
+    tile = f"16x{pick([16, 32, 64])}x{64 if options.get('sums') else pick([64, 128])}"
+    knobs += f":num_warps={pick([1, 2, 4])}:num_stages={pick([1, 2, 3])}"
+    return case(make, (m, n, k), tile + knobs, **options)

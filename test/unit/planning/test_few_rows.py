@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opt_fuse
-from few_rows import CASES, case, packed, quantized
+from few_rows import CASES, case, drawn, packed, quantized
 from layer_kernels import capture_matmul, meta, optimized
 from loop_figures import figures_of
 from opt_fuse import kernels
@@ -27,6 +27,14 @@ def test_compiled_code_gives_the_exact_product(name, target):
     assert CASES[name].tile.rpartition(":")[2].partition("=")[0] in str(launch.op)
     assert torch.equal(program.run(*arguments, executor="emulator"), expected)
     assert torch.equal(program.run(*arguments), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["h100", "mi300x"])
+@pytest.mark.parametrize("seed", range(100))
+def test_a_drawn_layer_and_schedule_give_the_exact_product(seed, target):
+    program, arguments, expected = drawn(seed).build(target)
+    assert torch.equal(program.run(*arguments, executor="emulator"), expected)
 
 
 @pytest.mark.parametrize("name", ["words-of-bytes", "gemv-prologue"])
