@@ -8,14 +8,20 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opt_fuse.dialects_ext import expr
-from opt_fuse.dialects_ext.expr import Dot, Expr, Iota, Load, Op
+from opt_fuse.dialects_ext.expr import Dot, Expr, Iota, Load, Op, Reduce
 from opt_fuse.dialects_ext.expr.index import Axis, Index
 from opt_fuse.dialects_ext.numerics.formats import I32
 from opt_fuse.passes.planning.schedule import Schedule, Store, sides_of
+from opt_fuse.passes.planning.workload import sums_over_k
 
 REPEATED = "fuse.repeated"
 """Its first operand, in every lane of its second. Only a plan holds this op."""
 _ROW = Axis("row", 1)
+
+
+def has_scale_groups(schedule: Schedule) -> bool:
+    sums = sums_over_k([store.write.value for store in schedule.stores])
+    return any(isinstance(each, Reduce) for each in sums)
 
 
 def with_row_axis(schedule: Schedule) -> Schedule:

@@ -12,7 +12,7 @@ from opt_fuse.dialects_ext.expr.group import Computation
 from opt_fuse.dialects_ext.expr.index import Axis, ceil_div
 from opt_fuse.passes.analysis.packed import Packed, packed_in
 from opt_fuse.passes.planning.buckets import Batch, bucketed
-from opt_fuse.passes.planning.lone_row import with_row_axis
+from opt_fuse.passes.planning.lone_row import has_scale_groups, with_row_axis
 from opt_fuse.passes.planning.schedule import Schedule, dots_in, sides_of
 from opt_fuse.passes.planning.vector_product import VectorProduct, as_vector_product
 from opt_fuse.passes.planning.workload import describe, describe_bucket, fixed_depth
@@ -202,7 +202,7 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
     dots, unpacking = chosen(Dots, tile, gpu), chosen(Unpacking, tile, gpu)
     groups = chosen(Trips, tile, gpu).groups(tile)
     is_for_few_rows = dots.operands[0] is Role.COLUMN or unpacking.from_words or groups > 1
-    pads = is_for_few_rows and dots.on_matrix_units
+    pads = dots.on_matrix_units and (is_for_few_rows or has_scale_groups(top.schedule))
     shared = with_row_axis(top.schedule) if pads else top.schedule
     product = as_vector_product(shared)
     shared = product.schedule if product else shared

@@ -56,9 +56,8 @@ def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
     # `wgmma` needs one more buffer, for the K tile that it is reading, if it reads what was loaded.
     reorders = reorders_k(problem, way, gpu)
     buffers = np.maximum(1, tiles.num_stages - np.where(grouped, reorders, 1))
-    lhs_rows = np.where(
-        way.is_plain | (lhs.instructions > 0), held_rows(block_m, problem.m), block_m
-    )
+    is_padded = way.pads(problem) & (not lhs.instructions)
+    lhs_rows = np.where(is_padded, block_m, held_rows(block_m, problem.m))
     shared_bytes, sides = 0, ((lhs, lhs_rows), (rhs, held_rows(block_n, problem.n)))
     for operand, rows in sides:
         loaded = buffers * way.groups * operand.bits / 8

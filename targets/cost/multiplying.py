@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opt_fuse.targets.cost.problems import Operand
+from opt_fuse.targets.cost.problems import Matmul, Operand
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.strategies import Dots, Role, Trips, Unpacking, priced
 from opt_fuse.targets.tiles import Array, Tiles
@@ -33,6 +33,10 @@ class Multiplying:
     @property
     def is_plain(self) -> Array:
         return np.logical_not(self.swapped | self.from_words | (self.groups > 1))
+
+    def pads(self, problem: Matmul) -> Array:
+        """Whether a lone row is loaded as a whole tile, whose other rows are masked."""
+        return np.logical_not(self.is_plain) | (problem.group_instructions > 0)
 
     def turned(self, first: Array, second: Array) -> tuple[Array, Array]:
         """From rows and columns to the instruction's left and right, and back."""

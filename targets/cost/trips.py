@@ -155,7 +155,7 @@ def _loading(
     elements, threads = block * tiles.block_k, tiles.num_warps * gpu.arch.warp_size
     copying = side.matrices * LOADS_PER_COPY * fit.load_instructions * threads
     # The spare rows of a tile are masked, and still take their instructions.
-    is_padded = np.logical_not(use.multiplying.is_plain) & (not operand.instructions)
+    is_padded = use.multiplying.pads(problem) & (not operand.instructions)
     loading = load_instructions(
         operand, np.where(is_padded, side.block * tiles.block_k, elements), fit
     )

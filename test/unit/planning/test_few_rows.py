@@ -77,6 +77,14 @@ def test_auto_streams_the_served_layers(name, target, m, most_ipb, least_kb):
     assert figures.has_native_fp8 == (name == "block-fp8") and not figures.compiled.spill_bytes
 
 
+def test_a_lone_row_is_not_picked_out_of_each_groups_sum():
+    tile = "16x32x128:num_warps=2:num_stages=2"
+    program = optimized(
+        LAYERS["block-fp8"].capture(1, 4096, 4096, "mi300x"), "never", tile=tile, retile=True
+    )
+    assert not [each for each in figures_of(program, 4096, 4096, 8).loop if "max" in each.opcode]
+
+
 @pytest.mark.parametrize("target", ["h100", "mi300x"])
 def test_one_row_of_w8a8_asks_for_its_weights_first(target):
     program = optimized(LAYERS["w8a8"].capture(1, 4096, 4096, target), inline_asm=False)
