@@ -62,13 +62,14 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     fewest_rows = arch.min_block_m if problem.lhs.instructions and problem.m > 1 else 16
     fixed = FixedInstruction.of(gpu) if problem.fixed_depth else None
     fewest_rows = fixed.fewest_rows if fixed else fewest_rows
+    fewest_warps = 64 // arch.warp_size if problem.has_few_rows else 2
     all_rows = max(fewest_rows, min(covering(problem.m), MAX_BLOCK))
     all_columns = max(16, min(covering(problem.n), MAX_BLOCK))
     tiles = Tiles.product(
         block_m=powers(fewest_rows if fixed else min(16, all_rows), all_rows),
         block_n=powers(16, all_columns),
         block_k=block_k_choices(problem, gpu),
-        num_warps=powers(max(2, fixed.fewest_warps if fixed else 0), 8),
+        num_warps=powers(max(fewest_warps, fixed.fewest_warps if fixed else 0), 8),
         num_stages=range(1, arch.max_stages + 1),
         split_k=_splits(problem, gpu),
         **{name: [value] for name, value in (fixed.knobs if fixed else {}).items()},
@@ -81,7 +82,7 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     wanted = (columns <= 2 * rows) | (rows >= problem.m)
     wanted &= (rows <= 2 * columns) | (columns >= problem.n)
     # Each warp has a matrix instruction of its own.
-    wanted &= (warp_outputs >= 16 * arch.matrix_shapes[16][1]) | (warps == 2)
+    wanted &= (warp_outputs >= 16 * arch.matrix_shapes[16][1]) | (warps == fewest_warps)
     wanted &= warp_outputs <= MAX_ACCUMULATORS * arch.warp_size
     # Two warps suit small tiles, and always merit a try on 32-bit types.
     wanted &= (warps > 2) | (rows * columns <= 2048) | (problem.dot_bits >= 32)

@@ -65,7 +65,7 @@ class SeveralGroups(Trips):
             return space
         # A shorter loop mostly fills and drains. Only small weights need one, to be in flight.
         in_flight = gpu.terabytes_per_second * 1e6 * DRAM_LATENCY_MICROSECONDS
-        fewest = _FEWEST_TRIPS if problem.bytes > 1.5 * _FEWEST_TRIPS * in_flight else 2
+        fewest = min(_FEWEST_TRIPS, problem.bytes / in_flight / 2)
         for count in SeveralGroups.groups_per_trip.valid[1:]:
             trips = problem.k / problem.k_group / space.split_k / count
             wanted = (space.groups_per_trip == 1) & (space.block_k >= problem.k_group)
