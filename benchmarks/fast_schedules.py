@@ -46,7 +46,7 @@ def misses(layer: str, m: int, auto: Figures, original: Figures) -> Iterator[str
             yield "more instructions"
         return
     if auto.ipb > MOST_IPB.get((layer, arch.backend), auto.ipb):
-        yield "ipb" if auto.has_loop else "ipb of the whole kernel"
+        yield "ipb"
     if auto.flight_kb < min(LEAST_KB[arch.backend], auto.weight_bytes / compiled.gpu.cores / 1024):
         yield "in flight"
     if layer == "block-fp8" and not auto.has_native_fp8:
@@ -62,7 +62,7 @@ def cell(figures: Figures, m: int) -> str:
         # A loop that is flattened over tiles holds the epilogue too, and so has no count.
         kind = "descriptors" if figures.has_descriptors else f"{figures.per_product:.1f}, pointers"
         return f"{kind}, {figures.programs} programs{spills}"
-    mark = "" if figures.has_loop else "*"
+    mark = "" if figures.has_loop else f" ({figures.whole_ipb:.1f})"
     return f"{figures.ipb:.1f}{mark} ipb, {figures.flight_kb:.0f} KB{spills}"
 
 
@@ -95,7 +95,8 @@ def main() -> int:
         for m in arguments.m or ROWS[name]
         for n, k in LLAMA + DEEPSEEK
     ]
-    print(f"\n{sum(met)} of {len(met)} meet every goal. * counts a whole kernel that has no loop.")
+    print(f"\n{sum(met)} of {len(met)} meet every goal.")
+    print("An unrolled loop runs from first load to last product. Brackets count its whole kernel.")
     print(f"From M = {LARGE_M}, the figure is the loop's instructions for each 1024 products.")
     return 0 if all(met) else 1
 

@@ -32,7 +32,9 @@ class Figures:
     """None for an author's kernel."""
     programs: int
     loop: tuple
-    """The instructions of the K loop, or of the whole kernel if it has no loop."""
+    """The instructions of the K loop. Where that is unrolled, those from the first load to the
+    last product."""
+    has_loop: bool
     trip_bytes: float
     """The weights that one program takes in one trip of that loop."""
     trip_products: int
@@ -42,7 +44,7 @@ class Figures:
     @property
     def ipb(self):
         """Thread-instructions in the K loop for each byte of weights."""
-        # A short loop is unrolled. The whole kernel then counts, against all that a program takes.
+        # An unrolled loop counts against all that a program takes.
         whole = 0 if self.has_loop else self.weight_bytes / self.programs
         threads = self._warps * self.compiled.gpu.arch.warp_size
         return len(self.loop) * threads / max(self.trip_bytes, whole)
@@ -61,8 +63,9 @@ class Figures:
         return self.ipb * self.trip_bytes / self.trip_products * 1024
 
     @property
-    def has_loop(self):
-        return len(self.loop) < len(self.compiled.listing.instructions)
+    def whole_ipb(self):
+        """For a kernel with no loop, the same of all its instructions."""
+        return self.ipb * len(self.compiled.listing.instructions) / len(self.loop)
 
     @property
     def has_native_fp8(self):
@@ -127,9 +130,9 @@ def figures_of(program, n, k, bits, weights_on_left=False, fitted=True):
     _, taken, products, launch, kernel = max(found, key=lambda each: each[:2])
     with program.module.context:
         compiled = compile_kernel(kernel, gpu_named(program.target), launch.options)
-    loop, programs = _main_loop(compiled.listing), math.prod(launch.grid)
+    (loop, has_loop), programs = _main_loop(compiled.listing), math.prod(launch.grid)
     tile = (knobs := get_attribute(launch.op, "fuse.tile")) and Tile.from_dict(knobs)
-    return Figures(compiled, tile, programs, loop, taken, products, n * k * bits / 8)
+    return Figures(compiled, tile, programs, loop, has_loop, taken, products, n * k * bits / 8)
 
 
 def _dot_sizes(kernel, on_left):
@@ -153,17 +156,16 @@ def _largest_load(kernel):
 
 
 def _main_loop(listing):
-    """The innermost loop with the most products, or else with the most loads."""
+    """The innermost loop with the most products, or else loads, and whether it is still a loop."""
 
     def count(loop, counts):
         return sum(map(counts, listing.body(loop)))
 
-    everything = range(len(listing.instructions))
-    for counts in (_multiplies, lambda each: each.is_global_load):
-        if count(everything, counts):
-            loops = [loop for loop in listing.loops if count(loop, counts)] or [everything]
-            inner = [
-                a for a in loops if not any(a.start <= b.start < b.stop < a.stop for b in loops)
-            ]
-            return listing.body(max(inner, key=lambda loop: count(loop, counts)))  # noqa: B023
-    return listing.instructions
+    everything = listing.instructions
+    counts = _multiplies if any(map(_multiplies, everything)) else lambda x: x.is_global_load
+    if loops := [loop for loop in listing.loops if count(loop, counts)]:
+        inner = [a for a in loops if not any(a.start <= b.start < b.stop < a.stop for b in loops)]
+        return listing.body(max(inner, key=lambda loop: count(loop, counts))), True
+    loads = [at for at, each in enumerate(everything) if each.is_global_load]
+    products = [at for at, each in enumerate(everything) if _multiplies(each)]
+    return (everything[loads[0] : products[-1] + 1] if products else everything), False
