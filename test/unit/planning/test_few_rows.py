@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opt_fuse
-from few_rows import CASES, case, packed, quantized
+from few_rows import CASES, case, drawn, packed, quantized
 from layer_kernels import capture_matmul, meta, optimized
 from loop_figures import figures_of
 from opt_fuse import kernels
@@ -27,6 +27,14 @@ def test_compiled_code_gives_the_exact_product(name, target):
     assert CASES[name].tile.rpartition(":")[2].partition("=")[0] in str(launch.op)
     assert torch.equal(program.run(*arguments, executor="emulator"), expected)
     assert torch.equal(program.run(*arguments), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["h100", "mi300x"])
+@pytest.mark.parametrize("seed", range(100))
+def test_a_drawn_layer_and_schedule_give_the_exact_product(seed, target):
+    program, arguments, expected = drawn(seed).build(target)
+    assert torch.equal(program.run(*arguments, executor="emulator"), expected)
 
 
 @pytest.mark.parametrize("name", ["words-of-bytes", "gemv-prologue"])
@@ -67,6 +75,14 @@ def test_auto_streams_the_served_layers(name, target, m, most_ipb, least_kb):
     figures = figures_of(layer.capture(m, *shape, target).optimize(), *shape, layer.bits)
     assert figures.ipb <= most_ipb and figures.flight_kb >= least_kb
     assert figures.has_native_fp8 == (name == "block-fp8") and not figures.compiled.spill_bytes
+
+
+def test_a_lone_row_is_not_picked_out_of_each_groups_sum():
+    tile = "16x32x128:num_warps=2:num_stages=2"
+    program = optimized(
+        LAYERS["block-fp8"].capture(1, 4096, 4096, "mi300x"), "never", tile=tile, retile=True
+    )
+    assert not [each for each in figures_of(program, 4096, 4096, 8).loop if "max" in each.opcode]
 
 
 @pytest.mark.parametrize("target", ["h100", "mi300x"])
