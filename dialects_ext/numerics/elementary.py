@@ -117,7 +117,7 @@ REAL_FUNCTIONS: dict[str, Callable[..., Array]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "rcbrt": lambda x: 1 / np.cbrt(x),
     "rhypot": lambda x, y: 1 / np.hypot(x, y),
-    "pow": np.power,
+    "pow": np.float_power,  # `np.power` takes a square root for 0.5, which differs at -inf.
     "sinpi": lambda x: np.sin(np.pi * np.fmod(x, 2)),
     "cospi": lambda x: np.cos(np.pi * np.fmod(x, 2)),
     "erfinv": _lane_by_lane(_inverse_erf),

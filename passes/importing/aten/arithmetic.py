@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
+import ml_dtypes
 import numpy as np
 
 from opt_fuse.dialects_ext.expr import Const
@@ -267,6 +268,22 @@ def _where(call: Call, condition: Value, self: Value, other: Value) -> Value:
 @imports("masked_fill", "Scalar")
 def _masked_fill(call: Call, self: Value, mask: Value, value: Number) -> Value:
     return where(call.cast(mask, BOOL), value, call.computable(self))
+
+
+@imports("nan_to_num")
+def _nan_to_num(
+    call: Call,
+    self: Value,
+    nan: Number | None = None,
+    posinf: Number | None = None,
+    neginf: Number | None = None,
+) -> Value:
+    if not call.common_type(self).is_float:
+        return self
+    largest = float(ml_dtypes.finfo(self.element.format.numpy).max)
+    result = where(mapped("eq", self, math.inf), largest if posinf is None else posinf, self)
+    result = where(mapped("eq", self, -math.inf), -largest if neginf is None else neginf, result)
+    return where(mapped("ne", self, self), nan or 0, result)
 
 
 @imports("isnan", "default")

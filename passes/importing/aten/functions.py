@@ -38,20 +38,49 @@ def _function(name: str) -> Callable[[Callable[..., Value]], Callable[..., Value
     return enter
 
 
-for _name in (
-    *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "erfc", "exp"),
-    *("expm1", "log1p", "sigmoid", "sin", "sinh", "tan", "tanh"),
-):
-    _function(_name)(functools.partial(mapped, _name))
+# Triton's libdevice takes a subnormal f32 for zero and gives none, where torch's keeps them.
 
 
 def _of_normal(name: str, value: Value, undo: Callable[[Value], Value]) -> Value:
-    """Triton's libdevice takes a subnormal f32 for zero, where this function is infinite."""
+    """A function that is infinite at zero."""
     if value.element != FLOAT32:
         return mapped(name, value)
     is_small = value < _LEAST_NORMAL
     result = mapped(name, where(is_small, value * 2.0**_SCALE_BITS, value))
     return where(is_small, undo(result), result)
+
+
+def _through_zero(name: str, value: Value, slope: float = 1) -> Value:
+    """A function that is a straight line near zero."""
+    if value.element != FLOAT32:
+        return mapped(name, value)
+    line = value if slope == 1 else value * slope
+    return where(mapped("abs", value) < _LEAST_NORMAL, line, mapped(name, value))
+
+
+for _name in ("acos", "acosh", "cos", "sigmoid"):
+    _function(_name)(functools.partial(mapped, _name))
+for _name in ("asin", "asinh", "atan", "atanh", "expm1", "log1p", "sin", "tan", "tanh"):
+    _function(_name)(functools.partial(_through_zero, _name))
+
+
+@_function("exp")
+def exp(value: Value) -> Value:
+    if value.element != FLOAT32:
+        return mapped("exp", value)
+    is_small = value < -87
+    result = mapped("exp", where(is_small, value * 0.5, value))
+    return where(is_small, result * result, result)
+
+
+@_function("exp2")
+def _exp2(value: Value) -> Value:
+    """Whole exponents give powers of two exactly, as the scales of the MX formats need."""
+    if value.element != FLOAT32:
+        return mapped("exp2", value)
+    is_small = value < -126
+    result = mapped("exp2", where(is_small, value + _SCALE_BITS, value))
+    return where(is_small, result * 2.0**-_SCALE_BITS, result)
 
 
 @_function("rsqrt")
@@ -62,6 +91,26 @@ def rsqrt(value: Value) -> Value:
 @_function("log")
 def _log(value: Value) -> Value:
     return _of_normal("log", value, lambda result: result - _SCALE_BITS * math.log(2))
+
+
+@_function("log2")
+def _log2(value: Value) -> Value:
+    return _of_normal("log2", value, lambda result: result - _SCALE_BITS)
+
+
+@imports("erf")
+def _erf(call: Call, self: Value) -> Value:
+    common = call.float_type(self)
+    if not call.eager.on_gpu and common.bits < 32:
+        raise NotImported("the CPU's own kernel for 16 bits is too coarse near zero")
+    result = _through_zero("erf", call.widened(self, common), 2 / math.sqrt(math.pi))
+    return call.cast(inexact(result), common)
+
+
+@_function("elu")
+def _elu(value: Value, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Value:
+    below = _through_zero("expm1", value * input_scale) * (alpha * scale)
+    return where(value > 0, value * scale, below)
 
 
 @_function("silu")
@@ -82,12 +131,12 @@ def _gelu(value: Value, approximate: str = "none") -> Value:
 @_function("softplus")
 def _softplus(value: Value, beta: Number = 1, threshold: Number = 20) -> Value:
     scaled = value * beta
-    return where(scaled > threshold, value, mapped("log1p", mapped("exp", scaled)) / beta)
+    return where(scaled > threshold, value, _through_zero("log1p", exp(scaled)) / beta)
 
 
 @_function("mish")
 def _mish(value: Value) -> Value:
-    return value * mapped("tanh", mapped("log1p", mapped("exp", value)))
+    return value * _through_zero("tanh", _through_zero("log1p", exp(value)))
 
 
 @_function("hardsigmoid")
@@ -135,8 +184,15 @@ def _pow(call: Call, self: Value, exponent: Number) -> Value:
 
 
 @imports("pow", "Tensor_Tensor Tensor_Tensor_out")
-def _power(call: Call, self: Value, exponent: Operand) -> Value:
+def _power(call: Call, self: Operand, exponent: Operand) -> Value:
     if not (common := call.common_type(self, exponent)).is_float:
         raise NotImported("it is a power of integers")
+    if common.host.name in ("bf16", "f32"):
+        raise NotImported("Triton's `pow` would give zero for a subnormal power")
     power = mapped("pow", call.widened(self, common), call.widened(exponent, common))
     return call.cast(inexact(power), common)
+
+
+@imports("pow", "Scalar Scalar_out")
+def _power_of_number(call: Call, self: Number, exponent: Value) -> Value:
+    return _power(call, self, exponent)

@@ -21,7 +21,14 @@ from opt_fuse.passes.importing.aten.values import (
     where,
 )
 from opt_fuse.passes.importing.common.elements import F32_INTEGERS, INT32, NotImported
-from opt_fuse.passes.importing.common.primitives import Concatenate, Iota, Pad, Slice
+from opt_fuse.passes.importing.common.primitives import (
+    Concatenate,
+    Iota,
+    Pad,
+    Slice,
+    at,
+    position_in,
+)
 
 # The tensor that is written already has the type and the layout that `**placement` asks for.
 
@@ -105,6 +112,16 @@ def _flip(call: Call, self: Value, dims: Sequence[int]) -> Value:
     starts = tuple(size - 1 if axis in axes else 0 for axis, size in enumerate(self.shape))
     strides = tuple(-1 if axis in axes else 1 for axis in range(len(self.shape)))
     return apply(Slice(starts, strides), [self], self.element, self.shape)
+
+
+@imports("roll", "default")
+def _roll(call: Call, self: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    value = self if dims else reshaped(self, [self.tensor.size])
+    position = position_in(value.shape)
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        axis = axis_of(dim, value)
+        position[axis] = (position[axis] + -shift % value.shape[axis]) % value.shape[axis]
+    return reshaped(Value(value.tensor, at(value.expression, value.shape, position)), self.shape)
 
 
 @imports("repeat", "default")

@@ -41,6 +41,11 @@ def _mm(call: Call, self: Value, mat2: Value, out_dtype: str | None = None) -> V
     return _product(self, mat2, FLOAT32, call.eager.tf32)
 
 
+@imports("mv")
+def _mv(call: Call, self: Value, vec: Value) -> Value:
+    return reshaped(_mm(call, self, reshaped(vec, (*vec.shape, 1))), self.shape[:-1])
+
+
 @imports("addmm")
 @imports("baddbmm")
 def _addmm(
@@ -80,8 +85,9 @@ def _scaled_mm(
     use_fast_accum: bool = False,
 ) -> Value:
     """With a scale for each tensor, or for each row and column."""
-    if not (self.element.is_fp8 and mat2.element.is_fp8) or call.element.is_fp8:
-        raise NotImported("it does not take fp8 to a wider type")
+    is_wider = call.element.is_float and not call.element.is_fp8
+    if not (self.element.is_fp8 and mat2.element.is_fp8 and is_wider):
+        raise NotImported("it does not take fp8 to a wider float")
     if scale_result is not None:
         raise NotImported("it scales its result")
     result = _product(self, mat2, FLOAT32)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opt_fuse.dialects_ext.expr.combiners import identity
-from opt_fuse.passes.importing.aten.functions import rsqrt
+from opt_fuse.passes.importing.aten.functions import exp, rsqrt
 from opt_fuse.passes.importing.aten.table import Call, imports
 from opt_fuse.passes.importing.aten.values import (
     BOOL,
@@ -168,11 +168,13 @@ def _shifted(call: Call, value: Value, dim: int) -> tuple[Value, Value]:
 @imports("_softmax")
 def _softmax(call: Call, self: Value, dim: int, half_to_float: bool) -> Value:
     shifted, total = _shifted(call, self, dim)
-    return inexact(mapped("exp", shifted) / total)
+    return inexact(exp(shifted) / total)
 
 
 @imports("_log_softmax")
 def _log_softmax(call: Call, self: Value, dim: int, half_to_float: bool) -> Value:
+    if not call.eager.on_gpu and self.element.bits < 32:
+        raise NotImported("the CPU's own kernel rounds its sum to 16 bits")
     shifted, total = _shifted(call, self, dim)
     return inexact(shifted - mapped("log", total))
 

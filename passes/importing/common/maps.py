@@ -36,8 +36,8 @@ COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 # These call libdevice: Triton's own `exp` and `rsqrt` are coarser.
 _SAME_NAME = """
-    acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp expm1 log log1p pow round
-    rsqrt sin sinh tan tanh
+    acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 log log1p log2
+    pow round rsqrt sin sinh tan tanh
 """
 _LIBRARY = {name: name for name in _SAME_NAME.split()} | {"rem": "fmod"}
 
