@@ -191,8 +191,8 @@ def python_body(operator: Any) -> Callable[..., Any] | None:
         if operator.has_kernel_for_dispatch_key(key):
             if f"{name}/{key.name}" not in torch.library._impls:
                 return None
-            kernel = torch.library.get_kernel(operator, key)
-            return functools.partial(kernel.call_boxed, torch._C.DispatchKeySet(key))
+            kernel = torch.library.get_kernel(operator, _Key.CUDA)  # An alias key has none.
+            return functools.partial(kernel.call_boxed, torch._C.DispatchKeySet(_Key.CUDA))
     return None
 
 

@@ -14,6 +14,7 @@ from opt_fuse.passes.analysis.invariance import check_replaceable
 from opt_fuse.passes.emit_kernels import drop_unused
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy
+from opt_fuse.passes.importing.native_operators import name_undescribed
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 
 if TYPE_CHECKING:
@@ -47,8 +48,10 @@ class ImportAten(HostPass):
     fusion: Policy = Policy.AUTO
 
     def run(self, host: HostFunction, report: Report) -> None:
-        calls = _calls(host)
-        if self.fusion is Policy.NEVER or not calls:
+        if self.fusion is Policy.NEVER:
+            return
+        name_undescribed(host, report)
+        if not (calls := _calls(host)):
             return
         if (eager := Eager.of(host.module)) is None:
             refusal = UNKNOWN_DEVICE("the program does not say which device's values they give")

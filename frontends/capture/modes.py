@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from opt_fuse.frontends import torch_internals
 from opt_fuse.frontends.capture.addresses import Address, is_only_tested, is_pointer_wrapper
 from opt_fuse.frontends.capture.calls import unwatched, watching_calls
+from opt_fuse.frontends.capture.descriptions import description_of
 from opt_fuse.frontends.capture.launches import intercept_launches
 from opt_fuse.frontends.capture.operators import ATTENTION, is_understood
 from opt_fuse.frontends.capture.pretend import DRIVER_PATCHES, PretendTensors, pretend_again
@@ -84,6 +85,16 @@ class _Operators(torch_internals.EagerDispatchMode):
         if types and not all(map(is_plain_tensor, leaves((args, kwargs), torch.Tensor))):
             recorder.unwraps(types[0])
             return NotImplemented  # The subclass unwraps its tensors, and they come back here.
+        if (description := description_of(func)) and func not in recorder.described:
+            with unwatched(), unrecorded():
+                is_trusted = recorder.trusts(description, args, kwargs)
+            if not is_trusted:
+                return recorder.ordered(func, args, kwargs)
+            recorder.described.add(func)
+            try:
+                return self._look_inside(description.function, args, kwargs)
+            finally:
+                recorder.described.remove(func)
         if func not in recorder.opaque and (body := torch_internals.python_body(func)):
             inside = functools.partial(self._look_inside, body, args, kwargs)
             return recorder.custom(func, inside, args, kwargs)

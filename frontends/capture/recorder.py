@@ -18,8 +18,14 @@ from opt_fuse.dialects_ext.numerics.formats import FORMATS
 from opt_fuse.frontends import collectives
 from opt_fuse.frontends.capture import operators
 from opt_fuse.frontends.capture.addresses import pointed_tensor
+from opt_fuse.frontends.capture.descriptions import Description
 from opt_fuse.frontends.capture.eager import eager_on, matmul_settings
-from opt_fuse.frontends.capture.launches import KernelCall, describe_launch, written_arguments
+from opt_fuse.frontends.capture.launches import (
+    INTERCEPTION,
+    KernelCall,
+    describe_launch,
+    written_arguments,
+)
 from opt_fuse.frontends.capture.pretend import DRIVER_PATCHES
 from opt_fuse.frontends.capture.trace import (
     Buffer,
@@ -67,6 +73,8 @@ class Recorder:
         self.tracks_gradients = torch.is_grad_enabled()
         self.opaque: set[Any] = set()
         """The custom operators that are not looked into."""
+        self.described: set[Any] = set()
+        """The operators whose descriptions are running. One may call the operator itself."""
         self.cuts_layers = False
         """Whether `end_layer` is called between the layers of a model."""
         self.start_trace()
@@ -157,6 +165,27 @@ class Recorder:
         del self.trace.ops[start:]
         self.opaque.add(operator)
         return self.ordered(operator, args, kwargs)
+
+    def trusts(self, description: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether a description may stand for its operator here. It is checked if need be."""
+        if not description.is_checked(args, kwargs):
+            given = leaves((args, kwargs), torch.Tensor)
+            unfilled = [id(each) for each in given if self._may_be_unfilled(self.refs(each))]
+            self.check_description(description, args, kwargs, unfilled)
+            if description.fault:
+                self.unsupported(description.fault)
+        return description.is_checked(args, kwargs)
+
+    def _may_be_unfilled(self, ref: Ref) -> bool:
+        written = (each.buffer for op in self.trace.ops for each in written_by(op))
+        return ref.buffer not in self.trace.inputs or ref.buffer in written
+
+    def check_description(
+        self, description: Description, args: Any, kwargs: Any, unfilled: Collection[int]
+    ) -> None:
+        # The check captures and runs code of its own, in which the operator is the real one.
+        with INTERCEPTION.using(None), torch.no_grad():
+            description.check(args, kwargs, self.gpu, unfilled)
 
     def ordered(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Stand for an operator that may do more than its schema says."""

@@ -8,6 +8,7 @@ import torch
 from torch._dynamo import source, variables
 from torch._dynamo.variables import builder, functions
 
+from opt_fuse.frontends.capture.descriptions import description_of
 from opt_fuse.frontends.capture.trace import is_machinery
 from opt_fuse.frontends.dynamo_internals.state import (
     TRACING,
@@ -34,7 +35,8 @@ def install() -> None:
         if self.value in _IS_COMPILING and not is_machinery(tx.f_code.co_filename):
             return variables.ConstantVariable.create(False)
         operator = custom_operator(self.value)
-        if operator is None or operator in TRACING.opaque or not (body := plain_body(operator)):
+        is_called = operator is None or operator in TRACING.opaque or description_of(operator)
+        if is_called or not (body := plain_body(operator)):
             return their_call(self, tx, args, kwargs)
         TRACING.inlined.add(operator)  # Traced, its Python has guards.
         name = tx.output.install_global_by_id("__opt_fuse_body", body)

@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_arg
 
+from opt_fuse.frontends.capture.descriptions import description_of
 from opt_fuse.frontends.capture.trace import GRAPH_LINE, users_among
 from opt_fuse.frontends.graphs.launches import launch_of
 from opt_fuse.frontends.layers import starts_a_layer
@@ -108,7 +109,7 @@ def _is_recordable(node: Node, custom: Any, own: list[Any], given: list[Any]) ->
     if node.target in (*CONTEXT_ENTRIES, *CONTEXT_EXITS, SET_GRAD_ENABLED):
         return True
     if custom is not None:
-        is_known = python_body(custom) is not None
+        is_known = bool(description_of(custom) or python_body(custom))
     elif node.op == "call_function":
         package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
         is_known = package in _TRUSTED_MODULES and not isinstance(node.target, HigherOrderOperator)

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from opt_fuse.frontends.capture import device_of
+from opt_fuse.frontends.capture.descriptions import description_of
 from opt_fuse.frontends.capture.modes import record
 from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.segments import returned_segment
@@ -30,6 +31,7 @@ from opt_fuse.frontends.graphs.regions import (
     replace_regions,
 )
 from opt_fuse.frontends.torch_internals import count_dispatch_modes
+from opt_fuse.passes.importing.native_operators import undescribed
 from opt_fuse.runtime.torch.lazy import LazyCall
 from opt_fuse.runtime.torch.options import DISABLE, ENVIRONMENT, Place, must_run_as_written
 from opt_fuse.runtime.torch.pure import Entries, only_replay
@@ -204,7 +206,8 @@ class FusedGraph:
             inside = {node for region in self.regions for node in region.nodes}
             nodes = list(self.graph.nodes)
             places = [position for position, node in enumerate(nodes) if node in inside] or [0]
-            between = (it for it in nodes[places[0] : places[-1]] if it.op.startswith("call"))
+            between = [it for it in nodes[places[0] : places[-1]] if it.op.startswith("call")]
+            between += [it for it in nodes if self.facts[it].custom]
             self._note({it: ORDERED for it in between if not self.facts[it].is_recordable})
 
     def count_stretches(self) -> int:
@@ -228,13 +231,17 @@ class FusedGraph:
 
     def _note(self, reasons: dict[Node, str]) -> None:
         for node, reason in reasons.items() if self.replays.listener else ():
+            custom = self.facts[node].custom
+            if reason == ORDERED and custom and (refusal := undescribed(str(custom))):
+                reason = f"{refusal.detail}. {refusal.reason.remedy}"
             if reason:
-                name = self.facts[node].custom or getattr(node.target, "__name__", node.target)
+                name = custom or getattr(node.target, "__name__", node.target)
                 self.replays.splits[f"{self.facts[node].where}: {name}: {reason}"] = None
 
     def _split(self) -> None:
         facts, opaque = self.facts, self.replays.opaque
-        self.left_out.update(node for node in facts if facts[node].custom in opaque)
+        called = [each for each in opaque if not description_of(each)]
+        self.left_out.update(node for node in facts if facts[node].custom in called)
         symbols_of = operator.attrgetter("sizes" if self.keeps_numbers else "symbols")
         self.regions = {
             region: self.regions.get(region)

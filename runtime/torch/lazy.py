@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from opt_fuse.frontends.capture.calls import can_watch, unwatched
+from opt_fuse.frontends.capture.descriptions import Description
 from opt_fuse.frontends.capture.launches import INTERCEPTION, untraced
 from opt_fuse.frontends.capture.modes import record, unrecorded
 from opt_fuse.frontends.capture.pretend import PretendTensors
@@ -207,6 +208,15 @@ class LazyCall(Recorder):
         else:
             self.entered.add(operator)
         return result
+
+    def trusts(self, description: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        if not description.is_checked(args, kwargs) and not self.place.is_capturing():
+            self.is_live = True  # The check takes the arguments' values.
+            self._catch_up(observes=self.checks)
+            self.check_description(description, args, kwargs, ())
+            if description.fault:
+                self.replays.misdescribed(description.fault)
+        return description.is_checked(args, kwargs)
 
     def _launch_count(self) -> int:
         return len(self.launches) + sum(isinstance(op, TracedLaunch) for op in self.trace.ops)

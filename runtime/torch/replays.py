@@ -242,6 +242,11 @@ class Replays:
         reason = f"opt-fuse failed with {fault!r}" if is_ours else str(fault)
         self.warn(f"runs unfused: {reason}", FallbackWarning)
 
+    def misdescribed(self, fault: str) -> None:
+        if self.options.strict:
+            raise first_use.MismatchError(fault)
+        self.warn(f"calls the operator itself, since {fault}", FallbackWarning)
+
     def warn(self, what: str, category: type[Warning]) -> None:
         if what not in self._warned:
             self._warned.add(what)

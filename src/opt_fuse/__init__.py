@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from opt_fuse.runtime.program import parse as parse
     from opt_fuse.runtime.torch.ahead_of_time import precompile as precompile
     from opt_fuse.runtime.torch.decorator import fuse as fuse
+    from opt_fuse.runtime.torch.descriptions import describe_op as describe_op
     from opt_fuse.runtime.torch.eager import evaluate_launches as evaluate_launches
     from opt_fuse.runtime.torch.explanation import explain as explain
     from opt_fuse.runtime.torch.replays import FallbackWarning as FallbackWarning
@@ -40,6 +41,7 @@ _MODULE_OF = {
     "add_gpus": "targets.gpus",
     "calibrate": "runtime.tuning.calibration",
     "capture": "runtime.program",
+    "describe_op": "runtime.torch.descriptions",
     "evaluate_launches": "runtime.torch.eager",
     "explain": "runtime.torch.explanation",
     "legalize_triton": "runtime.compile_hook",
