@@ -3,9 +3,9 @@
     python benchmarks/on_gpu.py --out FOLDER
 
 It runs test/gpu, times the w8a8 layer against torch, measures bandwidth and the cost of a launch,
-checks the emulator against the card, times the schedules against the plain one, and sets predicted
-times beside measured ones. The exit status is 1 after a wrong value or a failure, and 3 if nothing
-failed but the time ran out.
+checks the emulator against the card, times the schedules against the plain one, sets predicted
+times beside measured ones, and times whole layers against eager torch and Inductor. The exit status
+is 1 after a wrong value or a failure, and 3 if nothing failed but the time ran out.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="FOLDER", help="where the results go")
-    add("--seconds", type=float, help="the time budget (default: 450, or 3600 in a rehearsal)")
+    add("--seconds", type=float, help="the time budget (default: 560, or 3600 in a rehearsal)")
     add("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="processes at once")
     add("--stages", nargs="+", choices=STAGES, default=list(STAGES), help="run these alone")
     add("--only", default="", metavar="REGEX", help="run the items whose names match")
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     arguments = parser().parse_args(argv)
     if arguments.seconds is None:
-        arguments.seconds = 3600 if arguments.rehearse else 450
+        arguments.seconds = 3600 if arguments.rehearse else 560
     if not arguments.seconds > 0 or arguments.jobs < 1:
         parser().error("--seconds and --jobs must be positive")
     try:

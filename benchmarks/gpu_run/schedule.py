@@ -15,14 +15,14 @@ from gpu_run.summary import summary
 from gpu_run.supervisor import Job, Supervisor
 from opt_fuse.runtime.tuning.benchmark_report import NO_GPU
 
-CHECKS = {"tests": 6 / 16, "emulator": 4 / 16}
+CHECKS = {"tests": 5 / 16, "emulator": 3 / 16}
 """Stages that time nothing, and so run side by side. Each has this share of the processes."""
-TIMINGS = {"w8a8": 0.35, "hardware": 0.1, "schedules": 0.3, "predictions": 0.25}
+TIMINGS = {"w8a8": 0.23, "hardware": 0.07, "schedules": 0.2, "predictions": 0.17, "layers": 0.33}
 """Stages that have the card to themselves, in this order. Each has this share of their time."""
-COMPILED_AHEAD = {"w8a8": 2 / 16, "schedules": 2 / 16, "predictions": 2 / 16}
+COMPILED_AHEAD = {"w8a8": 2 / 16, "schedules": 2 / 16, "predictions": 2 / 16, "layers": 2 / 16}
 STAGES = (*CHECKS, *TIMINGS)
 
-_CHECKS_END = 0.55
+_CHECKS_END = 0.45
 _LONGEST_ITEM = 0.25
 _CLOSING = 0.02
 """These three are shares of the budget."""

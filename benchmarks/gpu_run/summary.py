@@ -106,10 +106,21 @@ def _schedules(rows: Sequence[Row]) -> Iterator[str]:
         yield f"{row['name']:<32}" + "".join(f" {cell:<20}" for cell in cells)
 
 
+def _layers(rows: Sequence[Row]) -> Iterator[str]:
+    yield "microseconds from Python / from a graph (calls)"
+    for row in rows:
+        cells = []
+        for name, found in row["contenders"].items():
+            graph = "-" if found["graph_us"] is None else f"{found['graph_us']:.1f}"
+            cells.append(f"{name} {found['python_us']:.1f}/{graph} ({found['calls']})")
+        yield f"{row['name']:<34}" + "".join(f" {cell:<28}" for cell in cells)
+
+
 _TABLES = {
     "w8a8": _w8a8,
     "hardware": _hardware,
     "emulator": _emulator,
     "schedules": _schedules,
     "predictions": _predictions,
+    "layers": _layers,
 }

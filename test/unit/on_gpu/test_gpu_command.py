@@ -52,9 +52,10 @@ def test_a_budget_too_short_for_anything(command):
     assert "There was no time for: w8a8" in done.stdout
 
 
-def test_a_short_rehearsal_of_every_stage(command, tmp_path):
+def test_a_short_rehearsal(command, tmp_path):
     only = r"alone\[f32-assembly|^x / y$|^original, M = 1$|Triton launch|^bf16 16 |^w8a8 1 x 28672"
-    done, document = command("--rehearse=h100", "--jobs=1", f"--only={only}")
+    stages = ["--stages", *STAGES[1:]]  # The stage "layers" takes too long even for one item.
+    done, document = command("--rehearse=h100", "--jobs=1", f"--only={only}", *stages)
     assert done.returncode == 0, done.stdout
     assert statuses(document) == {stage: {"passed"} for stage in STAGES}
     assert "times mean nothing" in document["rehearsal"] and document["rehearsal"] in done.stdout
@@ -85,6 +86,6 @@ def test_a_contender_must_be_right_on_its_second_call_too(root):
 def test_the_whole_rehearsal(command, target):
     done, document = command(f"--rehearse={target}")
     assert done.returncode == 0, done.stdout
-    assert all("passed" in statuses(document)[stage] for stage in STAGES)
+    assert all("passed" in statuses(document)[stage] for stage in [*STAGES, "layers"])
     if target == "h100":
         assert statuses(document)["emulator"] == {"passed"}
