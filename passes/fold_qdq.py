@@ -21,7 +21,7 @@ from opt_fuse.passes.emit_kernels import drop_unused
 from opt_fuse.passes.framework import HostPass
 from opt_fuse.passes.fusion.merging import forward
 from opt_fuse.passes.fusion.pinning import rely_on
-from opt_fuse.passes.planning.schedule import schedule
+from opt_fuse.passes.planning.sections import check_schedule
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 
 BATCH_VARIANT_FOLD = Reason(
@@ -90,7 +90,7 @@ def _fold_group(
 
     writes = tuple(map(folded, group.computation.writes))
     try:
-        schedule(writes)
+        check_schedule(writes)
     except Refusal as refusal:
         report.missed(node.op, refusal, f"the dots of {group.label} are not folded")
         return set()

@@ -25,9 +25,9 @@ _MOST_PASSED = 16
 class FuseProducers(FusionPass):
     """Merge chains of maps and reductions, such as a norm or an activation and then a quantizer.
 
-    It also joins dots that share their left operand, such as gate and up, and other groups that
-    share their main input, such as a quantizer and a maximum. It takes any pair that only became
-    mergeable through the other passes.
+    It also joins dots that share an operand, such as gate and up or q, k and v, and other groups
+    that share their main input, such as a quantizer and a maximum. It takes any pair that only
+    became mergeable through the other passes.
     """
 
     name = "fuse-producers"
@@ -50,22 +50,35 @@ class FuseProducers(FusionPass):
                     report.missed(second.op, refusal, action)
 
 
-def _left_operands(node: Node) -> dict[Storage, None]:
+def _operands(node: Node, side: int) -> dict[Storage, None]:
+    """What a group reads for the left operands of its dots, or for the right ones."""
     if (group := node.group) is None:
         return {}
-    left = expr.nodes(dot.lhs for dot in group.computation.dots)
-    return {group.storages[load.buffer]: None for load in left if isinstance(load, Load)}
+    found = expr.nodes(dot.children[side] for dot in group.computation.dots)
+    return {group.storages[load.buffer]: None for load in found if isinstance(load, Load)}
 
 
 def _sibling_dots(node: Node, dependences: Dependences) -> Iterator[Node]:
-    """The nearest earlier dot that reads each buffer of this one's left operand."""
-    for storage in _left_operands(node):
-        for earlier in dependences.before(node, storage):
-            if storage in earlier.writes:
-                break
-            if storage in _left_operands(earlier):
-                yield earlier
-                break
+    """The nearest earlier dots with an operand that has the same source as one of this one's."""
+    for side in (0, 1):
+        own = _operands(node, side)
+        for storage in own | _written_with(own, node, dependences):
+            for earlier in dependences.before(node, storage):
+                if storage in earlier.writes:
+                    break
+                if storage in _operands(earlier, side):
+                    # A layer that is applied again has the same weights, and is no sibling.
+                    if (side == 0 and storage in own) or not dependences.leads_to(earlier, node):
+                        yield earlier
+                    break
+
+
+def _written_with(
+    storages: dict[Storage, None], node: Node, dependences: Dependences
+) -> dict[Storage, None]:
+    """The results of the groups that made these. Each product may have had its own quantizer."""
+    makers = (each for each in dependences.producers(node) if storages.keys() & each.writes.keys())
+    return {storage: None for each in makers if each.group for storage in each.writes}
 
 
 def _main_inputs(node: Node) -> list[Storage]:

@@ -1,38 +1,32 @@
-"""Builds one Triton kernel from its plan: its signature, its grid and its stores."""
+"""Builds one Triton kernel from its plan: its signature, and which programs do each section."""
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
 from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.attributes import IntPredicate
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import arith, attribute, build, constant, create
-from opt_fuse.dialects_ext.expr import Const, Expr, Param, Variable
+from opt_fuse.dialects_ext.expr import Const, Param, Variable
 from opt_fuse.dialects_ext.expr.group import Buffer
-from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
-from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
 from opt_fuse.dialects_ext.host import ALIGNMENT
-from opt_fuse.dialects_ext.numerics.formats import F32, I32, I64, format_named
-from opt_fuse.dialects_ext.text.shim import BARRIER
-from opt_fuse.passes.emission.descriptors import descriptor_store
-from opt_fuse.passes.emission.indices import IndexEmitter, pointer_type
+from opt_fuse.dialects_ext.numerics.formats import F32, I1, I32, I64, format_named
+from opt_fuse.passes.emission.indices import pointer_type
 from opt_fuse.passes.emission.packs import fill_packs
-from opt_fuse.passes.emission.parts import PartsEmitter, clear_counters, scratch_buffers
-from opt_fuse.passes.emission.scopes import Dimensions, Scopes, spread, union
-from opt_fuse.passes.emission.shuffles import ShuffleEmitter
-from opt_fuse.passes.emission.start import order_launch, request_weights
-from opt_fuse.passes.emission.tile_loop import each_tile
+from opt_fuse.passes.emission.parts import clear_counters, scratch_buffers
+from opt_fuse.passes.emission.section import SectionEmitter
+from opt_fuse.passes.emission.start import order_launch
 from opt_fuse.passes.planning.plan import KernelPlan
-from opt_fuse.passes.planning.schedule import MAX_CHAIN, Store
+from opt_fuse.passes.planning.schedule import MAX_CHAIN
 
 _RECURSION_LOCK = threading.RLock()
-
-_ReadyStore = tuple[str, list[ir.Value]]
-"""The op that does a store, and its operands."""
 
 
 @dataclass(frozen=True)
@@ -89,31 +83,18 @@ class _KernelEmitter:
             for buffer in buffers
         ]
         self._scalars: list[Const | Variable] = []
-        self._end: Index | None = None
-        """The length of the batch axis, if a tile may reach beyond it."""
-        self._scopes = Scopes(self._body)
-        self._indices = IndexEmitter(self._scopes, list(self._body.arguments))
-        self._values = ShuffleEmitter(plan, self._scopes, self._indices, self._parameter)
-        emitters = self._scopes, self._indices, self._values
-        self._parts = PartsEmitter(plan, *emitters) if plan.parts > 1 else None
+        self._pointers = list(self._body.arguments)
+        self._parameters: dict[Param | Variable, ir.Value] = {}
+        self._lengths = self._add_lengths()
 
     def emit(self) -> EmittedKernel:
-        schedule = self._plan.schedule
-        with self._scopes.at(self._scopes.root):
-            with ExitStack() as blocks:
-                mapping, tiles = self._assign_programs(blocks)
-                stores = [self._in_program(store, mapping, tiles) for store in schedule.stores]
-                if not self._parts:
-                    values = [store.write.value for store in stores]
-                    request_weights(self._plan, values, self._scopes, self._indices)
-                blocks.enter_context(self._whole_sums(stores, mapping))
-                self._values.expect(store.write.value for store in stores)
-                outside = self._computed([store for store in stores if not store.loops])
-                for loops in self._plan.nests:
-                    self._emit_nest([store for store in stores if store.loops == loops])
-                self._store(outside, ())
+        with ir.InsertionPoint(self._body):
+            if self._plan.others:
+                self._emit_sections()
+            else:
+                self._section(self._plan, self._body).emit()
             if self._clears:
-                clear_counters(self._body.arguments[-1 - len(self._scalars)])
+                clear_counters(self._pointers[-1])
             create("tt.return")
         if is_dependent := self._plan.start.is_dependent:
             self._hints.append({})
@@ -126,18 +107,55 @@ class _KernelEmitter:
             self._op, self._plan.programs(), tuple(self._scalars), self._scratch, is_dependent
         )
 
-    def _whole_sums(
-        self, stores: Sequence[Store], mapping: Mapping[Axis, Index]
-    ) -> AbstractContextManager[None]:
-        """Where several programs share a tile, only the last to finish its part goes on."""
-        if not self._parts:
-            return nullcontext()
-        ends = {axis: Index.of(axis.size) for axis in mapping}
-        if batch := self._plan.batch:
-            del ends[batch.axis]
-            ends |= {batch.axis: self._end} if self._end else {}
-        inside = undecided(end - 1 - mapping[axis] for axis, end in ends.items()) or ()
-        return self._parts.in_last_program([store.write.value for store in stores], inside)
+    def _emit_sections(self) -> None:
+        """A program does the section that its tile is in. A persistent one does some of each."""
+        plan = self._plan
+        ends = list(
+            itertools.accumulate(map(self._tile_count, plan.sections), partial(arith, "addi"))
+        )
+        starts = [None, *ends[:-1]]
+        if plan.persistent:
+            for section, start in zip(plan.sections, starts, strict=True):
+                self._section(section, self._body, start).emit()
+            return
+        tile = build("tt.get_program_id", [], I32.type, axis=0)
+        tile = arith("divsi", tile, plan.parts) if plan.parts > 1 else tile
+        is_before = [
+            build("arith.cmpi", [tile, end], I1.type, predicate=IntPredicate.SLT)
+            for end in ends[:-1]
+        ]
+        # The wait for the launch before goes between the two, where it is in no branch.
+        for computes in (False, True) if plan.start.weights else (True,):
+            with _branches(is_before) as blocks:
+                for section, block, start in zip(plan.sections, blocks, starts, strict=True):
+                    self._section(section, block, start).emit(not computes, computes)
+
+    def _section(
+        self, plan: KernelPlan, block: ir.Block, first_tile: ir.Value | None = None
+    ) -> SectionEmitter:
+        length = self._lengths[plan.batch.length] if plan.batch else None
+        return SectionEmitter(
+            self._plan, plan, block, self._pointers, self._parameter, length, first_tile
+        )
+
+    def _tile_count(self, section: KernelPlan) -> ir.Value:
+        if (batch := section.batch) is None:
+            return constant(section.own_tiles(), I32.type)
+        lanes = section.grid[batch.axis].lanes
+        rows = arith("divsi", arith("addi", self._lengths[batch.length], lanes - 1), lanes)
+        return arith("muli", rows, section.own_tiles(lanes))
+
+    def _add_lengths(self) -> dict[int, ir.Value]:
+        """The arguments for the batch axes. Those of one length share theirs."""
+        alignments: dict[int, int] = {}
+        for batch in (section.batch for section in self._plan.sections if section.batch):
+            alignments[batch.length] = max(batch.alignment, alignments.get(batch.length, 1))
+        return {
+            length: self._argument(
+                expr.const(length, I32), **({"divisibility": n} if n > 1 else {})
+            )
+            for length, n in alignments.items()
+        }
 
     def _argument(self, scalar: Const | Variable, **hints: int) -> ir.Value:
         self._scalars.append(scalar)
@@ -146,158 +164,32 @@ class _KernelEmitter:
 
     def _parameter(self, node: Param | Variable) -> ir.Value:
         """Triton's launcher passes only some types, so the others go as their bits."""
-        if isinstance(node, Variable) or node.format in (F32, I32, I64):
-            return self._argument(node)
-        value = self._argument(Const(I64 if node.format.bits > 32 else I32, node.bits))
+        scalar: Const | Variable = node
+        if not (isinstance(node, Variable) or node.format in (F32, I32, I64)):
+            scalar = Const(I64 if node.format.bits > 32 else I32, node.bits)
+        if node not in self._parameters:
+            self._parameters[node] = self._argument(scalar)
+        value = self._parameters[node]
+        if scalar is node:
+            return value
         if node.format.bits < 32:
             value = build("arith.trunci", [value], format_named(f"i{node.format.bits}").type)
         return build("tt.bitcast", [value], node.format.type) if node.format.is_float else value
 
-    def _assign_programs(self, blocks: ExitStack) -> tuple[dict[Axis, Index], dict[Axis, Axis]]:
-        """Each grid axis as `tile * lanes + lane`, and the variable for its tile.
 
-        A persistent program's loop over its tiles stays open in `blocks`.
-        """
-        grid, batch = self._plan.grid, self._plan.batch
-        tiles = {a: self._scopes.new_scalar(ceil_div(a.size, grid[a].lanes)) for a in grid}
-        mapping = {}
-        for number, (axis, block) in enumerate(grid.items()):
-            # The batch's tile variable stays even if there is one tile, as it does for more.
-            tile = Index({tiles[axis]: 1}) if batch and axis == batch.axis else tiles[axis].index
-            mapping[axis] = tile * block.lanes + self._plan.lane(block, number).index
-        counts = {axis: Index.of(tile.size) for axis, tile in tiles.items()}
-        if batch:
-            hints = {"divisibility": batch.alignment} if batch.alignment > 1 else {}
-            given = self._argument(expr.const(batch.length, I32), **hints)
-            length = self._indices.add_length(batch, given, mapping[batch.axis])
-            lanes = grid[batch.axis].lanes
-            counts[batch.axis] = (length + (lanes - 1)) // lanes
-            self._end = length if batch.unit % lanes else None
-        program = build("tt.get_program_id", [], I32.type, axis=0) if grid or self._parts else None
-        program = self._parts.tile_of(program) if self._parts else program
-        if self._plan.persistent:
-            emitters = self._plan, self._scopes, self._indices
-            program = blocks.enter_context(each_tile(program, counts.values(), *emitters))
-        numbers = self._tile_numbers(program, list(counts.values())) if grid else []
-        for variable, value in zip(tiles.values(), numbers, strict=True):
-            self._scopes.scalars[variable] = (value, self._scopes.root)
-        return mapping, tiles
-
-    def _tile_numbers(self, position: ir.Value, counts: Sequence[Index]) -> list[ir.Value]:
-        """Take apart a tile's position among all tiles."""
-
-        def built(count: Index) -> ir.Value:
-            return self._indices.index(count, I32).value
-
-        rest, numbers = position, []
-        if order := self._plan.order:
-            *counts, rows, last = counts
-            columns = last.value
-            assert columns, "the batch axis is never a product's columns"
-            within = arith("remsi", rest, built(rows * columns)) if counts else rest
-            numbers = list(order.place(self._plan.tile, within, built(rows), columns))
-            rest = arith("divsi", rest, built(rows * columns)) if counts else rest
-        for count in reversed(counts[1:]):
-            numbers.insert(0, arith("remsi", rest, built(count)))
-            rest = arith("divsi", rest, built(count))
-        return [rest, *numbers] if counts else numbers
-
-    def _in_program(
-        self, store: Store, mapping: Mapping[Axis, Index], tiles: Mapping[Axis, Axis]
-    ) -> Store:
-        first_only = [-tiles[axis].index for axis in tiles if axis not in store.write.axes]
-        store = replace(store, conditions=(*store.conditions, *first_only))
-        if (batch := self._plan.batch) and batch.axis in store.write.axes:
-            store = _up_to(store, batch.axis, mapping[batch.axis], self._end)
-            mapping = {axis: index for axis, index in mapping.items() if axis != batch.axis}
-        return _substituted(store, mapping)
-
-    def _emit_nest(self, stores: Sequence[Store]) -> None:
-        axes, scope, mapping = stores[0].loops, self._scopes.root, {}
-        blocks, lanes = self._plan.nests[axes], list[Axis]()
-        for axis in reversed(axes):
-            lanes.insert(0, self._plan.free_lane(blocks[axis], lanes))
-        shared = [c for c in stores[0].conditions if c.grains.keys() <= self._scopes.scalars.keys()]
-        shared = [c for c in shared if all(c in store.conditions for store in stores)]
-        with ExitStack() as nest:
-            for axis, lane in zip(axes, lanes, strict=True):
-                counter = self._scopes.new_scalar(ceil_div(axis.size, lane.size))
-                mapping[axis] = counter.index * lane.size + lane.index
-                if counter.size > 1:
-                    trips = self._trips(counter.size, undecided(shared) or ())
-                    scope = nest.enter_context(self._scopes.loop(scope, counter, (), trips)).scope
-            placed = [_substituted(store, mapping) for store in stores]
-            self._values.expect(store.write.value for store in placed)
-            self._store(self._computed(placed), axes)
-
-    def _trips(self, count: int, conditions: Conditions) -> ir.Value | None:
-        """A program that stores nothing skips the loop."""
-        if not conditions:
-            return None
-        options = [constant(number, I32.type) for number in (count, 0)]
-        return build("arith.select", [self._indices.mask(conditions).value, *options], I32.type)
-
-    def _computed(self, stores: Sequence[Store]) -> list[_ReadyStore]:
-        operands = []
-        for store in stores:
-            write, value = store.write, store.write.value
-            held = self._scopes.dimensions_of(value.grains)
-            if (conditions := undecided(store.conditions)) is None:
-                continue
-            if described := self._through_descriptor(store, conditions, held):
-                operands.append(("tt.descriptor_store", described))
-                continue
-            pointer = self._indices.pointer(write.buffer, value.format, write.offset, held)
-            dimensions = union(held, pointer.dimensions)
-            given = [spread(pointer, dimensions), self._values.value(value, dimensions)]
-            if conditions:
-                given.append(spread(self._indices.mask(conditions), dimensions))
-            operands.append(("tt.store", given))
-        return operands
-
-    def _through_descriptor(
-        self, store: Store, conditions: Conditions, held: Dimensions
-    ) -> list[ir.Value] | None:
-        """The copy engine writes when it likes, so it gets nothing that the kernel also reads."""
-        plan, write = self._plan, store.write
-        if not plan.stores.through_descriptors or store.loops or plan.schedule.overwritten:
-            return None
-        value = self._values.value(write.value, held)
-        return descriptor_store(write, conditions, value, plan, self._scopes, self._indices)
-
-    def _store(self, operands: Sequence[_ReadyStore], loops: tuple[Axis, ...]) -> None:
-        if self._plan.schedule.overwrites(loops):
-            # Another warp of this program may not have read these elements yet.
-            create(BARRIER)
-        for name, values in operands:
-            create(name, values)
-
-
-def _up_to(store: Store, axis: Axis, position: Index, end: Index | None) -> Store:
-    """A store with an axis at a position. From `end` on, nothing is loaded or stored."""
-
-    def change(index: Index) -> Index:
-        return index.substitute({axis: position})
-
-    def guards(grain: int) -> Conditions:
-        return ((end - 1) // grain - position // grain,) if end else ()
-
-    def rule(node: Expr) -> Expr:
-        if node.children or axis not in node.grains:
-            return node
-        return expr.map_indices(node, change, guards(node.grains[axis]))
-
-    write = store.write
-    write = replace(write, offset=change(write.offset), value=expr.rewrite(write.value, rule))
-    return replace(store, write=write, conditions=(*map(change, store.conditions), *guards(1)))
-
-
-def _substituted(store: Store, mapping: Mapping[Axis, Index]) -> Store:
-    write = store.write
-    own = {axis: mapping[axis] for axis in write.axes if axis in mapping}
-    conditions = [condition.substitute(own) for condition in store.conditions]
-    conditions += [axis.size - 1 - position for axis, position in own.items()]
-    write = replace(
-        write, offset=write.offset.substitute(own), value=expr.substitute(write.value, own)
-    )
-    return replace(store, write=write, conditions=tuple(conditions))
+@contextmanager
+def _branches(conditions: Sequence[ir.Value]) -> Iterator[list[ir.Block]]:
+    """A chain of `if` and `else`: a block for each condition, and one for when none holds."""
+    blocks, every = list[ir.Block](), list[ir.Block]()
+    place = ir.InsertionPoint.current
+    for condition in conditions:
+        with place:
+            op = create("scf.if", [condition], regions=2)
+        chosen, otherwise = (region.blocks.append() for region in op.regions)
+        blocks.append(chosen)
+        every += [chosen, otherwise]
+        place = ir.InsertionPoint(otherwise)
+    yield [*blocks, every[-1]]
+    for block in every:
+        with ir.InsertionPoint(block):
+            create("scf.yield")

@@ -28,11 +28,10 @@ from opt_fuse.dialects_ext.text.shim import BARRIER
 from opt_fuse.dialects_ext.timing_ops import RELEASES
 from opt_fuse.passes.emission.indices import IndexEmitter
 from opt_fuse.passes.emission.scopes import Scopes, Tensor, spread, tensor_type
-from opt_fuse.passes.emission.start import request_weights
 from opt_fuse.passes.emission.values import ValueEmitter
 from opt_fuse.passes.planning.counters import COUNTERS
 from opt_fuse.passes.planning.plan import KernelPlan
-from opt_fuse.passes.planning.split_k import check_parts, part_of
+from opt_fuse.passes.planning.split_k import check_parts, part_of, sums_of
 from opt_fuse.passes.planning.workload import sums_over_k
 
 
@@ -42,7 +41,7 @@ def scratch_buffers(plan: KernelPlan, clears: bool) -> tuple[Buffer, ...]:
     if plan.parts == 1:
         return (counters,) * clears
     check_parts(plan)
-    format = sums_over_k([store.write.value for store in plan.schedule.stores])[0].format
+    format = sums_of(plan)[0].format
     parts = Buffer(format, plan.most_tiles * plan.parts * _slice_bytes(plan), ALIGNMENT)
     own = replace(counters, bytes=max(plan.most_tiles, COUNTERS) * I32.bytes)
     return parts, own, *[counters] * clears
@@ -50,10 +49,12 @@ def scratch_buffers(plan: KernelPlan, clears: bool) -> tuple[Buffer, ...]:
 
 def _slice_bytes(plan: KernelPlan) -> int:
     """Room for one program's part of each sum."""
-    sums = sums_over_k([store.write.value for store in plan.schedule.stores])
-    return sum(
-        _aligned(node.format.bytes * math.prod(plan.grid[axis].lanes for axis in node.grains))
-        for node in sums
+    return max(
+        sum(
+            _aligned(node.format.bytes * math.prod(section.grid[a].lanes for a in node.grains))
+            for node in sums_of(section)
+        )
+        for section in plan.sections
     )
 
 
@@ -79,15 +80,17 @@ class PartsEmitter:
             self._scopes.scalars[variable] = (value, self._scopes.root)
         return value
 
+    def own_parts(self, roots: Sequence[Expr]) -> list[Expr]:
+        """This program's part of each sum."""
+        return [part_of(node, self._part) for node in sums_over_k(roots)]
+
     @contextmanager
     def in_last_program(self, roots: Sequence[Expr], inside: Conditions) -> Iterator[None]:
         """Compute this program's part of each sum. What is built inside sees the whole sums.
 
         `inside` hold for the lanes that are no padding.
         """
-        sums = sums_over_k(roots)
-        parts = [part_of(node, self._part) for node in sums]
-        request_weights(self._values.plan, parts, self._scopes, self._indices)
+        sums, parts = sums_over_k(roots), self.own_parts(roots)
         self._values.expect(parts)
         *starts, end = itertools.accumulate(map(self._bytes_of, sums), initial=0)
         assert end <= self._slice_bytes, "a sum has no more lanes than its axes of the grid"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from opt_fuse.dialects_ext.bindings import ir, ops_in
+from opt_fuse.dialects_ext.bindings import ir, ops_in, walk
 from opt_fuse.dialects_ext.builder import build, constant
 from opt_fuse.dialects_ext.expr import Expr
 from opt_fuse.dialects_ext.numerics.formats import I1
@@ -42,6 +42,10 @@ def order_launch(body: ir.Block, plan: KernelPlan, is_followed: ir.Value) -> Non
     with ir.InsertionPoint(first):
         create_timing(Timing.WAIT)
     pairs = zip(ops, [*ops[1:], end], strict=True)
-    after_loops = [following for op, following in pairs if traits_of(op).is_loop]
+    after_loops = [following for op, following in pairs if _has_loop(op)]
     with ir.InsertionPoint(after_loops[-1] if plan.start.triggers_late and after_loops else first):
         create_timing(Timing.TRIGGER, build("arith.trunci", [is_followed], I1.type))
+
+
+def _has_loop(op: ir.Operation) -> bool:
+    return any(traits_of(each).is_loop for each in (op, *walk(op)))

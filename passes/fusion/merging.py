@@ -12,6 +12,7 @@ from opt_fuse.dialects_ext.expr.ranges import lies_in
 from opt_fuse.passes.analysis import boundaries
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import as_load, covers, locate, may_overlap
+from opt_fuse.passes.fusion.unfolding import unfold
 from opt_fuse.passes.planning.schedule import check_indices, check_size, dots_in
 from opt_fuse.passes.raising.reductions import simplify_reductions
 from opt_fuse.passes.remarks import Reason
@@ -51,7 +52,7 @@ def merge(
     later = [w for w, used in zip(second, needed[len(first) :], strict=True) if used]
     merged = expr.with_values(later, [forward(write.value, first) for write in later])
     check_indices(merged, [*first, *second])
-    merged = list(map(normalize, merged))
+    merged = [piece for write in merged for piece in unfold(normalize(write))]
     for write, used in zip(first, needed, strict=False):
         clashes = [w for w in later if w.buffer == write.buffer and may_overlap(w, as_load(write))]
         if used and not any(covers(other, write) for other in clashes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from opt_fuse.dialects_ext.expr import Dot, Expr, Order, Reduction
@@ -14,6 +14,7 @@ from opt_fuse.passes.analysis.packed import Packed, packed_in
 from opt_fuse.passes.planning.buckets import Batch, bucketed
 from opt_fuse.passes.planning.lone_row import has_scale_groups, with_row_axis
 from opt_fuse.passes.planning.schedule import Schedule, dots_in, sides_of
+from opt_fuse.passes.planning.sections import sections_of
 from opt_fuse.passes.planning.vector_product import VectorProduct, as_vector_product
 from opt_fuse.passes.planning.workload import describe, describe_bucket, fixed_depth
 from opt_fuse.targets.cost.footprint import is_grouped, lone_sweep_lanes
@@ -21,7 +22,7 @@ from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.movement import may_flatten
 from opt_fuse.targets.cost.problems import Matmul
 from opt_fuse.targets.cost.ranking import predict
-from opt_fuse.targets.cost.search_space import covering
+from opt_fuse.targets.cost.search_space import MAX_BLOCK, covering
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.strategies import (
     Dots,
@@ -60,8 +61,12 @@ class Lane(Axis):
 
 @dataclass(frozen=True)
 class KernelPlan:
+    """The plan of a kernel's first section. Most kernels have no other."""
+
     computation: Computation
+    """Of the whole kernel."""
     tile: Tile
+    """Of this section."""
     gpu: Gpu
     schedule: Schedule
     """The stores, over shared axes, at the top of their bucket."""
@@ -87,6 +92,14 @@ class KernelPlan:
     """Whether the warps divide the work of a dot's loop."""
     stages: int
     """Of the loop of a plain reduction. Triton pipelines only a dot's loop unasked."""
+    others: tuple[KernelPlan, ...] = ()
+    """The further sections. Their tiles are numbered on from this one's."""
+    share: float = 1
+    """Of the kernel's tiles, how many are this section's."""
+
+    @property
+    def sections(self) -> tuple[KernelPlan, ...]:
+        return self, *self.others
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -100,8 +113,15 @@ class KernelPlan:
 
     @property
     def most_tiles(self) -> int:
-        """How many tiles there are at the top of the bucket."""
-        return math.prod(ceil_div(axis.size, block.lanes) for axis, block in self.grid.items())
+        """How many tiles the kernel has at the top of the bucket."""
+        return sum(s.own_tiles(s.batch.axis.size if s.batch else None) for s in self.sections)
+
+    def own_tiles(self, length: int | None = None) -> int:
+        """How many tiles this section has, or would have if its batch axis had another length."""
+        sizes = {axis: axis.size for axis in self.grid}
+        if self.batch:
+            sizes[self.batch.axis] = length or self.batch.length
+        return math.prod(ceil_div(sizes[axis], block.lanes) for axis, block in self.grid.items())
 
     @property
     def flattens(self) -> bool:
@@ -113,13 +133,7 @@ class KernelPlan:
 
     def programs(self, length: int | None = None) -> int:
         """How many programs a launch has, or would have if its batch axis had another length."""
-        if self.persistent:
-            return self.persistent
-        sizes = {axis: axis.size for axis in self.grid}
-        if self.batch:
-            sizes[self.batch.axis] = length or self.batch.length
-        tiles = math.prod(ceil_div(sizes[axis], block.lanes) for axis, block in self.grid.items())
-        return tiles * self.parts
+        return self.persistent or self.parts * sum(s.own_tiles(length) for s in self.sections)
 
     @property
     def operands(self) -> tuple[Role, Role]:
@@ -198,7 +212,34 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
     `block_k`. Without one, a store's loops, or a reduction, have `block_k` lanes. The grid has
     `block_n` on its last axis if no store loops, and `block_m` on the others together.
     """
-    top = bucketed(computation)
+    plans = [
+        _plan_section(computation, each, _tile_of(each, computation, tile, gpu), gpu)
+        for each in sections_of(computation)
+    ]
+    tiles = sum(plan.most_tiles for plan in plans)
+    may_persist = all(plan.grid for plan in plans) and tile.split_k == 1
+    per_core = chosen(Programs, tile, gpu).per_core(tile) if may_persist else 0
+    first, *others = (
+        replace(plan, persistent=min(tiles, per_core * gpu.cores), share=plan.most_tiles / tiles)
+        for plan in plans
+    )
+    return replace(first, others=tuple(others))
+
+
+def _tile_of(section: Computation, computation: Computation, tile: Tile, gpu: Gpu) -> Tile:
+    """A section with half the dots has twice the columns, so that all programs take as long."""
+    if section is computation:
+        return tile
+    own, whole = describe_bucket(section, gpu), describe_bucket(computation, gpu)
+    assert isinstance(own, Matmul) and isinstance(whole, Matmul)
+    wider = tile.block_n * (covering(whole.dots // own.dots + 1) // 2)
+    return replace(tile, block_n=max(tile.block_n, min(wider, covering(own.tiled_n), MAX_BLOCK)))
+
+
+def _plan_section(
+    computation: Computation, section: Computation, tile: Tile, gpu: Gpu
+) -> KernelPlan:
+    top = bucketed(section)
     dots, unpacking = chosen(Dots, tile, gpu), chosen(Unpacking, tile, gpu)
     groups = chosen(Trips, tile, gpu).groups(tile)
     is_for_few_rows = dots.operands[0] is Role.COLUMN or unpacking.from_words or groups > 1
@@ -222,8 +263,6 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
     is_reordered = is_product and axes[-1].size > tile.block_n and not order.is_row_major(tile)
     nests = [store.loops for store in shared.stores if store.loops]
     nests.sort(key=shared.overwrites)
-    tiles = math.prod(ceil_div(axis.size, blocks[axis].lanes) for axis in axes)
-    per_core = chosen(Programs, tile, gpu).per_core(tile) if axes and tile.split_k == 1 else 0
     return KernelPlan(
         computation,
         tile,
@@ -232,7 +271,7 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
         top.batch,
         grid={axis: blocks[axis] for axis in axes},
         order=order if is_reordered else None,
-        persistent=min(tiles, per_core * gpu.cores),
+        persistent=0,
         nests={loops: nest(loops) for loops in nests},
         dots=dots if shared.dots else DotsAsWritten(),
         vector_product=product,

@@ -67,7 +67,7 @@ def first_lines(plan: KernelPlan, values: Iterable[Expr], scalars: Collection[Ax
     lines = []
     for each in large:
         programs = math.prod(axis.size for axis in each.load.offset.grains if axis in scalars)
-        wanted = plan.start.core_bytes * max(1, plan.gpu.cores / programs)
+        wanted = plan.start.core_bytes * max(1, plan.gpu.cores * plan.share / programs)
         lines.append(_lines(each, wanted / len(large), requests // len(large)))
     return [each for each in lines if isinstance(each, Load)]
 

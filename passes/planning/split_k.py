@@ -18,7 +18,7 @@ from opt_fuse.dialects_ext.host_ops import create_alloc
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.planning.plan import KernelPlan
-from opt_fuse.passes.planning.schedule import schedule
+from opt_fuse.passes.planning.sections import check_schedule
 from opt_fuse.passes.planning.workload import describe, sums_over_k
 from opt_fuse.passes.remarks import Reason
 from opt_fuse.targets.cost.problems import Matmul
@@ -40,14 +40,18 @@ def part_of(node: Reduction, part: Axis) -> Expr:
     return expr.bind(expr.rebound(node, step, position))
 
 
+def sums_of(section: KernelPlan) -> list[Reduction]:
+    return sums_over_k([store.write.value for store in section.schedule.stores])
+
+
 def check_parts(plan: KernelPlan) -> None:
     """Raises a `Refusal` unless the last program of each tile can add the plan's parts."""
     problem = describe(plan.computation, plan.gpu)
-    sums = sums_over_k([store.write.value for store in plan.schedule.stores])
-    is_even = not any(node.axis.size % plan.parts for node in sums)
+    sums = [(node, section) for section in plan.sections for node in sums_of(section)]
+    is_even = not any(node.axis.size % plan.parts for node, _ in sums)
     if not (isinstance(problem, Matmul) and problem.splittable and is_even):
         raise PARTS_CANNOT_MEET(f"its K does not split in {plan.parts}")
-    if any(not node.grains.keys() <= plan.grid.keys() for node in sums):
+    if any(not node.grains.keys() <= section.grid.keys() for node, section in sums):
         raise PARTS_CANNOT_MEET("each program loops over several tiles of a product")
     if plan.specializes_warps:
         raise PARTS_CANNOT_MEET("its warps are specialized, and so share no barrier")
@@ -76,7 +80,7 @@ def split_k(group: Group, parts: int) -> tuple[Group, Group]:
         replace(write, value=expr.rewrite(write.value, lambda node: totals.get(node, node)))
         for write in writes
     )
-    schedule(finished)
+    check_schedule(finished)
 
     moved, options = group.inherited_bound, group.options
     with ir.InsertionPoint(group.op), group.op.location:

@@ -28,6 +28,7 @@ from opt_fuse.passes.planning.schedule import (
     schedule,
     sides_of,
 )
+from opt_fuse.passes.planning.sections import as_one_product, sections_of
 from opt_fuse.passes.planning.vector_product import VectorProduct, as_vector_product, weights_of
 from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.problems import (
@@ -45,6 +46,7 @@ from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.store import Key
 
 _FIXED_DEPTH_BYTES = 128
+_SHORTEST_RUN = 16
 _ASSEMBLY_INSTRUCTIONS = 3
 _SHUFFLE_INSTRUCTIONS = 4
 """For each lane, as counted in the PTX of a 128-point butterfly."""
@@ -139,19 +141,30 @@ def bytes_moved(computation: Computation) -> int:
 @lru_cache(maxsize=1 << 10)
 def describe(computation: Computation, gpu: Gpu) -> Problem:
     """Raises a `Refusal` if the computation has no safe schedule."""
-    return _problem(schedule(computation.writes), computation, gpu)
+    return _as_one([_problem(schedule(s.writes), s, gpu) for s in sections_of(computation)])
 
 
 @lru_cache(maxsize=1 << 10)
 def describe_bucket(computation: Computation, gpu: Gpu) -> Problem:
     """The problem at the top of its bucket, which is what each choice is made for."""
-    return _problem(bucketed(computation).schedule, top_of_bucket(computation), gpu)
+    found = sections_of(computation)
+    return _as_one([_problem(bucketed(s).schedule, top_of_bucket(s), gpu) for s in found])
 
 
 @lru_cache(maxsize=1 << 10)
 def top_of_bucket(computation: Computation) -> Computation:
-    top = bucketed(computation)
-    return Computation(top.buffers, tuple(store.write for store in top.schedule.stores))
+    tops = list(map(bucketed, sections_of(computation)))
+    sizes = zip(*(top.buffers for top in tops), strict=True)
+    return Computation(
+        tuple(max(each, key=lambda buffer: buffer.bytes) for each in sizes),
+        tuple(store.write for top in tops for store in top.schedule.stores),
+    )
+
+
+def _as_one(problems: Sequence[Problem]) -> Problem:
+    if len(problems) == 1:
+        return problems[0]
+    return as_one_product([problem for problem in problems if isinstance(problem, Matmul)])
 
 
 def _problem(plan: Schedule, computation: Computation, gpu: Gpu) -> Problem:
@@ -172,7 +185,8 @@ def tuning_key(computation: Computation, gpu: Gpu) -> Key:
     sizes: tuple[object, ...]
     if isinstance(problem, Matmul):
         layouts = [(side.along_k, side.vector_bytes) for side in (problem.lhs, problem.rhs)]
-        rows, sizes = problem.m, (problem.n, problem.k, problem.batch, problem.k_group, layouts)
+        n, batch = problem.tiled_n, problem.batch * ceil_div(problem.n, problem.tiled_n)
+        rows, sizes = problem.m, (n, problem.k, batch, problem.k_group, layouts)
     elif problem.rows == 1 and problem.depth == 1:
         rows, sizes = problem.columns, ()
     else:
@@ -266,14 +280,18 @@ class _DotWork:
             for node in self.sums
             if isinstance(node, Reduce)
         )
+        # A write that was cut within each head has an axis of heads, which all share one input.
+        runs = _size(dot.grains.keys() - dot.lhs.grains.keys() - self.groups) // n
+        runs = runs if at_once > 1 and n >= _SHORTEST_RUN and not whole_rows else 1
         return Matmul(
             m,
-            n,
+            n * runs,
             self.k,
             lhs,
             rhs,
             kind,
-            batch=batch,
+            batch=batch // runs,
+            n_run=n if runs > 1 else 0,
             dots=at_once,
             k_group=dot.axis.size if self.groups else max(self.reduced_groups, default=0),
             group_instructions=scaling if self.groups else 0,

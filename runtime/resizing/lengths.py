@@ -14,6 +14,7 @@ from opt_fuse.passes.analysis.rows import by_rows
 from opt_fuse.passes.emit_kernels import emission_plan
 from opt_fuse.passes.planning.plan import KernelPlan
 from opt_fuse.passes.planning.schedule import schedule
+from opt_fuse.passes.planning.sections import Section, sections
 from opt_fuse.passes.raising.every_size import SIZE_BY_SIZE, Formula
 from opt_fuse.runtime.resizing.family import Family
 from opt_fuse.runtime.resizing.outline import STEP, Layout
@@ -58,17 +59,13 @@ def _mark_allocation(storage: Storage, rows: int) -> None:
 def _mark_launch(host: HostFunction, launch: Launch, plan: KernelPlan, rows: int) -> None:
     batch, position = plan.batch, sum(1 for value in launch.operands if host.view(value))
     refusal = SIZE_BY_SIZE(f"the length passed to @{launch.kernel_name} is not its rows", launch.op)
-    if batch is None or batch.column_major or batch.length % rows:
+    if batch is None or batch.length % rows:
         raise refusal
-    per_row, axis = batch.length // rows, Axis(batch.axis.name, batch.length)
-    stores = schedule(plan.computation.writes).stores
-    is_cut_by_rows = (
-        per_row % batch.unit == 0
-        and per_row % batch.alignment == 0
-        and all(store.write.axes and store.write.leading_axis == axis for store in stores)
-        and all(axis not in each.grains for store in stores for each in store.conditions)
+    per_row, lanes = batch.length // rows, plan.grid[batch.axis].lanes
+    is_cut_by_rows = all(
+        _is_cut_by_rows(section, writes, rows, batch.length, lanes)
+        for section, writes in zip(plan.sections, sections(plan.computation.writes), strict=True)
     )
-    lanes = plan.grid[batch.axis].lanes
     grid = Formula(0, plan.programs(lanes), per_row, lanes)
     if plan.persistent:  # Its programs find their tiles from the length, and may find none.
         grid = Formula(plan.persistent, 0, per_row)
@@ -76,6 +73,20 @@ def _mark_launch(host: HostFunction, launch: Launch, plan: KernelPlan, rows: int
     if not is_cut_by_rows or given != ((grid.at(rows), 1, 1), batch.length):
         raise refusal
     launch.op.attributes[_GROWS] = ir.DenseI64ArrayAttr.get([position, *astuple(grid)])
+
+
+def _is_cut_by_rows(plan: KernelPlan, writes: Section, rows: int, length: int, lanes: int) -> bool:
+    """Whether a section's batch axis has this length and these lanes, and runs through its rows."""
+    if (batch := plan.batch) is None or batch.column_major:
+        return False
+    per_row, axis, stores = length // rows, Axis(batch.axis.name, length), schedule(writes).stores
+    return (
+        (batch.length, plan.grid[batch.axis].lanes) == (length, lanes)
+        and per_row % batch.unit == 0
+        and per_row % batch.alignment == 0
+        and all(store.write.axes and store.write.leading_axis == axis for store in stores)
+        and all(axis not in each.grains for store in stores for each in store.conditions)
+    )
 
 
 def _end_with_storage(host: HostFunction, value: ir.Value) -> None:

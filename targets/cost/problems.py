@@ -94,6 +94,13 @@ class Matmul:
     stores_fit_descriptors: bool = True
     scales_each_column: bool = False
     """Whether each group along K loads a scale for every column of the product."""
+    n_run: int = 0
+    """If N is made of runs that no tile spans, such as the heads of attention, their length."""
+
+    @property
+    def tiled_n(self) -> int:
+        """The most columns that a tile can use."""
+        return self.n_run or self.n
 
     @property
     def dot_bits(self) -> int:

@@ -64,7 +64,7 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     fewest_rows = fixed.fewest_rows if fixed else fewest_rows
     fewest_warps = 64 // arch.warp_size if problem.has_few_rows else 2
     all_rows = max(fewest_rows, min(covering(problem.m), MAX_BLOCK))
-    all_columns = max(16, min(covering(problem.n), MAX_BLOCK))
+    all_columns = max(16, min(covering(problem.tiled_n), MAX_BLOCK))
     tiles = Tiles.product(
         block_m=powers(fewest_rows if fixed else min(16, all_rows), all_rows),
         block_n=powers(16, all_columns),
@@ -80,7 +80,7 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     trips = np.ceil(problem.k / tiles.split_k / tiles.block_k)
     # Square-ish, unless the tile already covers the short side.
     wanted = (columns <= 2 * rows) | (rows >= problem.m)
-    wanted &= (rows <= 2 * columns) | (columns >= problem.n)
+    wanted &= (rows <= 2 * columns) | (columns >= problem.tiled_n)
     # Each warp has a matrix instruction of its own.
     wanted &= (warp_outputs >= 16 * arch.matrix_shapes[16][1]) | (warps == fewest_warps)
     wanted &= warp_outputs <= MAX_ACCUMULATORS * arch.warp_size

@@ -74,7 +74,7 @@ class Gemv(Dots):
         whole = min(covering(problem.k), _LONGEST_GEMV_BLOCK)
         tiles = Tiles.product(
             block_m=[1],
-            block_n=powers(1, min(covering(problem.n), 64)),
+            block_n=powers(1, min(covering(problem.tiled_n), 64)),
             block_k=powers(max(32, whole // 8), whole),
             num_warps=[2, 4, 8],
             num_stages=[1],

@@ -20,10 +20,10 @@ _LATER_HAZARDS = (
 
 
 def generate(choices):
-    return _Chain(Program(choices)).build()
+    return Chain(Program(choices)).build()
 
 
-class _Chain:
+class Chain:
     def __init__(self, program):
         self.program, self.choices = program, program.choices
         self.earlier = []

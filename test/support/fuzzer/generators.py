@@ -4,9 +4,13 @@ A generated program has `source()`, `hazards`, `suits(target)`, `broken_promise(
 optimized)`, and `arguments` and `results` whose `buffer` says what their values depend on.
 """
 
-from fuzzer import chains, grammar
+from fuzzer import chains, grammar, projections
 
-GENERATORS = {"layers": chains.generate, "grammar": grammar.generate}
+GENERATORS = {
+    "layers": chains.generate,
+    "grammar": grammar.generate,
+    "projections": projections.generate,
+}
 
 
 def generate(choices):
