@@ -26,11 +26,15 @@ from matmul_timings import (
     w8a8_problem,
 )
 from opt_fuse.targets.cost.constants import constants_for, fitted
+from opt_fuse.targets.cost.library import streaming_floor
 from opt_fuse.targets.cost.model import estimate
+from opt_fuse.targets.cost.problems import FEW_ROWS
 from opt_fuse.targets.cost.ranking import order, ranked_space
 from opt_fuse.targets.gpus import gpu_named
 from opt_fuse.targets.tiles import Tiles
 
+LONG_MICROSECONDS = 50
+"""In shorter timings the timer's own overhead hides how fast a loop is."""
 GOAL = 0.95
 TUNED_DEVICES = {
     "NVIDIA_A100-SXM4-80GB": "a100",
@@ -102,17 +106,21 @@ def score_agreement(folder: Path) -> None:
 
 
 def score_times(folder: Path) -> None:
-    print("\n| GPU | problems | predicted over a vendor library's time: median | 10% | 90% |")
-    print("|---" * 5 + "|")
+    """NVIDIA's leads are `Architecture.library_lead`. They count the products that take long."""
+    heading = "predicted over a vendor library's time: median | 10% | 90% | its lead | 10% | 90%"
+    print(f"\n| GPU | problems | {heading} |")
+    print("|---" * 8 + "|")
     for target in ("h100", "b200", "mi300x", "mi355x"):
-        gpu = gpu_named(target)
-        ratios = [
-            estimate(best.problem, ranked_space(best.problem, gpu), gpu).microseconds[0]
-            / best.microseconds
-            for best in best_times(folder, target)
-            if is_held_out(*best.shape)
-        ]
-        spread = " | ".join(f"{ratio:.2f}" for ratio in np.percentile(ratios, [50, 10, 90]))
+        gpu, ratios, leads = gpu_named(target), [], []
+        for best in best_times(folder, target):
+            time = estimate(best.problem, ranked_space(best.problem, gpu), gpu).microseconds[0]
+            if is_held_out(*best.shape):
+                ratios.append(time / best.microseconds)
+            if time > LONG_MICROSECONDS and best.problem.m >= FEW_ROWS:
+                above_floor = time - streaming_floor(best.problem, gpu)
+                leads.append((time - best.microseconds) / above_floor)
+        figures = np.percentile(ratios, [50, 10, 90]), np.percentile(leads, [50, 10, 90])
+        spread = " | ".join(f"{figure:.2f}" for figure in np.concatenate(figures))
         print(f"| {target} | {len(ratios)} | {spread} |")
 
 

@@ -101,6 +101,11 @@ class SelectTiles(HostPass):
         report: Report,
     ) -> None:
         if group.operator and not (self.retile or group.tile):
+            if group.computation.dots:
+                why = "nothing merged with it"
+                report.note(
+                    group.op, "kept", f"{group.label} stays with the vendor's library: {why}"
+                )
             return
         try:
             check_dots(group.computation.writes)

@@ -72,6 +72,10 @@ class Architecture:
     """Whether `tt.pointer_range` on an argument selects cheaper loads."""
     l2_per_die: bool = False
     """Whether groups of cores each have their own L2, so that a release must write it back."""
+    library_lead: float | None = 0.34
+    """The share of a large matmul's predicted time, above its launch and DRAM, that the vendor's
+    library saves. It was measured for sm_90 and sm_100, and other NVIDIA GPUs borrow sm_90's.
+    None where the constants were fitted to the library itself, so that its lead is not known."""
 
     @property
     def fp8_formats(self) -> tuple[str, ...]:
@@ -138,6 +142,7 @@ _SM_100 = replace(
     accumulator_columns=512,
     warp_level_kinds=("int8",),
     imprecise_fp8_terms=0,
+    library_lead=0.55,
     microscaling=True,
 )
 _SM_120 = replace(_SM_89, name="sm_120", descriptors=True, microscaling=True, dependent_launch=True)
@@ -162,6 +167,7 @@ _GFX90A = Architecture(
     wide_matrix_side=32,
     float32_matrix=True,
     buffer_loads=True,
+    library_lead=None,
 )
 _GFX942 = replace(
     _GFX90A,

@@ -142,6 +142,11 @@ class Dependences:
         found = {self.last_writer(node, *read) for read in reads}
         return sorted(filter(None, found), key=_position, reverse=True)
 
+    def consumers(self, node: Node) -> list[Node]:
+        """The nodes of which this one is a producer, earliest first."""
+        later = {other for storage in node.writes for other in self.after(node, storage)}
+        return sorted((other for other in later if node in self.producers(other)), key=_position)
+
     def leads_to(self, first: Node, second: Node) -> bool:
         """Whether a result of one node reaches a later one, perhaps through others."""
         pending, seen = [second], {second}

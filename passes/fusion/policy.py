@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from opt_fuse.dialects_ext.expr.group import Computation, Group
 from opt_fuse.dialects_ext.host import HostFunction
@@ -16,6 +18,7 @@ from opt_fuse.passes.planning.replacing import (
 )
 from opt_fuse.passes.planning.workload import describe_bucket, tuning_key
 from opt_fuse.passes.remarks import Reason
+from opt_fuse.targets.cost.library import least_error
 from opt_fuse.targets.cost.prediction import Gain, Prediction
 from opt_fuse.targets.cost.problems import Matmul
 from opt_fuse.targets.cost.ranking import best_tile
@@ -27,10 +30,26 @@ NOT_PROFITABLE = Reason(
     "the cost model's error.",
     'Use `fusion="always"` to merge them anyway, or `fuse-run --tune` to let timing decide',
 )
+VENDOR_MATMUL = Reason(
+    "vendor-matmul",
+    "A torch matmul is a call of the vendor's library, such as cuBLAS or hipBLASLt. A merge would "
+    "give that up, and is not predicted to be faster by more than the cost model's error.",
+    NOT_PROFITABLE.remedy,
+)
 
 
-def judge(host: HostFunction, merged: Computation, parts: Sequence[Group], context: Context) -> str:
-    """Why a merge pays, for its remark. Raises a `Refusal` if it does not."""
+@dataclass(frozen=True)
+class Benefit:
+    why: str
+    """For the merge's remark."""
+    microseconds: float
+    """The predicted gain. It is infinite if tuning chose the merge."""
+
+
+def judge(
+    host: HostFunction, merged: Computation, parts: Sequence[Group], context: Context
+) -> Benefit:
+    """Raises a `Refusal` if a merge does not pay."""
     gpu = context.gpu
     together = as_emitted(merged, gpu, zeroed=may_be_cleared(parts))
     verdict = context.verdict(tuning_key(merged, gpu))
@@ -46,7 +65,7 @@ def judge(host: HostFunction, merged: Computation, parts: Sequence[Group], conte
         estimates += ", or {} and {} at worst".format(*worst)
     if verdict:
         if verdict.emit:
-            return f"tuning chose this ({estimates})"
+            return Benefit(f"tuning chose this ({estimates})", math.inf)
         raise NOT_PROFITABLE(f"tuning found that faster ({estimates})")
     for part, kernel in zip(parts, kernels, strict=True):
         if kernel.is_authors and (features := unpriced_features(host, part, gpu)):
@@ -54,11 +73,16 @@ def judge(host: HostFunction, merged: Computation, parts: Sequence[Group], conte
     authors = Prediction.total(kernel.time for kernel in kernels if kernel.is_authors)
     emitted = Prediction.total(kernel.time for kernel in kernels if not kernel.is_authors)
     gain = Gain.of(together, authors, emitted, gpu)
+    if is_vendors := any(part.operator and part.computation.dots for part in parts):
+        gain = replace(gain, error=max(gain.error, least_error(together, apart, gpu)))
     if gain.is_clear:
-        return estimates
+        return Benefit(estimates, gain.microseconds)
+    reason = NOT_PROFITABLE
+    if is_vendors:
+        reason, estimates = VENDOR_MATMUL, f"the vendor's library keeps the matmul: {estimates}"
     if gain.microseconds > 0:
-        raise NOT_PROFITABLE(f"{estimates}, and the model may err by {gain.error:.1f} us")
-    raise NOT_PROFITABLE(estimates + _cause(merged, gpu))
+        raise reason(f"{estimates}, and the model may err by {gain.error:.1f} us")
+    raise reason(estimates + _cause(merged, gpu))
 
 
 def _cause(merged: Computation, gpu: Gpu) -> str:

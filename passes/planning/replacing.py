@@ -27,6 +27,7 @@ from opt_fuse.passes.planning.workload import (
 )
 from opt_fuse.passes.remarks import Reason
 from opt_fuse.targets.cost.constants import constants_for
+from opt_fuse.targets.cost.library import at_its_best, in_library
 from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.prediction import Gain, Prediction, roofline_microseconds
 from opt_fuse.targets.cost.problems import Matmul, Problem
@@ -97,9 +98,16 @@ def as_emitted(
 
 
 def as_written(host: HostFunction, group: Group, gpu: Gpu) -> Prediction:
-    """The author's kernel with its own tile. Where none can be read, it counts as well tiled."""
+    """The author's kernel with its own tile. Where none can be read, it counts as well tiled.
+
+    A torch matmul is a call of the vendor's library.
+    """
     computation = group.computation
     problem, tile = describe_bucket(computation, gpu), _own_tile(host, group, gpu)
+    if group.operator and isinstance(problem, Matmul):
+        problem = at_its_best(problem)
+        best = _prediction(computation, problem, best_tile(problem, gpu)[0], gpu, True)
+        return in_library(problem, best, gpu)
     if not isinstance(problem, Matmul) and shuffles_in(w.value for w in computation.writes):
         # An author's butterfly may move lanes for less than an emitted one.
         problem = replace(problem, instructions=0, depth_instructions=0)

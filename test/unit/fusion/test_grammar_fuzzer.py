@@ -62,7 +62,7 @@ def test_a_lost_option_is_a_failure():
     case |= {"k0.option1.given": True, "k1.option1.given": True}
     assert check(Choices(fixed=case)).after == 1
     assert not check(Choices(fixed=case)).failure
-    with mock.patch("opt_fuse.passes.fusion.base.common_options", return_value={}):
+    with mock.patch("opt_fuse.passes.fusion.proposals.common_options", return_value={}):
         assert check(Choices(fixed=case)).failure == "changed option"
 
 

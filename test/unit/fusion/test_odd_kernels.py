@@ -368,9 +368,9 @@ def _three_launches(x):
     [
         "raise_kernels.raise_launch",
         "group_builder._TensorBuilder.write",
-        "fusion.base.merge",
+        "fusion.proposals.merge",
         "select_tiles.best_tile",
-        "emission.kernel._KernelEmitter._store",
+        "emission.section.SectionEmitter._store",
     ],
 )
 def test_a_fault_in_opt_fuse_leaves_the_launches_as_they_were(broken, monkeypatch):

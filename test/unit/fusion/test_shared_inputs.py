@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 import opt_fuse
-from opt_fuse.passes.fusion import base
+from opt_fuse.passes.fusion import proposals
 from user_kernels import oracles
 from user_kernels.oracles import assert_equal, assert_exact, fused
 
@@ -111,8 +111,10 @@ def test_a_chain_that_returns_every_result_merges_by_doubling(monkeypatch):
             _increment[(1,)](results[-2], results[-1])
         return results[1:]
 
-    sizes, merge = [], base.merge
-    monkeypatch.setattr(base, "merge", lambda *args: sizes.append(len(args[2])) or merge(*args))
+    sizes, merge = [], proposals.merge
+    monkeypatch.setattr(
+        proposals, "merge", lambda *args: sizes.append(len(args[2])) or merge(*args)
+    )
     x = torch.zeros(16, dtype=torch.int32)
     assert_equal(fused(chain, x).run(x), [x + n + 1 for n in range(length)])
     assert sum(sizes) < 8 * length  # One launch at a time would walk 2,079 results.
