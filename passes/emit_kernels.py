@@ -229,7 +229,9 @@ class EmitKernels(HostPass):
         followed = followed_by_launches(host)
         groups = [op for op in host.ops if op.name == "fuse.group"]
         counters = _counters([op for op in groups if "tile" in op.attributes], report.context.gpu)
-        for op in groups:
+        # Equal groups have one hash, so none can be looked up once its twin is erased.
+        steps = [(op, op in followed, counters.get(op, NO_COUNTERS)) for op in groups]
+        for op, is_followed, its_counters in steps:
             if "tile" not in op.attributes and "origin" in op.attributes:
                 restore_launch(op)
                 continue
@@ -242,7 +244,7 @@ class EmitKernels(HostPass):
                 tile = as_plain(tile)
             try:
                 with contained():
-                    emit(group, tile, self.fusion, op in followed, counters=counters[op])
+                    emit(group, tile, self.fusion, is_followed, counters=its_counters)
                 report.count("emitted")
             except Refusal as refusal:
                 if not group.has_origin:

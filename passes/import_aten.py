@@ -95,7 +95,7 @@ def _operators(
     host: HostFunction, eager: Eager, accesses: Accesses, report: Report
 ) -> list[Operator]:
     """Those that can be imported, with one remark for each line and reason of the others."""
-    from opt_fuse.passes.importing.aten.calls import read_operator, short_name
+    from opt_fuse.passes.importing.aten.calls import check_formats, read_operator, short_name
     from opt_fuse.passes.importing.common.elements import NotImported
 
     operators, filled, said = [], accesses.filled(), set()
@@ -105,7 +105,8 @@ def _operators(
                 raise report.barred[short_name(op)]
             try:
                 with contained(NotImported):
-                    operator = read_operator(host, op, eager, report.context.gpu, filled)
+                    check_formats(host, op, report.context.gpu)
+                    operator = read_operator(host, op, eager, filled)
             except NotImported as error:
                 raise TORCH_OPERATOR(str(error)) from None
             if host.is_batch_invariant:

@@ -75,7 +75,7 @@ def optimize_cached(program: Program, **options: Any) -> Program:
     bucket = _bucket(program, outline, options)
     optimized = earlier = None
     with bucket.lock:
-        if (template := _known_template(bucket, outline)) is None:
+        if (template := _known_template(bucket, program, outline)) is None:
             earlier, bucket.latest = bucket.latest, outline
             if (optimized := _stored_program(program, options)) is None:
                 template = _learn(bucket, program, outline, earlier, options)
@@ -111,18 +111,18 @@ def _bucket(program: Program, outline: Outline, options: Mapping[str, Any]) -> _
     return _buckets.get(place) or _buckets.put(place, _Bucket(key))
 
 
-def _known_template(bucket: _Bucket, outline: Outline) -> Template | None:
+def _known_template(bucket: _Bucket, program: Program, outline: Outline) -> Template | None:
     """From memory, or else from the disk, where another process may have put it."""
     for number in range(_MOST_TEMPLATES):
         if number == len(bucket.templates):
             try:
                 body, remarks = _read(f"{bucket.key}-{number}")
                 formulas = {name: Formula(*terms) for name, terms in body["formulas"].items()}
-                family = Family(bucket_of(outline.rows), formulas)
+                family = Family(bucket_of(outline.rows), formulas, body["operators"])
                 bucket.templates.append(Template(family, body["text"], remarks))
             except _DAMAGE:
                 return None
-        if bucket.templates[number].family.admits(outline):
+        if bucket.templates[number].family.admits(program, outline):
             return bucket.templates[number]
     return None
 
@@ -156,7 +156,9 @@ def _learn(
     formulas = {name: dataclasses.astuple(f) for name, f in template.family.formulas.items()}
     key = f"{bucket.key}-{len(bucket.templates)}"
     bucket.templates.append(template)
-    _write(key, template.text, template.remarks, formulas=formulas)
+    _write(
+        key, template.text, template.remarks, formulas=formulas, operators=template.family.operators
+    )
     return template
 
 

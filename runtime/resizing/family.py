@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of
 from opt_fuse.dialects_ext.variables import variable_of
 from opt_fuse.passes.raise_kernels import LaunchRaiser
 from opt_fuse.passes.raising.every_size import SIZE_BY_SIZE, Formula, Growth, prove_every_size
 from opt_fuse.passes.remarks import Refusal
+from opt_fuse.runtime.program import Program
 from opt_fuse.runtime.resizing.guessing import Guesser
+from opt_fuse.runtime.resizing.operators import row_digests
 from opt_fuse.runtime.resizing.outline import Outline, steps_of, value_names
 
 
@@ -21,12 +24,18 @@ class Family:
 
     sizes: range
     formulas: Mapping[str, Formula]
+    operators: Mapping[str, str] = field(default_factory=dict)
+    """For each torch operator that the passes relied on, a digest of what it does to a row."""
 
-    def admits(self, outline: Outline) -> bool:
+    def admits(self, program: Program, outline: Outline) -> bool:
         rows, numbers = outline.rows, outline.numbers
-        return rows in self.sizes and all(
-            formula.at(rows) == numbers[name] for name, formula in self.formulas.items()
-        )
+        if rows not in self.sizes or any(
+            formula.at(rows) != numbers[name] for name, formula in self.formulas.items()
+        ):
+            return False
+        with program.lock, program.module.context, ir.Location.unknown():
+            found = row_digests(program.host, self.operators, rows, self.pitch)
+        return found == self.operators
 
     def pitch(self, storage: str) -> int:
         """The bytes from one row of a storage to the next, or 0 if it does not hold the batch."""
@@ -41,7 +50,9 @@ class Proof:
     formulas: dict[str, Formula] = field(default_factory=dict)
     """For every number. Those of an opaque launch are only guesses."""
     opaque: set[str] = field(default_factory=set)
-    """The steps of which nothing is proven, so the passes must leave them as they are."""
+    """The launches of which nothing is proven, so the passes must leave them as they are."""
+    operators: list[str] = field(default_factory=list)
+    """The torch operators. Those that the passes do not leave are proven size by size."""
     fixed: dict[str, set[int]] = field(default_factory=dict)
     """For each other launch, the positions of the variables whose values the proof assumes."""
 
@@ -70,7 +81,7 @@ class _Prover:
             if op.name == "fuse.launch":
                 self._launch(name, Launch(op), bool(growing))
             elif op.name == "fuse.torch":
-                proof.opaque.add(name)
+                proof.operators.append(name)
             elif growing and op.name in ("fuse.descriptor", "fuse.data"):
                 raise SIZE_BY_SIZE(f"a '{op.name}' holds the batch's size", op)
             elif op.name == "fuse.fill" and any(

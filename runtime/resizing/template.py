@@ -22,6 +22,7 @@ from opt_fuse.passes.remarks import Refusal, Remark
 from opt_fuse.runtime.program import Program
 from opt_fuse.runtime.resizing.family import Family, Proof, can_raise, prove
 from opt_fuse.runtime.resizing.lengths import cut_short, mark_lengths
+from opt_fuse.runtime.resizing.operators import row_digests
 from opt_fuse.runtime.resizing.outline import STEP, Outline, outline_of, steps_of, value_names
 from opt_fuse.runtime.resizing.rewriting import take_numbers, with_rows
 from opt_fuse.support.errors import InvalidProgram
@@ -117,9 +118,9 @@ def make_template(
         proof = prove(_host(module), outline, sizes, earlier)
         _make_largest(module, outline, proof)
     optimized = Program(module).optimize(**options)
-    with module.context:
+    with module.context, ir.Location.unknown():
         family = _family(_host(module), optimized.host, proof)
-    if not family.admits(outline):
+    if not family.admits(program, outline):
         raise SIZE_BY_SIZE("its numbers follow no formula")
     return Template.of(optimized, family)
 
@@ -170,7 +171,7 @@ def _family(largest: HostFunction, optimized: HostFunction, proof: Proof) -> Fam
     for name, op in steps_of(largest).items():
         operands = {f"{name} operand {n}": value for n, value in enumerate(op.operands)}
         if name in proof.opaque:
-            if name not in kept or (op.name == "fuse.launch" and can_raise(raiser, Launch(op))):
+            if name not in kept or can_raise(raiser, Launch(op)):
                 raise SIZE_BY_SIZE("a step is understood at some sizes and not at others", op)
             free |= {*operands, *(f"{name} grid {axis}" for axis in range(3))}
         elif name in proof.fixed:
@@ -181,4 +182,13 @@ def _family(largest: HostFunction, optimized: HostFunction, proof: Proof) -> Fam
             # An autotuner's key is often an argument that the kernel never reads.
             parameters = kernels[Launch(op).kernel_name].regions[0].blocks[0].arguments
             free |= {key for key, p in zip(operands, parameters, strict=True) if not [*p.uses]}
-    return Family(proof.sizes, {n: each for n, each in proof.formulas.items() if n not in free})
+    family = Family(proof.sizes, {n: each for n, each in proof.formulas.items() if n not in free})
+    if kept.issuperset(proof.operators):
+        return family
+    # An operator that is left may stand for a repeat of itself, so it too must stay the same.
+    digests = row_digests(largest, proof.operators, proof.sizes[-1], family.pitch)
+    for name in proof.operators:
+        if name not in kept and name not in digests:
+            op = steps_of(largest)[name]
+            raise SIZE_BY_SIZE(f"'{get_attribute(op, 'op')}' does not keep to its rows", op)
+    return replace(family, operators=digests)

@@ -66,9 +66,11 @@ def _sum(call: Call, name: str, first: Operand, second: Operand, alpha: Number) 
         return _in_opmath(call, name, common, left, right)
     if not common.is_float:
         return mapped(name, left, right * alpha)
-    # Both devices fuse the multiply where their compiler chose to, and a CPU rounds alpha.
+    if not call.eager.on_gpu and common.bits < 32:
+        raise NotImported("a CPU rounds its product with alpha for some elements only")
+    # Each device fuses the multiply where its compiler chose to.
     wide = opmath(common)
-    factor = call.widened(alpha if name == "add" else -alpha, wide if call.eager.on_gpu else common)
+    factor = number(alpha if name == "add" else -alpha, wide)
     total = mapped("fma", call.cast(right, wide), factor, call.cast(left, wide))
     return call.cast(inexact(total), common)
 
@@ -136,7 +138,7 @@ def _divide_integers(call: Call, first: Operand, second: Operand, name: str, flo
 
 
 for _name, _overloads, _op, _floors in (
-    ("floor_divide", "default Scalar out", "div", True),
+    ("floor_divide", "default Scalar Tensor out", "div", True),
     ("remainder", _BOTH, "rem", True),
     ("fmod", _BOTH, "rem", False),
 ):
@@ -265,8 +267,10 @@ def _where(call: Call, condition: Value, self: Value, other: Value) -> Value:
     return where(call.cast(condition, BOOL), *call.promoted(self, other))
 
 
-@imports("masked_fill", "Scalar")
-def _masked_fill(call: Call, self: Value, mask: Value, value: Number) -> Value:
+@imports("masked_fill", "Scalar Tensor")
+def _masked_fill(call: Call, self: Value, mask: Value, value: Operand) -> Value:
+    if isinstance(value, Value) and value.element != self.element:
+        raise NotImported("torch raises an error if its value overflows")
     return where(call.cast(mask, BOOL), value, call.computable(self))
 
 

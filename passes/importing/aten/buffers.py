@@ -60,7 +60,8 @@ class Accesses:
             if (op := self.sole_writer(storage)) is None or op.name != "fuse.fill":
                 continue
             view = self._host.view(op.operands[0])
-            if view and view.is_dense and (view.offset, view.end) == (0, storage.bytes):
+            is_whole = view and view.is_dense and (view.offset, view.end) == (0, storage.bytes)
+            if view and is_whole and self.is_private(storage):
                 found[storage, view.format] = const(
                     get_attribute(op, "value"), view.format.signless
                 )

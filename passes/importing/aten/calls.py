@@ -102,12 +102,17 @@ def formula_of(name: str) -> Formula | None:
     return FORMULAS.get(f"{packet}.{overload}") if namespace == "aten" else None
 
 
+def check_formats(host: HostFunction, op: ir.Operation, gpu: Gpu) -> None:
+    for view in filter(None, map(host.view, op.operands)):
+        if view.format.name.startswith("f8") and not has_fp8(gpu, view.format.torch_name):
+            raise NotImported(f"{gpu.name} has no {view.format.torch_name}")
+
+
 def read_operator(
     host: HostFunction,
     op: ir.Operation,
     eager: Eager,
-    gpu: Gpu,
-    filled: Mapping[tuple[Storage, Format], Const],
+    filled: Mapping[tuple[Storage, Format], Const] | None = None,
 ) -> Operator:
     """`filled` has the buffers that only ever hold one number. Raises `NotImported`."""
     slots: dict[Storage, int] = {}
@@ -115,9 +120,7 @@ def read_operator(
     for view in filter(None, map(host.view, op.operands)):
         layout = view.offset, view.format, view.shape, view.strides
         slot = slots.setdefault(view.storage, len(slots))
-        operands.append(_Operand(slot, *layout, filled.get((view.storage, view.format))))
-        if view.format.name.startswith("f8") and not has_fp8(gpu, view.format.torch_name):
-            raise NotImported(f"{gpu.name} has no {view.format.torch_name}")
+        operands.append(_Operand(slot, *layout, (filled or {}).get((view.storage, view.format))))
     name, call, written = (get_attribute(op, key) for key in ("op", "call", "writes"))
     return Operator(op, tuple(slots), _writes(name, call, tuple(operands), tuple(written), eager))
 

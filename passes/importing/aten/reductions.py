@@ -76,7 +76,7 @@ def _sum(
     return reduced("add", terms, dim, keepdim)
 
 
-@imports("mean", "default dim out")
+@imports("mean", "default dim out dtype_out")
 def _mean(
     call: Call, self: Value, dim: Dims = None, keepdim: bool = False, dtype: str | None = None
 ) -> Value:
@@ -102,10 +102,10 @@ def _truth(name: str, call: Call, self: Value, dim: Dims = None, keepdim: bool =
 
 for _name in ("max", "min"):
     imports(f"a{_name}")(functools.partial(_extreme, _name))
-    imports(_name, "default")(functools.partial(_extreme, _name))
+    imports(_name, "default unary_out")(functools.partial(_extreme, _name))
     imports(_name, "dim")(functools.partial(_extreme_and_place, _name))
 for _name, _op in (("any", "or"), ("all", "and")):
-    imports(_name, "default dim dims")(functools.partial(_truth, _op))
+    imports(_name, "default dim dims out all_out dims_out")(functools.partial(_truth, _op))
 
 
 @imports("aminmax", "default")
@@ -119,7 +119,7 @@ def _variance(value: Value, dim: Dims, correction: Number | None, keepdim: bool)
     return inexact(reduced("add", deviation * deviation, dim, keepdim) / freedom)
 
 
-@imports("var", "correction")
+@imports("var", "correction correction_out")
 def _var(
     call: Call,
     self: Value,
@@ -130,7 +130,7 @@ def _var(
     return _variance(_float(call, self), dim, correction, keepdim)
 
 
-@imports("std", "correction")
+@imports("std", "correction correction_out")
 def _std(
     call: Call,
     self: Value,
@@ -203,7 +203,8 @@ def _layer_norm(
         result = result * call.cast(weight, value.element)
     if bias is not None:
         result = result + call.cast(bias, value.element)
-    return [result, mean, scale]
+    # A CPU gives the other two in 16 bits, which is not the type that torch declares for them.
+    return [result, mean, scale] if call.eager.on_gpu or input.element.bits > 16 else [result]
 
 
 @imports("_fused_rms_norm", "default")

@@ -6,6 +6,7 @@ once they read one buffer.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable
 
 from opt_fuse.dialects_ext.bindings import erase, ir
@@ -18,39 +19,53 @@ from opt_fuse.passes.importing.aten.calls import formula_of
 def drop_repeats(host: HostFunction) -> int:
     """Erase each operator whose results an earlier one has given, and say how many there were."""
     accesses, count = Accesses(host), 0
-    written_by: dict[ir.Operation, list[Storage]] = {}
+    # By position, since an op's hash changes with its operands.
+    written_at: dict[int, list[Storage]] = defaultdict(list)
     for storage, users in accesses.of.items():
         for access in users:
             if access.writes:
-                written_by.setdefault(access.op, []).append(storage)
-    filled = {storage: (format, value) for (storage, format), value in accesses.filled().items()}
-    sole = {storage for storage in list(accesses.of) if accesses.sole_writer(storage) is not None}
-    versions: dict[Storage, int] = {}
+                written_at[access.position].append(storage)
+    made_at = {
+        storage: users[0].position
+        for storage, users in accesses.of.items()
+        if accesses.is_private(storage) and [each for each in users if each.writes] == users[:1]
+    }
+    contents: dict[Storage, Hashable] = {
+        storage: (format_, value) for (storage, format_), value in accesses.filled().items()
+    }
+    constant = set(contents)
     known: dict[Hashable, list[Storage]] = {}
     for position, op in enumerate(host.ops):
+        results = written_at[position]
         if "ordered" in op.attributes:
             known.clear()
-        elif op.name == "fuse.torch" and formula_of(get_attribute(op, "op")):
-            views = list(filter(None, map(host.view, op.operands)))
-            reads, writes = get_attribute(op, "reads"), get_attribute(op, "writes")
-            results = [views[n].storage for n in writes]
-            if results and sole.issuperset(results) and set(reads).isdisjoint(writes):
-                contents = [
-                    filled.get(each) or (each, versions.get(each))
-                    for each in (views[n].storage for n in reads)
-                ]
-                layouts = [(view.offset, view.format, view.shape, view.strides) for view in views]
-                call = get_attribute(op, "op"), get_attribute(op, "call")
-                key = *call, *contents, *layouts, *(each.root.type for each in results)
-                earlier = known.setdefault(key, results)
-                is_unseen = all(
-                    accesses.is_private(each) and accesses.of[each][0].op == op for each in results
-                )
-                if earlier is not results and is_unseen:
-                    erase(op)
-                    for old, new in zip(results, earlier, strict=True):
-                        old.root.replace_all_uses_with(new.root)
-                    count += 1
-                    continue
-        versions |= dict.fromkeys(written_by.get(op, ()), position)
+        elif _is_pure(op) and results and all(made_at.get(each) == position for each in results):
+            results, key = _results_and_key(host, op, contents)
+            if (earlier := known.setdefault(key, results)) is not results:
+                erase(op)
+                for old, new in zip(results, earlier, strict=True):
+                    old.root.replace_all_uses_with(new.root)
+                count += 1
+                continue
+        contents |= {each: (each, position) for each in results if each not in constant}
     return count
+
+
+def _is_pure(op: ir.Operation) -> bool:
+    if op.name != "fuse.torch" or formula_of(get_attribute(op, "op")) is None:
+        return False
+    return set(get_attribute(op, "reads")).isdisjoint(get_attribute(op, "writes"))
+
+
+def _results_and_key(
+    host: HostFunction, op: ir.Operation, contents: dict[Storage, Hashable]
+) -> tuple[list[Storage], Hashable]:
+    views = list(filter(None, map(host.view, op.operands)))
+    results = [views[n].storage for n in get_attribute(op, "writes")]
+    read = (views[n].storage for n in get_attribute(op, "reads"))
+    return results, (
+        *(get_attribute(op, name) for name in ("op", "call")),
+        *(contents.get(storage, storage) for storage in read),
+        *((view.offset, view.format, view.shape, view.strides) for view in views),
+        *(storage.root.type for storage in results),
+    )

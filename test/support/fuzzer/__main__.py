@@ -1,4 +1,4 @@
-"""Generate chains of Triton kernels, and compare each with its optimized form."""
+"""Generate chains of kernels and torch operators, and compare each with its optimized form."""
 
 import argparse
 import contextlib
@@ -14,12 +14,13 @@ from fuzzer import coverage
 from fuzzer.campaign import Summary, verdicts
 from fuzzer.check import EMULATED, check
 from fuzzer.choices import Choices
-from fuzzer.faults import FAULTS
+from fuzzer.faults import FAULTS, OPERATOR_FAULTS
 from fuzzer.generators import GENERATORS
 from fuzzer.shrink import shrink
 
 
 def main():
+    faults = FAULTS | OPERATOR_FAULTS
     parser = argparse.ArgumentParser(prog="python -m fuzzer", description=__doc__)
     add = parser.add_argument
     add("--generator", choices=GENERATORS, default="layers", help="what writes the programs")
@@ -29,14 +30,14 @@ def main():
     add("--compile-every", type=int, default=0, metavar="N", help="also compile every Nth program")
     add("--emulate", choices=EMULATED, default="", metavar="GPU", help="also compare compiled code")
     add("--jobs", type=int, default=1, help="how many processes to use")
-    add("--plant", choices=FAULTS, help="break the compiler on purpose, to see the fault caught")
+    add("--plant", choices=faults, help="break the compiler on purpose, to see the fault caught")
     add("--coverage", action="store_true", help="list the raiser's statements that never ran")
     add("--no-shrink", action="store_true", help="do not reduce the first failure of each kind")
     add("--show", type=int, metavar="SEED", help="check one program, reduce it, and print it")
     add("--case", type=json.loads, metavar="JSON", help="replay a reduced case, and print it")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", message=".*is deprecated")
-    with FAULTS[options.plant]() if options.plant else contextlib.nullcontext():
+    with faults[options.plant]() if options.plant else contextlib.nullcontext():
         if options.case is not None or options.show is not None:
             choices = Choices(options.show, fixed_by(options) | (options.case or {}))
             return show(choices, options, reduce=options.case is None and not options.no_shrink)
@@ -78,7 +79,7 @@ def campaign(options):
                 last_line = "".join(verdict.detail.strip().splitlines()[-1:])
                 print(f"seed {seed}: {verdict.failure}: {last_line[:200]}", flush=True)
             if summary.counts["programs"] % 500 == 0:
-                print("; ".join(str(summary).splitlines()[:4]), file=sys.stderr, flush=True)
+                print("; ".join(str(summary).splitlines()[:5]), file=sys.stderr, flush=True)
             if time.monotonic() > deadline:
                 break
     print(summary, flush=True)

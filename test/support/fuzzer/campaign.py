@@ -79,7 +79,8 @@ class Summary:
     reached: set = field(default_factory=set)
 
     def add(self, seed, verdict, seconds=0.0):
-        is_plain = not verdict.hazards and verdict.before > 1
+        before, after = verdict.before + verdict.operators[0], verdict.after + verdict.operators[1]
+        is_plain = not verdict.hazards and before > 1
         self.counts.update(
             programs=1,
             seconds=seconds,
@@ -87,10 +88,12 @@ class Summary:
             after=verdict.after,
             raised=verdict.raised,
             rewritten=verdict.rewritten,
+            operators_before=verdict.operators[0],
+            operators_after=verdict.operators[1],
             emulated=int(verdict.emulated),
             bitwise=int(verdict.bitwise),
             plain=int(is_plain),
-            plain_fused=int(is_plain and verdict.after < verdict.before),
+            plain_fused=int(is_plain and after < before),
         )
         self.hazards.update(set(verdict.hazards))
         self.refusals.update(set(verdict.refusals))
@@ -115,6 +118,7 @@ class Summary:
             f"{counts['bitwise']} had to keep every bit, and the rest their bound",
             f"{counts['before']} launches became {counts['after']}: {counts['raised']} raised,"
             f" and {counts['rewritten']} gave way to an emitted kernel",
+            f"{counts['operators_before']} calls of torch became {counts['operators_after']}",
             f"{self.share_fused:.1%} of {counts['plain']} chains without a hazard lost a launch",
             f"hazards: {listed(self.hazards)}",
             f"refusals: {listed(self.refusals)}",

@@ -62,7 +62,7 @@ class Chain:
         return program
 
     def _stage(self, value):
-        program, matrix = self.program, value.matrix
+        matrix = value.matrix
         dots = ["dot"] * 3 + ["gated"] if self.dots < 2 else []
         if not value.scales:
             kinds = ["map"] * 3 + ["norm"] * 2 + ["quantize"] * 5 + dots[1:] * (not self.dots)
@@ -76,6 +76,14 @@ class Chain:
         self.earlier.append(matrix)
         if not value.scales and len(self.earlier) > 1:
             value = Value(self._reshaped(matrix))
+        self._whole = None
+        value = self.compute(kind, value)
+        if self.hazard == "partly-written" and self._whole and not value.scales:
+            return Value(self._whole)
+        return value
+
+    def compute(self, kind, value):
+        program, matrix = self.program, self.earlier[-1]
         if kind == "norm":
             value = normalize(program, value, self._place)
         elif kind == "quantize":
@@ -95,8 +103,6 @@ class Chain:
                 self.hazard = None
                 up = matmul(program, source, columns, self._place, label="up")
                 value = elementwise(program, value, self._place, partner=up)
-        if self.hazard == "partly-written" and self._whole and not value.scales:
-            return Value(self._whole)
         return value
 
     def _reshaped(self, matrix):

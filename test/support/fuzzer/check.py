@@ -19,6 +19,7 @@ from opt_fuse.dialects_ext.text.reader import clone_module
 from opt_fuse.passes.framework import Policy
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.passes.select_tiles import SelectTiles
+from opt_fuse.runtime.torch.eager import evaluate_launches
 from opt_fuse.targets.tiles import ImpossibleTile
 
 CPU_SECONDS = 60
@@ -53,6 +54,8 @@ class Verdict:
     raised: int = 0
     rewritten: int = 0
     """How many of the original launches gave way to an emitted kernel."""
+    operators: tuple = (0, 0)
+    """The calls of torch, before and after."""
     bitwise: bool = True
     """Whether every output had to keep its bits."""
     emulated: bool = False
@@ -144,7 +147,11 @@ def _run(program, verdict, settings, compile):
         # Two cores give each persistent program several tiles.
         target = settings.target + ":2" * ("persistent=1" in settings.tile)
         original = opt_fuse.capture(module["program"], *arguments, target=target)
-        expected = outputs(original.run, arguments)
+        if program.is_checked_in_eager:
+            with evaluate_launches(target):
+                expected = outputs(module["program"], arguments)
+        else:
+            expected = outputs(original.run, arguments)
     with _stage("optimizing"):
         optimized = settings.optimize(original)
         guarantees = optimized.guarantees
@@ -213,6 +220,7 @@ def _count(verdict, original, optimized):
     verdict.raised = verdict.before - sum(each.pass_name.startswith("raise-") for each in refused)
     kept = sum("fuse.tile" not in launch.op.attributes for launch in optimized.host.launches)
     verdict.rewritten = verdict.before - kept
+    verdict.operators = original.operator_count, optimized.operator_count
 
 
 def load_source(source):

@@ -7,6 +7,7 @@ from opt_fuse.dialects_ext import expr
 from opt_fuse.passes.analysis import dependences
 from opt_fuse.passes.emission import totals
 from opt_fuse.passes.fusion import merging
+from opt_fuse.passes.importing.aten import arithmetic, calls, joining
 
 
 @contextlib.contextmanager
@@ -50,8 +51,26 @@ def ignored_hazard():
     return mock.patch.object(dependences.Dependences, "_blocker", return_value=None)
 
 
+def moved_operator():
+    """A torch operator joins its reader, though what it reads is overwritten between them."""
+    return mock.patch.object(joining._Joiner, "_may_move", return_value=True)
+
+
+@contextlib.contextmanager
+def rounded_scalar():
+    """`mul` and `div` round a Python number to their tensor's type first."""
+    calls._writes.cache_clear()
+    try:
+        with mock.patch.object(arithmetic, "_is_scalar", return_value=False):
+            yield
+    finally:
+        calls._writes.cache_clear()
+
+
 FAULTS = {
     "dropped-rounding": dropped_rounding,
     "dropped-mask": dropped_mask,
     "ignored-hazard": ignored_hazard,
 }
+OPERATOR_FAULTS = {"moved-operator": moved_operator, "rounded-scalar": rounded_scalar}
+"""Only the mixed generator can catch these."""

@@ -1,14 +1,16 @@
 """The generators by name. A case records the name, so that it replays with no other flag.
 
 A generated program has `source()`, `hazards`, `suits(target)`, `broken_promise(original,
-optimized)`, and `arguments` and `results` whose `buffer` says what their values depend on.
+optimized)`, `is_checked_in_eager`, and `arguments` and `results` whose `buffer` says what their
+values depend on.
 """
 
-from fuzzer import chains, grammar, projections
+from fuzzer import chains, grammar, mixed, projections
 
 GENERATORS = {
     "layers": chains.generate,
     "grammar": grammar.generate,
+    "mixed": mixed.generate,
     "projections": projections.generate,
 }
 

@@ -8,6 +8,7 @@ _TRITON_NAMES = {"float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5"}
 _BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}
 
 _HEADER = """import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
@@ -64,6 +65,9 @@ class Matrix:
 
 
 class Program:
+    is_checked_in_eager = False
+    """Whether the function itself gives the expected values, and not its captured program."""
+
     def __init__(self, choices):
         self.choices = choices
         self.kernels = []

@@ -244,6 +244,29 @@ def test_steps_that_are_not_understood_come_from_the_new_program():
     assert routes(function, matrix, SIZES) == [False, True, True, True, True]
 
 
+def test_torch_operators_that_merge_are_proven_at_each_size():
+    def function(x):
+        y = stepped(x).float()
+        return stepped((y / y.abs().amax(-1, keepdim=True) * 100).to(x.dtype)).flip(1) + x
+
+    assert routes(function, matrix, SIZES) == [False, True, True, True, True]
+
+
+@pytest.mark.parametrize(
+    "operators",
+    [
+        lambda y: y.flip(0),
+        lambda y: y - y.amax(0),
+        lambda y: y.roll(1, 0),
+        lambda y: torch.cat((y[1:], y[:1] * 2)),
+        lambda y: y * len(y),
+        lambda y: y.triu(len(y) - 8),
+    ],
+)
+def test_torch_operators_that_depend_on_the_size_take_the_passes(operators):
+    assert not any(routes(lambda x: stepped(operators(stepped(x))), matrix, SIZES[:3]))
+
+
 def test_a_slice_of_each_row():
     @triton.jit
     def second_half(X, Y):

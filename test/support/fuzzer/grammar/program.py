@@ -52,6 +52,8 @@ class Output:
 
 
 class Program:
+    is_checked_in_eager = False
+
     def __init__(self, choices):
         self.choices = choices
         self.vendor = choices.pick("vendor", "nvidia", "nvidia", "amd")
