@@ -6,6 +6,7 @@ import torch
 import opt_fuse
 from eager_cases import ELEMENTWISE, SUMS, TYPES, arguments_for, outcome_of, pairs_for
 from eager_oracle import emitted, operators_of
+from opt_fuse.passes.importing.aten.calls import FORMULAS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype")
 
@@ -84,3 +85,8 @@ def test_every_type(expression):
     found = {pair: outcome_of(expression, pair) for pair in pairs_for(expression, PAIRS)}
     assert not {pair: each.detail for pair, each in found.items() if each.status == "wrong"}
     assert any(each.status in ("exact", "bounded") for each in found.values())
+
+
+def test_the_docs_name_every_operator(root):
+    page = (root / "docs" / "operators.md").read_text()
+    assert not {name for name in FORMULAS if f"`{name.partition('.')[0]}`" not in page}
