@@ -205,14 +205,10 @@ def waits_for_the_gpu(call: Callable[[], object]) -> bool:
 
 
 def whole_model(form: str, layers: int, target: str) -> dict[str, Figures]:
-    model = hf_layers.model(form, layers=layers)
-    tokens, start = torch.zeros(1, 1, dtype=torch.long, device="meta"), time.process_time()
-
-    def decode(tokens: torch.Tensor) -> torch.Tensor:
-        return model(tokens, use_cache=False, attention_mask={"full_attention": None})[0]
-
+    """One step of decoding, from the embedding to the head, with a KV cache."""
+    (step, args), start = hf_layers.decoding_step(form, layers), time.process_time()
     with hf_layers.int_mm_as_on_a_gpu():
-        original = opt_fuse.capture(decode, tokens, target=target)
+        original = opt_fuse.capture(step, *args, target=target)
     fused = original.optimize()
     fused.compile()
     found = {"eager": counted(original), "opt-fuse": counted(fused)}

@@ -104,34 +104,39 @@ class EagerDispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[mis
 
 
 @contextlib.contextmanager
-def without_modes(kinds: tuple[type, ...]) -> Iterator[None]:
-    """Take the modes of these classes off both of torch's stacks, and leave the others on."""
-    overrides, dispatch = torch.overrides, _python_dispatch
-    with (
-        _without(
-            kinds, torch._C._len_torch_function_stack, overrides._pop_mode, overrides._push_mode
-        ),
-        _without(
-            kinds, torch._C._len_torch_dispatch_stack, dispatch._pop_mode, dispatch._push_mode
-        ),
-    ):
-        yield
+def without_modes(kinds: tuple[type, ...]) -> Iterator[Callable[[], Any]]:
+    """Take the modes of these classes off both of torch's stacks, and leave the others on.
+
+    It gives a function, whose result is a context in which they are back.
+    """
+    stacks = _replace_modes([], [])
+    try:
+        _replace_modes(*([it for it in stack if not isinstance(it, kinds)] for stack in stacks))
+        yield functools.partial(_with_modes, stacks)
+    finally:
+        _replace_modes(*stacks)
 
 
 @contextlib.contextmanager
-def _without(kinds: tuple[type, ...], depth: Any, pop: Any, push: Any) -> Iterator[None]:
-    def replace(modes: list[Any]) -> None:
-        for _ in range(depth()):
-            pop()
-        for mode in modes:
-            push(mode)
-
-    modes = [pop() for _ in range(depth())][::-1]
-    replace([mode for mode in modes if not isinstance(mode, kinds)])
+def _with_modes(stacks: list[list[Any]]) -> Iterator[None]:
+    before = _replace_modes(*stacks)
     try:
         yield
     finally:
-        replace(modes)
+        _replace_modes(*before)
+
+
+def _replace_modes(function_modes: list[Any], dispatch_modes: list[Any]) -> list[list[Any]]:
+    """Gives the two stacks as they were."""
+    before = []
+    for module, depth, modes in (
+        (torch.overrides, torch._C._len_torch_function_stack, function_modes),
+        (_python_dispatch, torch._C._len_torch_dispatch_stack, dispatch_modes),
+    ):
+        before.append([module._pop_mode() for _ in range(depth())][::-1])
+        for mode in modes:
+            module._push_mode(mode)
+    return before
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

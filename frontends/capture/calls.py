@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import queue
 import sys
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 import torch
 
+from opt_fuse.frontends import inductor_internals as inductor
+from opt_fuse.frontends.capture.inductor import replaced
 from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.trace import is_machinery
 from opt_fuse.frontends.torch_internals import (
@@ -19,7 +23,9 @@ from opt_fuse.frontends.torch_internals import (
     DLPACK_EXPORTS,
     STREAM_CHANGES,
     changes_a_setting,
+    hide_from_dynamo,
     is_compiled_call,
+    without_modes,
 )
 
 _KNOWN_EXTENSIONS = ("torch", "triton", "jaxlib", "optree")
@@ -39,30 +45,86 @@ _FAST_PATHS = frozenset(
 """These run other kernels, with other roundings, if they find a function mode."""
 
 
-class _Watcher:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self.apart: FrameType | None = None
-        """The outermost running call that the recorder stays out of."""
-        self.around = contextlib.ExitStack()
+class _State(enum.Enum):
+    RECORDING = enum.auto()
+    APART = enum.auto()
+    """The recorder stays out."""
+    GUARDING = enum.auto()
+    """Dynamo is looking for its code for a call. Work is still put off, but the modes are away."""
+    COMPILED = enum.auto()
+    """Recording, inside one graph of Inductor's."""
 
+
+@dataclass
+class _Stretch:
+    """The time until a frame returns."""
+
+    frame: FrameType | None
+    state: _State
+    around: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    modes: Any = None
+    """While GUARDING: gives a context in which the recorder's modes are back."""
+
+
+class _Watcher:
+    def __init__(self, recorder: Recorder, modes: tuple[type, ...]) -> None:
+        self.recorder, self.modes = recorder, modes
+        self.stretches = [_Stretch(None, _State.RECORDING)]
+
+    @hide_from_dynamo
     def __call__(self, frame: FrameType, event: str, function: Any) -> None:
-        if self.apart is not None:
-            if event == "return" and frame is self.apart:
-                self.apart = None
-                self.around.close()
+        last = self.stretches[-1]
+        if event == "return":
+            if frame is last.frame:
+                self.stretches.pop().around.close()
+        elif last.state is _State.APART:
+            return
+        elif last.state is _State.GUARDING:
+            if event == "call":
+                self._after_guards(frame, last)
         elif event == "c_call":
             self.native_call(frame, function)
-        elif event != "call":
-            return
-        elif frame.f_code is _NOTIFY:
-            self.recorder.waits()
+        elif event == "call":
+            self._python_call(frame, last)
+
+    def close(self) -> None:
+        while self.stretches:
+            self.stretches.pop().around.close()
+
+    def _begin(self, frame: FrameType, state: _State, *contexts: Any) -> None:
+        self.stretches.append(stretch := _Stretch(frame, state))
+        for context in contexts:
+            stretch.modes = stretch.around.enter_context(context)
+
+    def _python_call(self, frame: FrameType, last: _Stretch) -> None:
+        recorder, code = self.recorder, frame.f_code
+        if code is _NOTIFY:
+            recorder.waits()
         elif is_compiled_call(frame):
-            self.around.enter_context(self.recorder.compiled_call())
-            self.apart = frame
-        elif frame.f_code in _FAST_PATHS and (around := self.recorder.fast_path()):
-            self.around.enter_context(around)
-            self.apart = frame
+            if recorder.is_recording and inductor.writes_triton(frame, recorder.device):
+                away = without_modes(self.modes)
+                self._begin(frame, _State.GUARDING, recorder.inductor_call(), away)
+            else:
+                self._begin(frame, _State.APART, recorder.compiled_call())
+        elif code in _FAST_PATHS and (around := recorder.fast_path()):
+            self._begin(frame, _State.APART, around)
+        elif inductor.is_generated_wrapper(frame):
+            if (visible := inductor.visible_globals(frame)) is None:
+                self._begin(frame, _State.APART, recorder.opaque_graph())
+            else:
+                self._begin(frame, _State.COMPILED, replaced(frame.f_globals, visible))
+        elif code is inductor.AUTOGRAD_ENTRY and last.state is _State.COMPILED:
+            self._begin(frame, _State.APART, recorder.opaque_graph())
+
+    def _after_guards(self, frame: FrameType, guarding: _Stretch) -> None:
+        if inductor.is_one_graph(frame.f_code):
+            self._begin(frame, _State.COMPILED, guarding.modes(), self.recorder.inductor_graph())
+        elif not inductor.computes_nothing(frame):
+            if (apart := self.recorder.uncompiled_call()) is None:
+                self._begin(frame, _State.RECORDING, guarding.modes())
+            else:
+                guarding.state = _State.APART
+                guarding.around.enter_context(apart)
 
     def native_call(self, frame: FrameType, function: Any) -> None:
         owner, name = type(function.__self__), function.__name__
@@ -92,12 +154,13 @@ def can_watch() -> bool:
 
 
 @contextlib.contextmanager
-def watching_calls(recorder: Recorder) -> Iterator[None]:
+def watching_calls(recorder: Recorder, modes: tuple[type, ...]) -> Iterator[None]:
+    """`modes` are the classes of the modes that Dynamo must not find."""
     if not can_watch():
         yield
         return
-    outer, watcher = sys.getprofile(), _Watcher(recorder)
-    with watcher.around:
+    outer, watcher = sys.getprofile(), _Watcher(recorder, modes)
+    with contextlib.closing(watcher):
         sys.setprofile(watcher)
         try:
             yield

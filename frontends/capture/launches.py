@@ -20,6 +20,7 @@ from opt_fuse.dialects_ext.numerics.scalar_arguments import as_passed
 from opt_fuse.dialects_ext.text.shim import from_triton
 from opt_fuse.frontends.capture.addresses import pointed_tensor
 from opt_fuse.frontends.capture.handles import KernelHandle
+from opt_fuse.frontends.capture.inductor import run_tuner
 from opt_fuse.frontends.capture.options import compiled_options, recorded_options, with_knobs
 from opt_fuse.frontends.capture.patches import Replacement, ThreadPatches
 from opt_fuse.frontends.capture.trace import (
@@ -29,6 +30,7 @@ from opt_fuse.frontends.capture.trace import (
     Variable,
     user_line,
 )
+from opt_fuse.frontends.inductor_internals import autotuner_classes
 from opt_fuse.frontends.torch_internals import no_dispatch, no_function_modes, no_triton_wrappers
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.nesting import leaves, map_leaves
@@ -291,6 +293,8 @@ def _replacements() -> Iterator[tuple[Any, str, Replacement]]:
             yield tuner, "run", _run_autotuner
     yield CompiledKernel, "__getitem__", _index_compiled
     yield CompiledKernel, "run", _run_elsewhere("it launches a kernel that is already compiled")
+    for tuner in autotuner_classes():
+        yield tuner, "run", run_tuner
     if triton_internals.knobs.runtime.interpret:
         interpreted = triton_internals.interpreted_function_class()
         yield interpreted, "run", _run_elsewhere("TRITON_INTERPRET is set")

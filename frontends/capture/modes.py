@@ -55,12 +55,12 @@ def record(
         intercept_launches(recorder),
         _Operators(recorder),
         _Methods(recorder),
-        watching_calls(recorder),
+        watching_calls(recorder, (_Operators, _Methods, PretendTensors)),
     ):
         return function(*args, **kwargs)
 
 
-def unrecorded() -> contextlib.AbstractContextManager[None]:
+def unrecorded() -> contextlib.AbstractContextManager[Any]:
     """Take the recorder's modes away, and leave the function's own."""
     return torch_internals.without_modes((_Operators, _Methods))
 
@@ -70,6 +70,7 @@ class _Operators(torch_internals.EagerDispatchMode):
         super().__init__()
         self.recorder = recorder
 
+    @torch_internals.hide_from_dynamo
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -120,6 +121,7 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self.recorder = recorder
 
+    @torch_internals.hide_from_dynamo
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

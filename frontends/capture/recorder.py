@@ -147,6 +147,25 @@ class Recorder:
         stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
         return stance
 
+    def inductor_call(self) -> contextlib.AbstractContextManager[Any]:
+        """The same, if Inductor compiles it to Triton. What is compiled already is recorded so."""
+        stance: contextlib.AbstractContextManager[Any]
+        stance = torch.compiler.set_stance("eager_on_recompile")
+        return stance
+
+    def inductor_graph(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside `inductor_call`: around the one graph that the function was compiled to."""
+        return contextlib.nullcontext()
+
+    def uncompiled_call(self) -> contextlib.AbstractContextManager[Any] | None:
+        """Inside `inductor_call`: around the rest, if there is no such graph. None records it."""
+        return None
+
+    def opaque_graph(self) -> contextlib.AbstractContextManager[Any]:
+        """Around a graph of Inductor's that does more than launch kernels and call operators."""
+        self.unsupported("it calls a graph of Inductor's that does more than launch Triton kernels")
+        return contextlib.nullcontext()
+
     def higher_order(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.unsupported(f"it calls {operator.name()}, an operator that takes functions")
 

@@ -42,6 +42,7 @@ from opt_fuse.support.nesting import leaves
 from opt_fuse.support.versions import require_supported
 from opt_fuse.targets.triton_internals import CompileTimeAssertionFailure
 
+_COMPILED = "it calls something that torch.compile returned"
 _SWEEP_BYTES = 32 << 20
 """After allocating this much, give back the memory of the tensors that the call has dropped."""
 
@@ -175,7 +176,21 @@ class LazyCall(Recorder):
         self.waits()
 
     def compiled_call(self) -> contextlib.AbstractContextManager[Any]:
-        return self._apart("it calls something that torch.compile returned")
+        return self._apart(_COMPILED)
+
+    def inductor_call(self) -> contextlib.AbstractContextManager[Any]:
+        self.unguarded = self.unguarded or _COMPILED
+        return contextlib.nullcontext()
+
+    def inductor_graph(self) -> contextlib.AbstractContextManager[Any]:
+        return self.unit(lambda obstacle: None)
+
+    def uncompiled_call(self) -> contextlib.AbstractContextManager[Any]:
+        self.saw_launch = True  # Its kernels may be recorded next time, once they are compiled.
+        return self.compiled_call()
+
+    def opaque_graph(self) -> contextlib.AbstractContextManager[Any]:
+        return self.compiled_call()
 
     def fast_path(self) -> contextlib.AbstractContextManager[Any]:
         return self._apart("it calls a layer of torch's whose fast path no graph takes")

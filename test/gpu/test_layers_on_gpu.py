@@ -119,3 +119,21 @@ def test_a_described_operator_merges(card):
     fused = opt_fuse.fuse(function, fusion="always", strict=True, executor=card.executor)
     result, count = launched(fused, x)
     assert count == 1 and torch.equal(result, function(x))
+
+
+@pytest.mark.filterwarnings("ignore::opt_fuse.HostTimeWarning")
+@pytest.mark.parametrize("pure", [False, True])
+def test_a_kernel_of_inductors_merges(real_card, pure):
+    callee = torch.compile(lambda x, y: (x.relu() + y[1]).amax(-1, keepdim=True) - x)
+
+    def function(x, y):
+        return callee(x * 2, y) * 3
+
+    fused = opt_fuse.fuse(function, fusion="always", strict=True, pure=pure)
+    for x, y in torch.randint(-99, 99, (4, 2, 8, 512), device=real_card.device):
+        with launches() as seen:
+            result = fused(x, y)
+        assert torch.equal(result, function(x, y))
+    program = opt_fuse.capture(function, x, y)
+    assert "@triton_" in str(program) and len(seen) == 1
+    assert (program.optimize("always").operator_count, program.operator_count) == (0, 2)

@@ -1,6 +1,7 @@
 """Layers from Hugging Face's transformers, quantized by torchao, with random weights."""
 
 import contextlib
+import copy
 import inspect
 from dataclasses import dataclass
 from unittest import mock
@@ -140,9 +141,7 @@ def layer(form, m, family="llama", sizes=LLAMA_8B, device="meta", cached=0):
         return _RotaryLayer(module, args)
     heads = sizes["num_attention_heads" if family == "gpt_neox" else "num_key_value_heads"]
     past = [random(heads, cached, sizes["head_dim"]) for _ in range(2)]
-    names = inspect.signature(module.forward).parameters
-    keyword = next(each for each in ("cache", "past_key_values", "layer_past") if each in names)
-    return _CachedLayer(module, (*args, *past), keyword)
+    return _CachedLayer(module, (*args, *past), _cache_keyword(module))
 
 
 @contextlib.contextmanager
@@ -157,3 +156,28 @@ def int_mm_as_on_a_gpu():
 
     with mock.patch.object(torch, "_int_mm", int_mm):
         yield
+
+
+def decoding_step(form, layers, family="llama", sizes=LLAMA_8B, device="meta", cached=128):
+    """A function from a token and a KV cache to logits and the next cache, and its arguments."""
+    whole = model(form, family, sizes, device, layers, head=True)
+    shape = 1, sizes["num_key_value_heads"], cached, sizes["head_dim"]
+    past = [[torch.randn(shape, device=device).bfloat16() for _ in "kv"] for _ in range(layers)]
+    keyword, filled = _cache_keyword(whole), transformers.DynamicCache()
+    for index, (keys, values) in enumerate(past):
+        filled.update(keys, values, index)
+
+    def step(token, past):
+        cache = copy.copy(filled)
+        cache.layers = list(map(copy.copy, filled.layers))
+        for each, (keys, values) in zip(cache.layers, past, strict=True):
+            each.keys, each.values = keys, values
+        logits = whole(token, **{keyword: cache}).logits
+        return logits, [(each.keys, each.values) for each in cache.layers]
+
+    return step, (torch.zeros(1, 1, dtype=torch.long, device=device), past)
+
+
+def _cache_keyword(module):
+    names = inspect.signature(module.forward).parameters
+    return next(each for each in ("cache", "past_key_values", "layer_past") if each in names)
