@@ -14,15 +14,15 @@ module attributes {fuse.eager = {device = "gpu"}} {
     %t0 = memref.alloc() : memref<4x32xbf16>
     "fuse.torch"(%arg0, %t0) {op = "aten.mul.Tensor", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}, 0.3], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xbf16>, memref<4x32xbf16>) -> () loc("/tmp/at/genlit.py":31:0)
+        : (memref<4x32xbf16>, memref<4x32xbf16>) -> ()
     %t1 = memref.alloc() : memref<4x32xbf16>
     "fuse.torch"(%t0, %arg1, %t1) {op = "aten.add.Tensor", reads = array<i32: 0, 1>, writes = array<i32: 2>,
         call = "{\22args\22: [{\22tensor\22: 0}, {\22tensor\22: 1}], \22kwargs\22: {}, \22results\22: [2]}"}
-        : (memref<4x32xbf16>, memref<32xbf16>, memref<4x32xbf16>) -> () loc("/tmp/at/genlit.py":31:0)
+        : (memref<4x32xbf16>, memref<32xbf16>, memref<4x32xbf16>) -> ()
     %t2 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%t1, %t2) {op = "aten._to_copy.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}], \22kwargs\22: {\22dtype\22: {\22torch\22: \22float32\22}}, \22results\22: [1]}"}
-        : (memref<4x32xbf16>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":31:0)
+        : (memref<4x32xbf16>, memref<4x32xf32>) -> ()
     return %t2 : memref<4x32xf32>
   }
 }
@@ -41,7 +41,7 @@ module attributes {fuse.eager = {device = "gpu"}} {
     %t0 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%arg0, %t0) {op = "aten.div.Tensor", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}, 3], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":36:0)
+        : (memref<4x32xf32>, memref<4x32xf32>) -> ()
     return %t0 : memref<4x32xf32>
   }
 }
@@ -59,7 +59,7 @@ module attributes {fuse.eager = {device = "cpu"}} {
     %t0 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%arg0, %t0) {op = "aten.div.Tensor", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}, 3], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":40:0)
+        : (memref<4x32xf32>, memref<4x32xf32>) -> ()
     return %t0 : memref<4x32xf32>
   }
 }
@@ -77,21 +77,21 @@ module attributes {fuse.eager = {device = "gpu"}} {
     %t0 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%arg0, %arg1, %t0) {op = "aten.mul.Tensor", reads = array<i32: 0, 1>, writes = array<i32: 2>,
         call = "{\22args\22: [{\22tensor\22: 0}, {\22tensor\22: 1}], \22kwargs\22: {}, \22results\22: [2]}"}
-        : (memref<4x32xf32>, memref<32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":18:0)
+        : (memref<4x32xf32>, memref<32xf32>, memref<4x32xf32>) -> ()
     %view1 = memref.reinterpret_cast %arg0 to offset: [16], sizes: [4, 16], strides: [32, 1] : memref<4x32xf32> to memref<4x16xf32, strided<[32, 1], offset: 16>>
     %t2 = memref.alloc() : memref<4x16xf32>
     "fuse.torch"(%view1, %t2) {op = "aten.neg.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x16xf32, strided<[32, 1], offset: 16>>, memref<4x16xf32>) -> () loc("/tmp/at/genlit.py":18:0)
+        : (memref<4x16xf32, strided<[32, 1], offset: 16>>, memref<4x16xf32>) -> ()
     %view3 = memref.reinterpret_cast %arg0 to offset: [0], sizes: [4, 16], strides: [32, 1] : memref<4x32xf32> to memref<4x16xf32, strided<[32, 1]>>
     %t4 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%t2, %view3, %t4) {op = "aten.cat.default", reads = array<i32: 0, 1>, writes = array<i32: 2>,
         call = "{\22args\22: [[{\22tensor\22: 0}, {\22tensor\22: 1}], -1], \22kwargs\22: {}, \22results\22: [2]}"}
-        : (memref<4x16xf32>, memref<4x16xf32, strided<[32, 1]>>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":18:0)
+        : (memref<4x16xf32>, memref<4x16xf32, strided<[32, 1]>>, memref<4x32xf32>) -> ()
     %t5 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%t0, %t4, %t5) {op = "aten.add.Tensor", reads = array<i32: 0, 1>, writes = array<i32: 2>,
         call = "{\22args\22: [{\22tensor\22: 0}, {\22tensor\22: 1}], \22kwargs\22: {}, \22results\22: [2]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":18:0)
+        : (memref<4x32xf32>, memref<4x32xf32>, memref<4x32xf32>) -> ()
     return %t5 : memref<4x32xf32>
   }
 }
@@ -108,15 +108,15 @@ module attributes {fuse.eager = {device = "gpu"}} {
     %t0 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%arg0, %t0) {op = "aten.abs.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":21:0)
+        : (memref<4x32xf32>, memref<4x32xf32>) -> ()
     %t1 = memref.alloc() : memref<4xf32>
     "fuse.torch"(%t0, %t1) {op = "aten.amax.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}, [-1]], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xf32>, memref<4xf32>) -> () loc("/tmp/at/genlit.py":21:0)
+        : (memref<4x32xf32>, memref<4xf32>) -> ()
     %t2 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%t0, %t2) {op = "aten.mul.Tensor", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}, 2], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":21:0)
+        : (memref<4x32xf32>, memref<4x32xf32>) -> ()
     return %t1, %t2 : memref<4xf32>, memref<4x32xf32>
   }
 }
@@ -136,15 +136,15 @@ module attributes {fuse.eager = {device = "gpu"}} {
     %t0 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%arg0, %t0) {op = "aten.abs.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":53:0)
+        : (memref<4x32xf32>, memref<4x32xf32>) -> ()
     %t1 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%arg0, %t1) {op = "aten.abs.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":53:0)
+        : (memref<4x32xf32>, memref<4x32xf32>) -> ()
     %t2 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%t0, %t1, %t2) {op = "aten.mul.Tensor", reads = array<i32: 0, 1>, writes = array<i32: 2>,
         call = "{\22args\22: [{\22tensor\22: 0}, {\22tensor\22: 1}], \22kwargs\22: {}, \22results\22: [2]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":53:0)
+        : (memref<4x32xf32>, memref<4x32xf32>, memref<4x32xf32>) -> ()
     return %t2 : memref<4x32xf32>
   }
 }
@@ -163,10 +163,10 @@ module attributes {fuse.eager = {device = "gpu"}} {
   func.func @main(%arg0: memref<4x32xf32>, %arg1: memref<4x32xf32>, %arg2: memref<4x32xf32>) {
     "fuse.torch"(%arg0, %arg1, %arg2) {op = "aten.add.out", reads = array<i32: 0, 1, 2>, writes = array<i32: 2>,
         call = "{\22args\22: [{\22tensor\22: 0}, {\22tensor\22: 1}], \22kwargs\22: {\22out\22: {\22tensor\22: 2}}, \22results\22: [null]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":19:0)
+        : (memref<4x32xf32>, memref<4x32xf32>, memref<4x32xf32>) -> ()
     "fuse.torch"(%arg0) {op = "aten.mul_.Tensor", reads = array<i32: 0>, writes = array<i32: 0>,
         call = "{\22args\22: [{\22tensor\22: 0}, 2], \22kwargs\22: {}, \22results\22: [null]}"}
-        : (memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":19:0)
+        : (memref<4x32xf32>) -> ()
     return
   }
 }
@@ -185,14 +185,14 @@ module attributes {fuse.eager = {device = "gpu"}} {
     %t0 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%arg0, %t0) {op = "aten.mul.Tensor", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}, 2], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":23:0)
+        : (memref<4x32xf32>, memref<4x32xf32>) -> ()
     "fuse.torch"(%arg0, %arg1) {op = "aten.copy_.default", reads = array<i32: 0, 1>, writes = array<i32: 0>,
         call = "{\22args\22: [{\22tensor\22: 0}, {\22tensor\22: 1}], \22kwargs\22: {}, \22results\22: [null]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":23:0)
+        : (memref<4x32xf32>, memref<4x32xf32>) -> ()
     %t1 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%t0, %arg0, %t1) {op = "aten.add.Tensor", reads = array<i32: 0, 1>, writes = array<i32: 2>,
         call = "{\22args\22: [{\22tensor\22: 0}, {\22tensor\22: 1}], \22kwargs\22: {}, \22results\22: [2]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":23:0)
+        : (memref<4x32xf32>, memref<4x32xf32>, memref<4x32xf32>) -> ()
     return %t1 : memref<4x32xf32>
   }
 }
@@ -210,15 +210,15 @@ module attributes {fuse.eager = {device = "gpu"}} {
     %t0 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%arg0, %t0) {op = "aten._to_copy.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}], \22kwargs\22: {\22dtype\22: {\22torch\22: \22float32\22}}, \22results\22: [1]}"}
-        : (memref<4x32xi8>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":68:0)
+        : (memref<4x32xi8>, memref<4x32xf32>) -> ()
     %t1 = memref.alloc() : memref<32x32xf32>
     "fuse.torch"(%arg1, %t1) {op = "aten._to_copy.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}], \22kwargs\22: {\22dtype\22: {\22torch\22: \22float32\22}}, \22results\22: [1]}"}
-        : (memref<32x32xi8>, memref<32x32xf32>) -> () loc("/tmp/at/genlit.py":68:0)
+        : (memref<32x32xi8>, memref<32x32xf32>) -> ()
     %t2 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%t0, %t1, %t2) {op = "aten.mm.default", reads = array<i32: 0, 1>, writes = array<i32: 2>,
         call = "{\22args\22: [{\22tensor\22: 0}, {\22tensor\22: 1}], \22kwargs\22: {}, \22results\22: [2]}"}
-        : (memref<4x32xf32>, memref<32x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":68:0)
+        : (memref<4x32xf32>, memref<32x32xf32>, memref<4x32xf32>) -> ()
     return %t2 : memref<4x32xf32>
   }
 }

@@ -13,11 +13,11 @@ module attributes {fuse.eager = {device = "gpu"}} {
     %t0 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%arg0, %t0) {op = "aten._softmax.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}, -1, false], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":86:0)
+        : (memref<4x32xf32>, memref<4x32xf32>) -> ()
     %t1 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%t0, %t1) {op = "aten.cumsum.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}, 0], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":86:0)
+        : (memref<4x32xf32>, memref<4x32xf32>) -> ()
     return %t1 : memref<4x32xf32>
   }
 }
@@ -34,7 +34,7 @@ module attributes {fuse.eager = {device = "gpu"}} {
     %t0 = memref.alloc() : memref<1x2x4x32xbf16>
     "fuse.torch"(%arg0, %t0) {op = "aten.scaled_dot_product_attention.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}, {\22tensor\22: 0}, {\22tensor\22: 0}], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<1x2x4x32xbf16>, memref<1x2x4x32xbf16>) -> () loc("/tmp/at/genlit.py":89:0)
+        : (memref<1x2x4x32xbf16>, memref<1x2x4x32xbf16>) -> ()
     return %t0 : memref<1x2x4x32xbf16>
   }
 }
@@ -52,11 +52,11 @@ module {
     %t0 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%arg0, %t0) {op = "aten.abs.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":93:0)
+        : (memref<4x32xf32>, memref<4x32xf32>) -> ()
     %t1 = memref.alloc() : memref<4x32xf32>
     "fuse.torch"(%t0, %t1) {op = "aten.neg.default", reads = array<i32: 0>, writes = array<i32: 1>,
         call = "{\22args\22: [{\22tensor\22: 0}], \22kwargs\22: {}, \22results\22: [1]}"}
-        : (memref<4x32xf32>, memref<4x32xf32>) -> () loc("/tmp/at/genlit.py":93:0)
+        : (memref<4x32xf32>, memref<4x32xf32>) -> ()
     return %t1 : memref<4x32xf32>
   }
 }

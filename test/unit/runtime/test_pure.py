@@ -115,7 +115,9 @@ def test_the_choice_of_attention_is_part_of_a_signature():
     def function(q):
         return scale(torch.nn.functional.scaled_dot_product_attention(q, q, q).reshape(-1))
 
-    fused, q = fuse(function), torch.randn(1, 1, 8, 16, generator=torch.Generator().manual_seed(0))
+    # The math back end is plain operators, whose sums would be reordered if they merged.
+    fused = fuse(function, fusion="never")
+    q = torch.randn(1, 1, 8, 16, generator=torch.Generator().manual_seed(0))
     for choice in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH):
         with sdpa_kernel(choice), opt_fuse.evaluate_launches():
             assert torch.equal(fused(q), function(q))
