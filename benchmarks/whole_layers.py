@@ -85,6 +85,11 @@ def counted(program: opt_fuse.Program) -> Figures:
     return Figures(program.launch_count + program.operator_count, total / 1e6)
 
 
+def processor_seconds() -> float:
+    """With that of child processes, such as the assembler."""
+    return sum(os.times()[:4])
+
+
 class Scheduled(Exception):
     """Stops Inductor before it writes code."""
 
@@ -110,14 +115,14 @@ def counting_inductor(figures: Figures, stops: bool) -> Iterator[None]:
 
 
 def without_a_gpu(case: Case, target: str) -> dict[str, Figures]:
-    layer, start = case.layer("meta"), time.process_time()
+    layer, start = case.layer("meta"), processor_seconds()
     with hf_layers.int_mm_as_on_a_gpu():
         original = layer.capture(target)
     fused = original.optimize()
     fused.compile()
     found = {"eager": counted(original), "inductor": Figures(0, 0), "opt-fuse": counted(fused)}
-    found["opt-fuse"].compile_s = time.process_time() - start
-    layer, start = case.layer("cpu"), time.process_time()
+    found["opt-fuse"].compile_s = processor_seconds() - start
+    layer, start = case.layer("cpu"), processor_seconds()
     as_on_a_gpu = mock.patch(
         "torchao.kernel.intmm._int_scaled_matmul_cpu", lambda a, b, by: torch._int_mm(a, b) * by
     )
@@ -127,7 +132,7 @@ def without_a_gpu(case: Case, target: str) -> dict[str, Figures]:
         except Exception:
             if not found["inductor"].calls:
                 raise
-    found["inductor"].compile_s = time.process_time() - start
+    found["inductor"].compile_s = processor_seconds() - start
     return found
 
 
@@ -206,13 +211,13 @@ def waits_for_the_gpu(call: Callable[[], object]) -> bool:
 
 def whole_model(form: str, layers: int, target: str) -> dict[str, Figures]:
     """One step of decoding, from the embedding to the head, with a KV cache."""
-    (step, args), start = hf_layers.decoding_step(form, layers), time.process_time()
+    (step, args), start = hf_layers.decoding_step(form, layers), processor_seconds()
     with hf_layers.int_mm_as_on_a_gpu():
         original = opt_fuse.capture(step, *args, target=target)
     fused = original.optimize()
     fused.compile()
     found = {"eager": counted(original), "opt-fuse": counted(fused)}
-    found["opt-fuse"].compile_s = time.process_time() - start
+    found["opt-fuse"].compile_s = processor_seconds() - start
     return found
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line
@@ -167,6 +167,9 @@ class HostFunction:
         self.module = module
         self.op = op
         self.block = op.regions[0].blocks[0]
+        # Reading a type through the bindings is slow, and a model has few different ones.
+        self._layout_of = cache(lambda type_: (*layout_of(type_), format_of(type_)))
+        self._bytes_spanned = cache(bytes_spanned)
 
     @staticmethod
     def find(module: ir.Module) -> HostFunction | None:
@@ -206,8 +209,7 @@ class HostFunction:
             return self.view(op.operands[0])
         if not isinstance(value.type, ir.MemRefType):
             return None
-        shape, strides, offset = layout_of(value.type)
-        element = format_of(value.type)
+        shape, strides, offset, element = self._layout_of(value.type)
         storage, origin = self._origin(value)
         if op is not None and op.name == "memref.reinterpret_cast":
             origin += offset * element.bytes
@@ -222,7 +224,7 @@ class HostFunction:
         if op is None:
             return self._argument_origins[value]
         if op.name == "memref.alloc":
-            return Storage(value, bytes_spanned(value.type), ALIGNMENT, is_argument=False), 0
+            return Storage(value, self._bytes_spanned(value.type), ALIGNMENT, is_argument=False), 0
         if op.name == "fuse.bitcast" and (source := self.view(op.operands[0])):
             return source.storage, source.offset
         raise InvalidProgram(f"'{op.name}' cannot define a buffer", source_line(op.location))

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 from opt_fuse.dialects_ext.bindings import ir, source_line
 from opt_fuse.support.errors import SourceLine
+
+Analysis = TypeVar("Analysis", bound=Callable[..., Any])
 
 
 def line_of(op: ir.Operation) -> SourceLine | None:
@@ -36,3 +41,22 @@ class Refusal(Exception):
         self.reason = reason
         self.detail = detail
         self.where = where
+
+
+def cached_with_refusals(analysis: Analysis) -> Analysis:
+    """`lru_cache`, which also keeps a refusal. Each of a model's layers asks the same questions."""
+
+    @functools.lru_cache(maxsize=1 << 10)
+    def outcome(*args: Any) -> Any:
+        try:
+            return analysis(*args)
+        except Refusal as refusal:  # A copy, since its traceback holds the frames' IR.
+            return Refusal(refusal.reason, refusal.detail, refusal.where)
+
+    @functools.wraps(analysis)
+    def cached(*args: Any) -> Any:
+        if isinstance(found := outcome(*args), Refusal):
+            raise Refusal(found.reason, found.detail, found.where)
+        return found
+
+    return cast(Analysis, cached)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from opt_fuse.dialects_ext import expr
@@ -63,12 +63,18 @@ class Computation:
 
 def renumber(writes: Sequence[Write], slots: dict[int, int]) -> tuple[Write, ...]:
     """The same writes, with each buffer at another slot."""
+    if all(old == new for old, new in slots.items()):
+        return tuple(writes)
+    return _renumbered(tuple(writes), tuple(slots.items()))
+
+
+@lru_cache(maxsize=1 << 10)
+def _renumbered(writes: tuple[Write, ...], pairs: tuple[tuple[int, int], ...]) -> tuple[Write, ...]:
+    slots = dict(pairs)
 
     def rule(node: Expr) -> Expr:
         return replace(node, buffer=slots[node.buffer]) if isinstance(node, Load) else node
 
-    if all(old == new for old, new in slots.items()):
-        return tuple(writes)
     moved = expr.rewrite_writes(writes, rule)
     return tuple(replace(write, buffer=slots[write.buffer]) for write in moved)
 

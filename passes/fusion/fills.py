@@ -31,4 +31,7 @@ def with_known_zeros(host: HostFunction, dependences: Dependences, node: Node) -
         is_zero = number == 0 and expr.const(number, view.format).bits == 0
         return Param(value.format, 0) if covered and is_zero else value
 
-    return expr.rewrite_writes(group.computation.writes, rule)
+    writes = group.computation.writes
+    if all(rule(load) is load for load in group.computation.loads):
+        return list(writes)
+    return expr.rewrite_writes(writes, rule)

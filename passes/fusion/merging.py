@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.expr import Expr, Load, Write
 from opt_fuse.dialects_ext.expr.ranges import lies_in
+from opt_fuse.dialects_ext.refusals import cached_with_refusals
 from opt_fuse.passes.analysis import boundaries
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import as_load, covers, locate, may_overlap
@@ -41,7 +41,7 @@ OVERLAPPING_WRITES = Reason(
 )
 
 
-@lru_cache(maxsize=1 << 10)
+@cached_with_refusals
 def merge(
     first: tuple[Write, ...], second: tuple[Write, ...], needed: tuple[bool, ...]
 ) -> tuple[Write, ...]:

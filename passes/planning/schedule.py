@@ -7,12 +7,13 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Reduce, Reduction, Write
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.ranges import Conditions, decide
+from opt_fuse.dialects_ext.refusals import cached_with_refusals
 from opt_fuse.passes.analysis.normal_form import normalize, reindex, split_axis
 from opt_fuse.passes.analysis.overlap import locate, may_overlap
 from opt_fuse.passes.analysis.shuffles import is_true_reduction, shuffles_in
@@ -146,7 +147,7 @@ def check_indices(merged: Sequence[Write], parts: Sequence[Write]) -> None:
         raise TOO_LARGE(f"one kernel would hold an index of {length} terms")
 
 
-@lru_cache(maxsize=1 << 10)
+@cached_with_refusals
 def schedule(writes: tuple[Write, ...]) -> Schedule:
     """Raises a `Refusal` if no order of the loads and stores is safe."""
     if dots_in(each.source for each in shuffles_in(write.value for write in writes)):
