@@ -14,7 +14,7 @@ from opt_fuse.passes.remarks import Reason, Report
 
 OP_BETWEEN = Reason(
     "op-between",
-    "The first kernel's result reaches the second through a torch or XLA op, which is not raised.",
+    "The first kernel's result reaches the second through an op that stays with torch or XLA.",
     "Do that op inside one of the two kernels, or in a Triton kernel of its own",
 )
 _MOST_PASSED = 16

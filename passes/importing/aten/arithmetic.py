@@ -91,8 +91,8 @@ def _rsub(call: Call, self: Operand, other: Operand, alpha: Number = 1) -> Value
 
 
 def _scaling(call: Call, name: str, common: Element, first: Operand, second: Operand) -> Value:
-    on_gpu = call.eager.on_gpu
-    left = call.cast(first, opmath(common) if on_gpu and _is_scalar(call, first) else common)
+    commutes = call.eager.on_gpu and name == "mul"
+    left = call.cast(first, opmath(common) if commutes and _is_scalar(call, first) else common)
     is_unrounded = _is_scalar(call, second) and not (
         isinstance(second, Value) and second.element == common
     )

@@ -62,9 +62,15 @@ def in_f32(number):
     [
         (lambda x, z: x / 3, lambda x, z: x * (1 / in_f32(3)), "f32"),
         (lambda x, z: x + 0.3, lambda x, z: (x.float() + in_f32(0.3)).to(x.dtype), "bf16"),
+        (lambda x, z: torch.mul(0.3, x), lambda x, z: x * 0.3, "bf16"),
         (lambda x, z: x * z, lambda x, z: x * z.to(x.dtype), "bf16"),
     ],
-    ids=["multiplies by a reciprocal", "keeps a number in f32", "rounds a tensor with no axes"],
+    ids=[
+        "multiplies by a reciprocal",
+        "keeps a number in f32",
+        "on either side",
+        "rounds a tensor with no axes",
+    ],
 )
 def test_a_gpus_kernel(function, on_gpu, name):
     """Meta tensors stand for a GPU's. `test/gpu` asks a real one."""

@@ -174,14 +174,16 @@ def test_a_workspace_used_by_two_layers():
 
 
 @SHAPES
-def test_a_torch_op_in_the_middle(shape):
+@pytest.mark.parametrize("is_imported", [True, False])
+def test_a_torch_op_in_the_middle(shape, is_imported):
     def linear(x, w, w_scale):
         q, scale = quantizers.whole_row(maps.add(x, x))
-        return finish(q.flip(1), scale, w, w_scale)
+        order = torch.arange(q.shape[1] - 1, -1, -1)
+        return finish(q.flip(1) if is_imported else q.index_select(1, order), scale, w, w_scale)
 
     x, w, w_scale = arguments = layer(*shape)
     expected = oracles.linear((x + x).flip(1), w, w_scale)
-    assert_exact(fused(linear, *arguments, launches=2), arguments, expected)
+    assert_exact(fused(linear, *arguments, launches=1 if is_imported else 2), arguments, expected)
 
 
 def test_an_unrelated_torch_op_does_not_get_in_the_way():
