@@ -19,6 +19,7 @@ from opt_fuse.dialects_ext.expr.group import groups_of
 from opt_fuse.dialects_ext.text.reader import clone_module
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
 from opt_fuse.passes.planning.workload import describe
+from opt_fuse.targets.cost.problems import Matmul
 from opt_fuse.targets.gpus import gpu_named
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "test" / "support"))
@@ -31,20 +32,23 @@ SIZE = 4096
 
 
 def weight_bits(program: Program) -> int | None:
-    """Of the last product's weights, without their scales. None if the chain has no `tt.dot`."""
-    raised = Program(clone_module(program.module))
+    """Of the last product's weights, without their scales. None if the chain has no product."""
+    raised, bits = Program(clone_module(program.module)), 0.0
     run_pipeline(raised.module, default_pipeline()[:2])
     with raised.module.context:
-        products = [g.computation for g in groups_of(raised.host) if g.computation.dots]
-    if not products:
-        return None
-    return 1 << int(describe(products[-1], gpu_named(program.target)).rhs.bits).bit_length() - 1
+        for group in groups_of(raised.host):
+            problem = describe(group.computation, gpu_named(program.target))
+            if isinstance(problem, Matmul):
+                bits = problem.rhs.bits
+            elif problem.steps:
+                bits = 8 * problem.steps.weight_bytes / problem.steps.terms
+    return 1 << int(bits).bit_length() - 1 if bits else None
 
 
 def compare(name: str, target: str, m: int) -> str:
     written = capture(CHAINS[name], Inputs(m, SIZE, SIZE, "meta"), target)[0]
     if (bits := weight_bits(written)) is None:
-        return "no dot"
+        return "no product"
     new = figures_of(written.optimize("auto"), SIZE, SIZE, bits)
     if new.tile is None:
         return "kept"

@@ -123,10 +123,14 @@ def figures_of(program, n, k, bits, weights_on_left=False, fitted=True):
         tile = get_attribute(launch.op, "fuse.tile", {})
         kernel = kernels[launch.kernel_name]
         elements, products = _dot_sizes(kernel, weights_on_left or tile.get("swap_operands", False))
-        if tile.get("gemv"):
+        # Of kernels with no dot, the product is the one that has the weights.
+        merit = elements, max(math.prod(shape_of(each.type)) for each in launch.operands)
+        if tile and not elements:
             elements = min(tile["block_n"], n) * min(tile["block_k"], k)
-        taken = elements * bits / 8 or _largest_load(kernel)
-        found.append((bool(elements), taken, products, launch, kernel))
+        # An author's GEMV may load a word once for each of its fields.
+        share = n * k * bits / 8 / math.prod(launch.grid)
+        taken = elements * bits / 8 or min(_largest_loads(kernel), share)
+        found.append((merit, taken, products, launch, kernel))
     _, taken, products, launch, kernel = max(found, key=lambda each: each[:2])
     with program.module.context:
         compiled = compile_kernel(kernel, gpu_named(program.target), launch.options)
@@ -149,10 +153,11 @@ def _dot_sizes(kernel, on_left):
     return max(map(tuple, in_loops or by_loop.values()), default=(0, 0))
 
 
-def _largest_load(kernel):
-    """In bytes. A GEMV's is its weights."""
+def _largest_loads(kernel):
+    """Their bytes together. A GEMV's are its weights."""
     types = (op.result.type for op in walk(kernel) if op.name == "tt.load")
-    return max((math.prod(shape_of(each)) * format_of(each).bytes for each in types), default=0)
+    sizes = [math.prod(shape_of(each)) * format_of(each).bytes for each in types]
+    return sum(size for size in sizes if size == max(sizes))
 
 
 def _main_loop(listing):
