@@ -2,7 +2,7 @@
 // RUN: opt-fuse --select-tiles --target=mi300x %s 2>&1 | filecheck --check-prefix=AMD %s
 // With few rows the weights dominate: narrow tiles fill the cores, and K tiles are long.
 // NVIDIA: @skinny gets the tile 16x32x512, 4 warps, 5 stages:
-// AMD: @skinny gets the tile 16x16x512, 2 warps, 2 stages:
+// AMD: @skinny gets the tile 16x16x512, 1 warp, 2 stages:
 func.func @main(%a: memref<16x4096xi8>, %b: memref<4096x4096xi8>, %c: memref<16x4096xi32>) {
   "fuse.group"(%a, %b, %c) ({
     %x = "fuse.read"(%a) {offset = affine_map<(m, k) -> (m * 4096 + k)>} : (memref<16x4096xi8>) -> tensor<16x4096xi8>
