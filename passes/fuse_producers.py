@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from opt_fuse.dialects_ext import expr
-from opt_fuse.dialects_ext.expr import Load
+from opt_fuse.dialects_ext.expr import Load, Op
 from opt_fuse.dialects_ext.expr.group import Group
 from opt_fuse.dialects_ext.host import HostFunction, Storage
 from opt_fuse.passes.analysis.dependences import Dependences, Node, meet
@@ -26,15 +26,16 @@ class FuseProducers(FusionPass):
     """Merge chains of maps and reductions, such as a norm or an activation and then a quantizer.
 
     It also joins dots that share an operand, such as gate and up or q, k and v, and other groups
-    that share their main input, such as a quantizer and a maximum. It takes any pair that only
-    became mergeable through the other passes.
+    that share their main input, such as a quantizer and a maximum. Groups that do the same to
+    different tensors join if they share a table, as the rotary embeddings of q and k do. It takes
+    any pair that only became mergeable through the other passes.
     """
 
     name = "fuse-producers"
 
     def partners(self, node: Node, dependences: Dependences) -> Iterable[Node]:
         siblings = [*_sibling_dots(node, dependences), *_fellow_readers(node, dependences)]
-        return dict.fromkeys([*dependences.producers(node), *siblings])
+        return dict.fromkeys([*dependences.producers(node), *siblings, *_twins(node, dependences)])
 
     def takes(self, first: Group, second: Group) -> bool:
         return True
@@ -100,3 +101,21 @@ def _fellow_readers(node: Node, dependences: Dependences) -> Iterator[Node]:
                 if not dependences.leads_to(earlier, node):
                     yield earlier
                 break
+
+
+def _twins(node: Node, dependences: Dependences) -> Iterator[Node]:
+    """The last reader of each input, if it does the same ops and does not feed this group."""
+    for storage in node.reads if _main_inputs(node) else ():
+        for earlier in islice(dependences.before(node, storage), 1):
+            is_alike = _main_inputs(earlier) and _ops(earlier) == _ops(node)
+            if (
+                is_alike
+                and storage not in earlier.writes
+                and not dependences.leads_to(earlier, node)
+            ):
+                yield earlier
+
+
+def _ops(node: Node) -> set[str]:
+    assert node.group
+    return {each.name for each in node.group.computation.nodes if isinstance(each, Op)}

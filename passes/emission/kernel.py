@@ -110,18 +110,15 @@ class _KernelEmitter:
     def _emit_sections(self) -> None:
         """A program does the section that its tile is in. A persistent one does some of each."""
         plan = self._plan
-        ends = list(
-            itertools.accumulate(map(self._tile_count, plan.sections), partial(arith, "addi"))
-        )
+        ends = list(itertools.accumulate(map(self._turns, plan.sections), partial(arith, "addi")))
         starts = [None, *ends[:-1]]
         if plan.persistent:
             for section, start in zip(plan.sections, starts, strict=True):
                 self._section(section, self._body, start).emit()
             return
-        tile = build("tt.get_program_id", [], I32.type, axis=0)
-        tile = arith("divsi", tile, plan.parts) if plan.parts > 1 else tile
+        program = build("tt.get_program_id", [], I32.type, axis=0)
         is_before = [
-            build("arith.cmpi", [tile, end], I1.type, predicate=IntPredicate.SLT)
+            build("arith.cmpi", [program, end], I1.type, predicate=IntPredicate.SLT)
             for end in ends[:-1]
         ]
         # The wait for the launch before goes between the two, where it is in no branch.
@@ -131,19 +128,20 @@ class _KernelEmitter:
                     self._section(section, block, start).emit(not computes, computes)
 
     def _section(
-        self, plan: KernelPlan, block: ir.Block, first_tile: ir.Value | None = None
+        self, plan: KernelPlan, block: ir.Block, first_turn: ir.Value | None = None
     ) -> SectionEmitter:
         length = self._lengths[plan.batch.length] if plan.batch else None
         return SectionEmitter(
-            self._plan, plan, block, self._pointers, self._parameter, length, first_tile
+            self._plan, plan, block, self._pointers, self._parameter, length, first_turn
         )
 
-    def _tile_count(self, section: KernelPlan) -> ir.Value:
+    def _turns(self, section: KernelPlan) -> ir.Value:
+        """How many programs a section takes, if none is persistent."""
         if (batch := section.batch) is None:
-            return constant(section.own_tiles(), I32.type)
+            return constant(section.parts * section.own_tiles(), I32.type)
         lanes = section.grid[batch.axis].lanes
         rows = arith("divsi", arith("addi", self._lengths[batch.length], lanes - 1), lanes)
-        return arith("muli", rows, section.own_tiles(lanes))
+        return arith("muli", rows, section.parts * section.own_tiles(lanes))
 
     def _add_lengths(self) -> dict[int, ir.Value]:
         """The arguments for the batch axes. Those of one length share theirs."""

@@ -39,10 +39,10 @@ class SectionEmitter:
         pointers: Sequence[ir.Value],
         parameter: Callable[[Param | Variable], ir.Value],
         length: ir.Value | None,
-        first_tile: ir.Value | None = None,
+        first_turn: ir.Value | None = None,
     ) -> None:
-        """`length` is that of the batch axis. `first_tile` counts the tiles of earlier sections."""
-        self._plan, self._length, self._first_tile = plan, length, first_tile
+        """`length` is that of the batch axis. `first_turn` counts earlier sections' programs."""
+        self._plan, self._length, self._first_turn = plan, length, first_turn
         self._end: Index | None = None
         """The length of the batch axis, if a tile may reach beyond it."""
         self._scopes = Scopes(block)
@@ -56,7 +56,7 @@ class SectionEmitter:
             mapping, tiles = self._assign_programs(blocks)
             stores = [self._in_program(each, mapping, tiles) for each in self._plan.schedule.stores]
             values = [store.write.value for store in stores]
-            if prefetches:
+            if prefetches and self._plan.schedule.dots:
                 own = self._parts.own_parts(values) if self._parts else values
                 request_weights(self._plan, own, self._scopes, self._indices)
             if not computes:
@@ -101,7 +101,7 @@ class SectionEmitter:
             self._end = length if batch.unit % lanes else None
         program = build("tt.get_program_id", [], I32.type, axis=0) if grid or self._parts else None
         program = self._parts.tile_of(program) if self._parts else program
-        if program is not None and self._first_tile is not None:
+        if program is not None and self._first_turn is not None:
             program = self._in_section(program)
         if self._plan.persistent:
             emitters = self._plan, self._scopes, self._indices
@@ -114,11 +114,13 @@ class SectionEmitter:
     def _in_section(self, program: ir.Value) -> ir.Value:
         """The position of a program's first tile among those of this section."""
         if not self._plan.persistent:
+            first = self._first_turn
+            first = arith("divsi", first, self._plan.parts) if self._parts else first
             # It is never negative, but AMD's back end uses buffer loads only where it sees that.
-            return arith("maxsi", arith("subi", program, self._first_tile), 0)
+            return arith("maxsi", arith("subi", program, first), 0)
         # The program after the one that took the last tile of the section before goes first.
         count = build("tt.get_num_programs", [], I32.type, axis=0)
-        ahead = arith("subi", count, arith("remui", self._first_tile, count))
+        ahead = arith("subi", count, arith("remui", self._first_turn, count))
         return arith("remui", arith("addi", program, ahead), count)
 
     def _tile_numbers(self, position: ir.Value, counts: Sequence[Index]) -> list[ir.Value]:

@@ -2,7 +2,8 @@
 
 A rotary embedding reads a dot at its own column, and at the one half a head before or after it.
 As one write that is three dots of the full width. Cut in the middle of each head, it is two writes
-that share two dots of half the width. A concatenation of products falls apart in the same way.
+that share two dots of half the width. A concatenation falls apart into its products, and the
+rest, which is only copied.
 """
 
 from __future__ import annotations
@@ -24,14 +25,20 @@ _MOST_PIECES = 4
 _LONGEST_PERIOD = 1 << 20
 
 
-def unfold(write: Write) -> list[Write]:
+def unfold(write: Write, cuts: int = 2) -> list[Write]:
     """Writes that store the same as a normalized one, with the fewest products among them."""
     dots = dots_in([write.value])
-    if len(dots) < 2:
+    if not dots:
         return [write]
-    axes = [axis for axis in write.axes if any(axis in dot.grains for dot in dots)]
-    options = (_pieces(write, axis, *cut) for axis in axes for cut in _cuts(write, axis))
-    return min([[write], *options], key=_products)
+    options = (_pieces(write, axis, *cut) for axis in write.axes for cut in _cuts(write, axis))
+    best = min([[write], *options], key=_products)
+    # A lone product that is only padded a little is best left whole.
+    if len(best) == 1 or (len(dots) == 1 and 2 * _products(best) > _products([write])):
+        return [write]
+    if cuts == 1:
+        return best
+    again = [each for piece in best for each in unfold(piece, cuts - 1)]
+    return min(best, again, key=_products)
 
 
 def _products(writes: Sequence[Write]) -> int:

@@ -20,9 +20,10 @@ from opt_fuse.passes.planning.workload import describe, describe_bucket, fixed_d
 from opt_fuse.targets.cost.footprint import is_grouped, lone_sweep_lanes
 from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.movement import may_flatten
-from opt_fuse.targets.cost.problems import Matmul
+from opt_fuse.targets.cost.problems import Matmul, Problem, Rowwise
 from opt_fuse.targets.cost.ranking import predict
 from opt_fuse.targets.cost.search_space import MAX_BLOCK, covering
+from opt_fuse.targets.cost.sections import tile_beside
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.strategies import (
     Dots,
@@ -95,7 +96,7 @@ class KernelPlan:
     others: tuple[KernelPlan, ...] = ()
     """The further sections. Their tiles are numbered on from this one's."""
     share: float = 1
-    """Of the kernel's tiles, how many are this section's."""
+    """Of the tiles of the kernel's products, how many are this section's."""
 
     @property
     def sections(self) -> tuple[KernelPlan, ...]:
@@ -113,8 +114,9 @@ class KernelPlan:
 
     @property
     def most_tiles(self) -> int:
-        """How many tiles the kernel has at the top of the bucket."""
-        return sum(s.own_tiles(s.batch.axis.size if s.batch else None) for s in self.sections)
+        """How many tiles the kernel has at the top of the bucket, of those with as many parts."""
+        alike = (section for section in self.sections if section.parts == self.parts)
+        return sum(s.own_tiles(s.batch.axis.size if s.batch else None) for s in alike)
 
     def own_tiles(self, length: int | None = None) -> int:
         """How many tiles this section has, or would have if its batch axis had another length."""
@@ -127,13 +129,12 @@ class KernelPlan:
     def flattens(self) -> bool:
         """Whether a persistent program's pipeline runs on from each tile into its next."""
         problem = describe(self.computation, self.gpu)
-        return (
-            self.persistent > 0 and isinstance(problem, Matmul) and may_flatten(problem, self.gpu)
-        )
+        loops = self.persistent > 0 and bool(self.schedule.dots)
+        return loops and isinstance(problem, Matmul) and may_flatten(problem, self.gpu)
 
     def programs(self, length: int | None = None) -> int:
         """How many programs a launch has, or would have if its batch axis had another length."""
-        return self.persistent or self.parts * sum(s.own_tiles(length) for s in self.sections)
+        return self.persistent or sum(s.parts * s.own_tiles(length) for s in self.sections)
 
     @property
     def operands(self) -> tuple[Role, Role]:
@@ -212,28 +213,33 @@ def plan_kernel(computation: Computation, tile: Tile, gpu: Gpu) -> KernelPlan:
     `block_k`. Without one, a store's loops, or a reduction, have `block_k` lanes. The grid has
     `block_n` on its last axis if no store loops, and `block_m` on the others together.
     """
-    plans = [
-        _plan_section(computation, each, _tile_of(each, computation, tile, gpu), gpu)
-        for each in sections_of(computation)
-    ]
-    tiles = sum(plan.most_tiles for plan in plans)
+    found = sections_of(computation)
+    tiles = _tiles_of(found, describe_bucket(computation, gpu), tile, gpu) if found[1:] else [tile]
+    plans = [_plan_section(computation, *each, gpu) for each in zip(found, tiles, strict=True)]
+    count = sum(plan.most_tiles for plan in plans)
+    of_dots = sum(plan.most_tiles for plan in plans if plan.schedule.dots) or count
     may_persist = all(plan.grid for plan in plans) and tile.split_k == 1
     per_core = chosen(Programs, tile, gpu).per_core(tile) if may_persist else 0
     first, *others = (
-        replace(plan, persistent=min(tiles, per_core * gpu.cores), share=plan.most_tiles / tiles)
+        replace(plan, persistent=min(count, per_core * gpu.cores), share=plan.most_tiles / of_dots)
         for plan in plans
     )
     return replace(first, others=tuple(others))
 
 
-def _tile_of(section: Computation, computation: Computation, tile: Tile, gpu: Gpu) -> Tile:
+def _tiles_of(sections: Sequence[Computation], whole: Problem, tile: Tile, gpu: Gpu) -> list[Tile]:
     """A section with half the dots has twice the columns, so that all programs take as long."""
-    if section is computation:
-        return tile
-    own, whole = describe_bucket(section, gpu), describe_bucket(computation, gpu)
-    assert isinstance(own, Matmul) and isinstance(whole, Matmul)
-    wider = tile.block_n * (covering(whole.dots // own.dots + 1) // 2)
-    return replace(tile, block_n=max(tile.block_n, min(wider, covering(own.tiled_n), MAX_BLOCK)))
+    tiles: list[Tile] = []
+    for own in (describe_bucket(section, gpu) for section in sections):
+        if isinstance(own, Matmul) and isinstance(whole, Matmul):
+            wider = tile.block_n * (covering(whole.dots // own.dots + 1) // 2)
+            widest = min(covering(own.tiled_n), MAX_BLOCK)
+            tiles.append(replace(tile, block_n=max(tile.block_n, min(wider, widest))))
+        elif isinstance(own, Rowwise) and tiles:
+            tiles.append(tile_beside(own, tile.num_warps, isinstance(whole, Matmul), gpu))
+        else:
+            tiles.append(tile)
+    return tiles
 
 
 def _plan_section(

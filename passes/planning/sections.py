@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 
 from opt_fuse.dialects_ext import expr
-from opt_fuse.dialects_ext.expr import Dot, Load, Write
+from opt_fuse.dialects_ext.expr import Dot, Load, Reduce, Write
 from opt_fuse.dialects_ext.expr.group import Computation
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import may_overlap
 from opt_fuse.passes.planning.schedule import dots_in, schedule
-from opt_fuse.targets.cost.problems import Matmul
 
 Section = tuple[Write, ...]
 
 
 def sections_of(computation: Computation) -> list[Computation]:
-    """The first has the most dots, and then the most work. Each has all the buffers."""
+    """Those with more dots come first, and then the larger. Each has all the buffers."""
     if len(found := sections(computation.writes)) == 1:
         return [computation]
     return [Computation(computation.buffers, writes) for writes in found]
@@ -34,33 +32,71 @@ def check_schedule(writes: tuple[Write, ...]) -> None:
 
 @lru_cache(maxsize=1 << 10)
 def sections(writes: tuple[Write, ...]) -> tuple[Section, ...]:
-    """Products of different shapes get a section each, and the first takes the other writes.
-
-    Products of one shape stay together, since one K loop then loads their input once.
-    """
+    """Writes of one shape stay together, since one loop then loads what they share once."""
     if len(writes) < 2:
         return (writes,)
     products = {write: dots_in([normalize(write).value]) for write in writes}
-    found = _connected({w: set(map(identity_of, dots)) for w, dots in products.items() if dots})
-    shapes = [
-        sorted({identity_of(d): _shape(d) for w in each for d in products[w]}.values())
-        for each in found
+    found = _by_products(products) if any(products.values()) else _by_inputs(writes)
+    return (writes,) if len(found) == 1 or _race(found) else tuple(found)
+
+
+def _by_products(products: Mapping[Write, Sequence[Dot]]) -> list[Section]:
+    """Products of different shapes get a section each, and the first takes the other writes.
+
+    But what is only copied next to a product, as in a concatenation, has programs of its own.
+    """
+    with_dots = [write for write, dots in products.items() if dots]
+    written, read = {w.buffer for w in with_dots}, _buffers(with_dots)
+    copies = [
+        write
+        for write in products
+        if write.buffer in written and not write.value.height
+        if (own := _buffers([write])) and own.isdisjoint(read)
     ]
-    if all(shape == shapes[0] for shape in shapes):
-        return (writes,)
-    work = {each: sum(map(math.prod, shape)) for each, shape in zip(found, shapes, strict=True)}
-    counts = dict(zip(found, map(len, shapes), strict=True))
-    found.sort(key=lambda each: (-counts[each], -work[each]))
-    found[0] += tuple(write for write in writes if not products[write])
-    return (writes,) if _race(found) else tuple(found)
+    found = _connected({write: set(map(identity_of, products[write])) for write in with_dots})
+    shapes = {
+        each: sorted({identity_of(d): _shape(d) for w in each for d in products[w]}.values())
+        for each in found
+    }
+    if all(shape == shapes[found[0]] for shape in shapes.values()):
+        found = [tuple(write for write in products if write not in copies)]
+    else:
+        found.sort(key=lambda each: (-len(shapes[each]), -sum(map(math.prod, shapes[each]))))
+        found[0] += tuple(w for w, dots in products.items() if not dots and w not in copies)
+    return [*found, *((write,) for write in copies)]
+
+
+def _by_inputs(writes: Section) -> list[Section]:
+    """With no dot, writes belong together if they share a large input, or one that is reduced."""
+    uses = {write: _main_loads(write) for write in writes}
+    found = _connected({write: used for write, used in uses.items() if used})
+    sizes = {each: max(math.prod(axis.size for axis in w.axes) for w in each) for each in found}
+    if len(set(sizes.values())) < 2:
+        return [writes]
+    found.sort(key=lambda each: -sizes[each])
+    found[0] += tuple(write for write in writes if not uses[write])
+    return found
+
+
+def _main_loads(write: Write) -> set[Hashable]:
+    nodes = list(expr.nodes([write.value]))
+    sizes = {load: math.prod(axis.size for axis in load.grains) for load in _loads(nodes)}
+    large = [load for load, size in sizes.items() if size == max(sizes.values())]
+    reduced = _loads([node for node in nodes if isinstance(node, Reduce)])
+    return {_start(load) for load in (*large, *reduced)}
+
+
+def _start(load: Load) -> tuple[int, int]:
+    return load.buffer, load.offset.bounds[0]
+
+
+def _buffers(writes: Sequence[Write]) -> set[int]:
+    return {load.buffer for load in _loads([write.value for write in writes])}
 
 
 def identity_of(dot: Dot) -> Hashable:
     """What two dots share if they are one product, whatever their axes are called."""
-    return tuple(
-        frozenset((load.buffer, load.offset.bounds[0]) for load in _loads([side]))
-        for side in dot.children
-    )
+    return tuple(frozenset(map(_start, _loads([side]))) for side in dot.children)
 
 
 def _shape(dot: Dot) -> list[int]:
@@ -91,33 +127,4 @@ def _race(found: Sequence[Section]) -> bool:
         for writer, reader in itertools.permutations(found, 2)
         for write in writer
         for load in loads[reader]
-    )
-
-
-def as_one_product(problems: Sequence[Matmul]) -> Matmul:
-    """Sections share a tile, so it is chosen for the one whose programs hold the most.
-
-    That one is widened until it has the work of all, and is offered only what suits them all.
-    """
-    lead = max(problems, key=lambda p: (p.column_sweeps, p.dots, p.rhs.bits, p.operations))
-    growth = sum(problem.operations for problem in problems) / lead.operations
-    if lead.column_sweeps:
-        lead = replace(lead, batch=math.ceil(lead.batch * growth))
-    elif len({problem.m for problem in problems}) > 1:
-        lead = replace(lead, m=math.ceil(lead.m * growth))
-    else:
-        widest = max(problem.tiled_n for problem in problems if problem.dots == lead.dots)
-        lead = replace(lead, n=math.ceil(lead.n * growth), n_run=widest)
-    operands = (problem.lhs for problem in problems)
-    return replace(
-        lead,
-        lhs=max([lead.lhs, *operands], key=lambda lhs: lhs.instructions + lhs.sweep_instructions),
-        splittable=all(
-            p.splittable and (p.k, p.k_group) == (lead.k, lead.k_group) for p in problems
-        ),
-        fixed_depth=max(problem.fixed_depth for problem in problems),
-        exact_products=all(problem.exact_products for problem in problems),
-        is_precise_fp8=any(problem.is_precise_fp8 for problem in problems),
-        has_one_loop=all(problem.has_one_loop for problem in problems),
-        scales_each_column=any(problem.scales_each_column for problem in problems),
     )

@@ -28,7 +28,7 @@ from opt_fuse.passes.planning.schedule import (
     schedule,
     sides_of,
 )
-from opt_fuse.passes.planning.sections import as_one_product, sections_of
+from opt_fuse.passes.planning.sections import sections_of
 from opt_fuse.passes.planning.vector_product import VectorProduct, as_vector_product, weights_of
 from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.problems import (
@@ -42,6 +42,7 @@ from opt_fuse.targets.cost.problems import (
     dot_kind,
 )
 from opt_fuse.targets.cost.search_space import covering
+from opt_fuse.targets.cost.sections import as_one
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.store import Key
 
@@ -141,14 +142,14 @@ def bytes_moved(computation: Computation) -> int:
 @lru_cache(maxsize=1 << 10)
 def describe(computation: Computation, gpu: Gpu) -> Problem:
     """Raises a `Refusal` if the computation has no safe schedule."""
-    return _as_one([_problem(schedule(s.writes), s, gpu) for s in sections_of(computation)])
+    return as_one([_problem(schedule(s.writes), s, gpu) for s in sections_of(computation)])
 
 
 @lru_cache(maxsize=1 << 10)
 def describe_bucket(computation: Computation, gpu: Gpu) -> Problem:
     """The problem at the top of its bucket, which is what each choice is made for."""
     found = sections_of(computation)
-    return _as_one([_problem(bucketed(s).schedule, top_of_bucket(s), gpu) for s in found])
+    return as_one([_problem(bucketed(s).schedule, top_of_bucket(s), gpu) for s in found])
 
 
 @lru_cache(maxsize=1 << 10)
@@ -159,12 +160,6 @@ def top_of_bucket(computation: Computation) -> Computation:
         tuple(max(each, key=lambda buffer: buffer.bytes) for each in sizes),
         tuple(store.write for top in tops for store in top.schedule.stores),
     )
-
-
-def _as_one(problems: Sequence[Problem]) -> Problem:
-    if len(problems) == 1:
-        return problems[0]
-    return as_one_product([problem for problem in problems if isinstance(problem, Matmul)])
 
 
 def _problem(plan: Schedule, computation: Computation, gpu: Gpu) -> Problem:
@@ -263,7 +258,8 @@ class _DotWork:
 
     def problem(self) -> Matmul:
         dot, m, n = self.dot, _size([self.m]), _size([self.n])
-        batch = _size(dot.grains.keys() - self.groups) // (m * n)
+        # Along an axis of the grid that a product does not have, each program computes it again.
+        batch = _size({*dot.grains, *self.plan.grid} - self.groups) // (m * n)
         outputs = batch * m * n
         whole_rows = reductions_of_dots(store.write.value for store in self.plan.stores)
         column_sweeps = len({node.height for node in whole_rows}) + 1 if whole_rows else 0

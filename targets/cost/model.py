@@ -178,4 +178,4 @@ def _dram_bytes(
         missed = 1 - 1 / (1 + (np.minimum(reuse_rows, size) * row_bytes / cache) ** 2)
         waste = 1 + fit.dram_run_bytes / run_bytes(operand, block, tiles.block_k)
         total = total + size * row_bytes * (1 + missed * (reads - 1)) * waste
-    return problem.batch * total
+    return problem.batch * total + problem.copied_bytes

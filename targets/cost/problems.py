@@ -96,6 +96,8 @@ class Matmul:
     """Whether each group along K loads a scale for every column of the product."""
     n_run: int = 0
     """If N is made of runs that no tile spans, such as the heads of attention, their length."""
+    copied_bytes: float = 0
+    """What other programs of the launch move, beside the product."""
 
     @property
     def tiled_n(self) -> int:
@@ -126,7 +128,7 @@ class Matmul:
     def bytes(self) -> float:
         """The least that it moves to and from memory."""
         operands = (self.m * self.lhs.bits + self.n * self.rhs.bits) * self.k / 8
-        return self.batch * (operands + self.m * self.n * self.output_bytes)
+        return self.batch * (operands + self.m * self.n * self.output_bytes) + self.copied_bytes
 
 
 @dataclass(frozen=True)

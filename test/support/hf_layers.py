@@ -110,7 +110,7 @@ class _GrowingCache:
     def __init__(self, keys, values):
         self.held = keys, values
 
-    def update(self, keys, values, *rest):
+    def update(self, keys, values, *rest, **options):
         return torch.cat([self.held[0], keys], -2), torch.cat([self.held[1], values], -2)
 
 

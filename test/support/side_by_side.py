@@ -4,6 +4,7 @@ The data are small integers and powers of two, so every order of addition gives 
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -92,6 +93,34 @@ def shared_codes(m, widths, k, target):
     return function, (x, *own), [*products, x.to(torch.int8), x.new_ones(m)]
 
 
+def appended(m, widths, k, target, head=32):
+    """In torch. Each product's heads follow those of earlier tokens, and the first ones rotate."""
+    x, weights = integers(m, k).half(), [integers(n, k).half() for n in widths]
+    caches = [integers(n // head, 7, head).half() for n in widths]
+    cos, sin = (2.0 ** integers(m + seed, head, low=-1, high=1)[:m].half() for seed in (0, 1))
+
+    def function(x, cos, sin, *own):
+        results = []
+        for w, cache in zip(own[: len(widths)], own[len(widths) :], strict=True):
+            y = (x @ w.T).view(m, -1, head).transpose(0, 1)
+            if not results:
+                low, high = y.chunk(2, -1)
+                y = y * cos + torch.cat([-high, low], -1) * sin
+            results.append(torch.cat([cache, y], 1))
+        return results
+
+    arguments = x, cos, sin, *weights, *caches
+    return function, arguments, function(*arguments)
+
+
+def only_rotated(m, widths, k, target, head=32):
+    """No product: two rotary embeddings, as between a library's matmuls."""
+    xs = [integers(m, n).half() for n in widths]
+    tables = [2.0 ** integers(m + seed, head, low=-1, high=1)[:m] for seed in (0, 1)]
+    expected = [rotated(x, *tables, "masks") for x in xs]
+    return lambda cos, sin, *xs: [rotary(x, cos, sin) for x in xs], (*tables, *xs), expected
+
+
 def weights_on_the_left(m, widths, k, target):
     x, weights = integers(m, k).half(), [integers(n, k).half() for n in widths]
     expected = [(w.double() @ x.double().T).half() for w in weights]
@@ -105,7 +134,7 @@ def differing(results, expected):
 
 @dataclass(frozen=True)
 class Case:
-    make: functools.partial
+    make: Callable
     shape: tuple[int, tuple[int, ...], int]
     tile: str
     launches: int = 1
@@ -140,5 +169,9 @@ CASES = {
     "descriptors": Case(of(HALVES), (70, (160, 48, 32), 64), "64x32x32" + COPIED),
     "persistent": Case(of(HALVES), (70, (160, 48, 32), 64), "32x32x32:persistent=1"),
     "shared-codes": Case(shared_codes, (3, (72, 16, 24), 128), "16x32x64"),
+    "cache": Case(appended, (1, (64, 96), 128), "1x8x128:gemv=1"),
+    "cache-split": Case(appended, (3, (64, 96), 128), f"16x16x32{SPLIT}:one_launch=1"),
+    "cache-persistent": Case(appended, (20, (64, 32), 64), "16x16x32:persistent=1"),
+    "no-product": Case(only_rotated, (5, (160, 64), 0), ""),
     "weights-on-the-left": Case(weights_on_the_left, (4, (80, 24), 64), "32x16x32"),
 }

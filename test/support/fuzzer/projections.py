@@ -31,7 +31,10 @@ class _Projections(Chain):
         choices.scope = ""
         for number in range(choices.pick("products", 2, 3, 3, 4)):
             choices.scope = f"product{number}."
-            program.results.append(self._projection(value, f"dot{number}").matrix)
+            result = self._projection(value, f"dot{number}")
+            if not result.scales and choices.chance("appended", 4):
+                result = _appended(program, result.matrix, f"cat{number}")
+            program.results.append(result.matrix)
         return program
 
     def _projection(self, value, label):
@@ -81,5 +84,21 @@ def _rotary(program, value, place, label):
         )
         out = place(kernel, (rows, columns), kernel.pick("type", *FLOATS))
         store(kernel, out, row, column, result)
+    kernel.launch()
+    return Value(out)
+
+
+def _appended(program, matrix, label):
+    """A concatenation: the rows of a cache, and then the matrix's."""
+    kernel, (rows, columns) = Kernel(program, label), matrix.shape
+    held = kernel.pick("held", 1, 5, 40, 100)
+    cache = program.input(f"{label}_cache", (held, columns), matrix.dtype)
+    out = program.allocate(label, (held + rows, columns), matrix.dtype)
+    with every_element(kernel, out.shape, ("mask",)) as (row, column):
+        is_old = f"{row.index} < {held}"
+        old = load(kernel, cache, Span(row.index, both(row.mask, is_old)), column)
+        later = Span(f"({row.index} - {held})", both(row.mask, f"~({is_old})"))
+        new = load(kernel, matrix, later, column)
+        store(kernel, out, row, column, kernel.let("x", f"tl.where({is_old}, {old}, {new})"))
     kernel.launch()
     return Value(out)
