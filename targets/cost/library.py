@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from opt_fuse.targets.architectures import ARCHITECTURES
 from opt_fuse.targets.cost.constants import constants_for, fitted
 from opt_fuse.targets.cost.model import dram_microseconds
 from opt_fuse.targets.cost.prediction import Prediction
@@ -40,9 +41,11 @@ def in_library(problem: Matmul, emitted: Prediction, gpu: Gpu) -> Prediction:
 def least_error(new: Prediction, before: Prediction, gpu: Gpu) -> float:
     """Of a gain that gives up a library's matmul.
 
-    Where its lead is not known, both whole times are in doubt. A hedged time allows for that.
+    Where its lead is not known, both whole times are in doubt, and the lead may be that of sm_90.
+    A hedged time allows for that already.
     """
     if gpu.arch.library_lead is not None or new.risk:
         return 0
     share: float = fitted()[gpu.arch.family]["error"]
-    return share * math.hypot(new.microseconds, before.microseconds)
+    lead = (ARCHITECTURES["sm_90"].library_lead or 0) * new.excess
+    return share * math.hypot(new.microseconds, before.microseconds) + lead

@@ -22,6 +22,7 @@ K, N, SIZES = 512, 32, (1, 3, 70)
 X, GAIN = oracles.normal(max(SIZES), K), oracles.normal(K)
 _, CODES, SCALES = oracles.layer(1, N, K)
 WEIGHTS = oracles.normal(N, K)
+FP8_WEIGHTS = WEIGHTS.to(torch.float8_e4m3fn)
 
 
 def int8_linear(x):
@@ -40,7 +41,7 @@ def bf16_dot(x):
 
 def fp8_linear(x):
     codes, scale = quantizers.unguarded_fp8(maps.multiply(x, x))
-    product = matmuls.plain(codes, WEIGHTS.to(codes.dtype).t())
+    product = matmuls.plain(codes, FP8_WEIGHTS.t())
     return maps.dequantize(product, scale, SCALES, out=torch.empty_like(product))
 
 

@@ -77,7 +77,7 @@ def test_readers_of_an_input_that_changes_between_them_see_each_its_own_value():
         return first, scaled(x, 3.0)
 
     x = oracles.codes(100, low=-9, high=9).float()
-    assert_equal(fused(chain, x, launches=2).run(x.clone()), (2 * x, 3 * (x + 1)))
+    assert_equal(fused(chain, x, launches=1).run(x.clone()), (2 * x, 3 * (x + 1)))
 
 
 @triton.jit

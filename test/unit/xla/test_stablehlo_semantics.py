@@ -211,3 +211,18 @@ def test_activations_and_norms():
     x = normal(5, 96) * 3
     for actual, expected in zip(imported(layers, x), layers(x), strict=True):
         assert_close(actual, expected)
+
+
+def test_products_of_different_widths_are_one_launch():
+    def projections(x, *weights):
+        q, k, v = (jnp.dot(x * 2, w, preferred_element_type=jnp.int32) for w in weights)
+        low, high = jnp.split(q.reshape(len(x), -1, 32), 2, -1)
+        return jnp.concatenate([low - high, low + high], -1), k + 1, v
+
+    random = np.random.default_rng(0)
+    shapes = (3, 64), (64, 96), (64, 32), (64, 40)
+    arguments = [jnp.asarray(random.integers(-9, 9, shape), jnp.int8) for shape in shapes]
+    fused = opt_fuse.jax.fuse(projections, fusion="always")
+    assert fused.program(*arguments).launch_count == 1
+    for got, wanted in zip(fused(*arguments), projections(*arguments), strict=True):
+        np.testing.assert_array_equal(got, wanted)
