@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from opt_fuse.dialects_ext import expr
-from opt_fuse.dialects_ext.expr import Load, Op
+from opt_fuse.dialects_ext.expr import Load, Op, Reduce
 from opt_fuse.dialects_ext.expr.group import Group
 from opt_fuse.dialects_ext.host import HostFunction, Storage
 from opt_fuse.passes.analysis.dependences import Dependences, Node, meet
@@ -104,16 +104,21 @@ def _fellow_readers(node: Node, dependences: Dependences) -> Iterator[Node]:
 
 
 def _twins(node: Node, dependences: Dependences) -> Iterator[Node]:
-    """The last reader of each input, if it does the same ops and does not feed this group."""
-    for storage in node.reads if _main_inputs(node) else ():
+    """The last reader of each table, if it does the same ops and does not feed this group."""
+    for storage in _tables(node):
         for earlier in islice(dependences.before(node, storage), 1):
-            is_alike = _main_inputs(earlier) and _ops(earlier) == _ops(node)
-            if (
-                is_alike
-                and storage not in earlier.writes
-                and not dependences.leads_to(earlier, node)
-            ):
+            is_alike = storage in _tables(earlier) and _ops(earlier) == _ops(node)
+            if is_alike and not dependences.leads_to(earlier, node):
                 yield earlier
+
+
+def _tables(node: Node) -> list[Storage]:
+    """What a group without dots only reads, and in no reduction."""
+    if (group := node.group) is None or group.computation.dots:
+        return []
+    reduced = expr.nodes(each for each in group.computation.nodes if isinstance(each, Reduce))
+    summed = {group.storages[load.buffer] for load in reduced if isinstance(load, Load)}
+    return [each for each in node.reads if each not in summed and each not in node.writes]
 
 
 def _ops(node: Node) -> set[str]:

@@ -31,7 +31,8 @@ def tile_beside(problem: Rowwise, warps: int, is_beside_dots: bool, gpu: Gpu) ->
     A product's registers and shared memory leave a core few programs, so each copies all it can.
     """
     space = rowwise.search_space(problem, gpu)
-    space = space.where(space.num_warps == space.num_warps[space.num_warps <= warps].max())
+    distance = np.abs(space.num_warps - warps)
+    space = space.where(distance == distance.min())
     if is_beside_dots:
         lanes = space.block_m * space.block_n
         space = space.where(lanes == lanes.max())
