@@ -59,4 +59,5 @@ def cached_with_refusals(analysis: Analysis) -> Analysis:
             raise Refusal(found.reason, found.detail, found.where)
         return found
 
+    cached.cache_clear = outcome.cache_clear  # type: ignore[attr-defined]
     return cast(Analysis, cached)

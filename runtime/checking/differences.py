@@ -108,7 +108,8 @@ def _measure(
     terms = np.maximum(count, 1)
     step = np.maximum((steps * live).sum(1) / terms, np.finfo(np.float64).tiny)
     excess = distance * ~neighbours
-    may_cancel = ((want < 0) & live).any(1) & ((want > 0) & live).any(1)
+    # Zeros count as the other sign, since a ReLU makes them of negative sums.
+    may_cancel = ((want <= 0) & live).any(1) & ((want > 0) & live).any(1)
     collapsed, emerged = counted & (4 * np.abs(got) < sizes), counted & (np.abs(got) > 4 * sizes)
     residues = _residues(collapsed | emerged, distance, may_cancel * scale)
     gain = np.nan_to_num(outward.sum(1) / sizes.sum(1))

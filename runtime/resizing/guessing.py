@@ -68,6 +68,23 @@ class Guesser:
                 if not given.isdisjoint(pitches):
                     pitches |= {storage: storage.bytes // self._rows for storage in given - seen}
                 seen |= given
+        return self._made_up_rows() | pitches
+
+    def _made_up_rows(self) -> dict[Storage, int]:
+        """What has as many rows as the batch and comes from no argument, as `zeros_like` gives."""
+        pitches: dict[Storage, int] = {}
+        computed: set[Storage] = set()
+        for op in self._host.ops:
+            if op.name not in ("fuse.launch", "fuse.torch", "fuse.fill"):
+                continue
+            views = list(filter(None, map(self._host.view, op.operands)))
+            storages = {view.storage for view in views}
+            if op.name == "fuse.launch" or any(it.is_argument or it in computed for it in storages):
+                computed |= storages - pitches.keys()
+                continue
+            for view in views:
+                if self._rows in leading_counts(view.shape):
+                    pitches[view.storage] = view.storage.bytes // self._rows
         return pitches
 
     def _shared_by_rows(self) -> set[Storage]:

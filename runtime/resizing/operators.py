@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.eager import Eager
@@ -16,6 +18,9 @@ from opt_fuse.dialects_ext.expr import Expr, Write
 from opt_fuse.dialects_ext.host import HostFunction
 from opt_fuse.passes.analysis.rows import by_rows
 from opt_fuse.runtime.resizing.outline import steps_of, value_names
+
+if TYPE_CHECKING:
+    from opt_fuse.passes.importing.aten.calls import Operator
 
 
 def row_digests(
@@ -25,22 +30,28 @@ def row_digests(
 
     `pitch` gives the bytes from one row of a named storage to the next, or 0.
     """
+    operators = translated(host, steps)
+    names, digests = value_names(host) if operators else {}, {}
+    for step, operator in operators.items():
+        pitches = tuple(pitch(names[storage.root]) for storage in operator.storages)
+        if digest := _row_digest(operator.writes, rows, pitches):
+            digests[step] = digest
+    return digests
+
+
+def translated(host: HostFunction, steps: Iterable[str]) -> dict[str, Operator]:
+    """Those of these operators that can be imported."""
     if not (steps := list(steps)) or (eager := Eager.of(host.module)) is None:
         return {}
     # Many programs hold no torch operator, and need not pay for these imports.
     from opt_fuse.passes.importing.aten.calls import read_operator
     from opt_fuse.passes.importing.common.elements import NotImported
 
-    ops, names, digests = steps_of(host), value_names(host), {}
+    ops, operators = steps_of(host), {}
     for step in steps:
-        try:
-            operator = read_operator(host, ops[step], eager)
-        except NotImported:
-            continue
-        pitches = tuple(pitch(names[storage.root]) for storage in operator.storages)
-        if digest := _row_digest(operator.writes, rows, pitches):
-            digests[step] = digest
-    return digests
+        with suppress(NotImported):
+            operators[step] = read_operator(host, ops[step], eager)
+    return operators
 
 
 @lru_cache(maxsize=1 << 10)

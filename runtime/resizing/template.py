@@ -22,7 +22,7 @@ from opt_fuse.passes.remarks import Refusal, Remark
 from opt_fuse.runtime.program import Program
 from opt_fuse.runtime.resizing.family import Family, Proof, can_raise, prove
 from opt_fuse.runtime.resizing.lengths import cut_short, mark_lengths
-from opt_fuse.runtime.resizing.operators import row_digests
+from opt_fuse.runtime.resizing.operators import row_digests, translated
 from opt_fuse.runtime.resizing.outline import STEP, Outline, outline_of, steps_of, value_names
 from opt_fuse.runtime.resizing.rewriting import take_numbers, with_rows
 from opt_fuse.support.errors import InvalidProgram
@@ -116,7 +116,12 @@ def make_template(
         module = clone_module(program.module)
     with module.context, ir.Location.unknown():
         proof = prove(_host(module), outline, sizes, earlier)
+        imported = set(translated(_host(module), proof.operators))
         _make_largest(module, outline, proof)
+        if changed := imported ^ set(translated(_host(module), proof.operators)):
+            op = steps_of(_host(module))[min(changed)]
+            name = get_attribute(op, "op")
+            raise SIZE_BY_SIZE(f"'{name}' is imported at some sizes and not at others", op)
     optimized = Program(module).optimize(**options)
     with module.context, ir.Location.unknown():
         family = _family(_host(module), optimized.host, proof)

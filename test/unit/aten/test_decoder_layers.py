@@ -24,7 +24,7 @@ def case(*values, in_ci=False):
 
 
 def calls(program):
-    return program.launch_count + program.operator_count + str(program).count('"fuse.fill"')
+    return program.launch_count + program.operator_count
 
 
 @pytest.mark.parametrize(

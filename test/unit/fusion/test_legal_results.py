@@ -191,12 +191,14 @@ def test_a_row_whose_norm_crosses_a_rounding(dtype, depth):
             assert compare(both[0][0][row], both[1][0][row], int8_layer(depth)[0]) is None
 
 
+@pytest.mark.parametrize("floor", [-np.inf, 0], ids=["plain", "relu"])
 @pytest.mark.parametrize("contracted_first", [False, True])
-def test_products_that_cancel_leave_zero_or_a_rounding(contracted_first):
+def test_products_that_cancel_leave_zero_or_a_rounding(contracted_first, floor):
     generator = np.random.default_rng(0)
     scale, left, right = generator.standard_normal((3, 48, 128), np.float32)
     right[:, ::8] = -left[:, ::8]
     apart = scale * left + scale * right
     contracted = (scale.astype(np.float64) * left + scale * right).astype(np.float32)
     pair = (contracted, apart) if contracted_first else (apart, contracted)
+    pair = [np.maximum(each, np.float32(floor)) for each in pair]
     assert compare(*pair, Guarantee(tolerance=2.0**-14, reasons=("contraction",))) is None

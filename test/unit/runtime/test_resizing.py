@@ -7,6 +7,7 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from opt_fuse.passes import fit_tiles
 from opt_fuse.passes.planning.launch_cost import launch_costs
 from opt_fuse.runtime import disk_cache
 from opt_fuse.runtime.disk_cache import optimize_cached
+from opt_fuse.runtime.resizing.guessing import Guesser
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.targets.gpus import gpu_named
 from opt_fuse.targets.store import Store
@@ -250,6 +252,21 @@ def test_torch_operators_that_merge_are_proven_at_each_size():
         return stepped((y / y.abs().amax(-1, keepdim=True) * 100).to(x.dtype)).flip(1) + x
 
     assert routes(function, matrix, SIZES) == [False, True, True, True, True]
+
+
+def test_rows_that_are_made_of_nothing_grow_with_the_batch():
+    def function(x):
+        return stepped(stepped(x) + torch.zeros_like(x[:, :1]).to(torch.int8))
+
+    assert routes(function, matrix, SIZES[:3]) == [False, True, True]
+
+
+def test_a_wrong_guess_of_what_grows_loses_no_merge():
+    def function(x):
+        return stepped(stepped(x) + x.new_ones(2, len(x), 1)[1].neg())
+
+    with mock.patch.object(Guesser, "_made_up_rows", return_value={}):
+        assert not routes(function, matrix, SIZES[:1])[0]
 
 
 @pytest.mark.parametrize(

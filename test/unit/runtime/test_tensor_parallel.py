@@ -84,7 +84,9 @@ def work(rank, store):
                 collectives, launches = count(), len(gpu.launches)
                 assert torch.equal(call(each, *shards), linear_oracle(each, w, w_scale))
                 assert count() == collectives + 1
-            assert len(gpu.launches) == launches + 1
+            # Dynamo's form of the collective has a copy after it, which merges with the `cat`.
+            names = [each.name for each in gpu.launches[launches:] if each.name != "fused_copy_cat"]
+            assert names == ["fused_quantize_matmul_dequantize"]
         for reduce in (in_place, asynchronous, by_a_functional_collective, scattered_and_gathered):
             for call in ways(row_parallel, rank):
                 for each in (x, -x):
