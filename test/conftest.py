@@ -17,7 +17,8 @@ os.environ["OPT_FUSE_RAISE_INTERNAL_ERRORS"] = "1"
 _paths = [str(ROOT / "test" / "support")]
 if importlib.util.find_spec("opt_fuse") is None:
     _paths.append(str(ROOT / "src"))
-sys.path[:0] = _paths
+# `python -m pytest` adds the checkout, whose `kernels` transformers would take for its own.
+sys.path[:] = _paths + [each for each in sys.path if Path(each).resolve() != ROOT]
 os.environ["PYTHONPATH"] = os.pathsep.join([*_paths, *filter(None, [os.getenv("PYTHONPATH")])])
 
 

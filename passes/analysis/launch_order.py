@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from opt_fuse.dialects_ext.bindings import ir, ops_in, walk
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.effects import effects_of
+from opt_fuse.dialects_ext.group_ops import GroupOp
 from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of
 from opt_fuse.dialects_ext.numerics.formats import is_address
 from opt_fuse.dialects_ext.refusals import Reason, Refusal
@@ -80,7 +81,12 @@ def followed_by_launches(host: HostFunction) -> set[ir.Operation]:
     """The steps whose successor on the GPU is a launch of this program, and so is known."""
     steps = _steps(host)
     pairs = zip(steps, steps[1:], strict=False)
-    return {op for op, following in pairs if following.name in ("fuse.launch", "fuse.group")}
+    return {op for op, following in pairs if _becomes_a_launch(following)}
+
+
+def _becomes_a_launch(op: ir.Operation) -> bool:
+    """A group of one torch operator may run as that operator again."""
+    return op.name == "fuse.launch" or (op.name == "fuse.group" and not GroupOp(op).operator)
 
 
 def triggering_launches(host: HostFunction) -> list[Launch]:

@@ -33,6 +33,7 @@ PARTS_CANNOT_MEET = Reason(
 
 def part_of(node: Reduction, part: Axis) -> Expr:
     """The sum over one of as many equal runs of a reduction's axis as `part` is long."""
+    assert node.axis.size % part.size == 0, "the parts would leave terms out, or repeat them"
     step = Axis("step", node.axis.size // part.size)
     position = part.index * step.size + step.index
     if isinstance(node, Reduce):

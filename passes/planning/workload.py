@@ -276,6 +276,8 @@ class _DotWork:
             for node in self.sums
             if isinstance(node, Reduce)
         )
+        # A sum of one column is round its dot too, but does not run along K.
+        steps = _size(self.groups) if self.groups else dot.axis.size
         # A write that was cut within each head has an axis of heads, which all share one input.
         runs = _size(dot.grains.keys() - dot.lhs.grains.keys() - self.groups) // n
         runs = runs if at_once > 1 and n >= _SHORTEST_RUN and not whole_rows else 1
@@ -294,7 +296,7 @@ class _DotWork:
             epilogue_instructions=instructions_of(self.nodes["epilogue"]) / outputs,
             output_bytes=sum(access.bytes for access in epilogue) / outputs,
             column_sweeps=column_sweeps,
-            splittable=adds and not whole_rows and len({node.axis.size for node in self.sums}) == 1,
+            splittable=adds and not whole_rows and {it.axis.size for it in self.sums} == {steps},
             fixed_depth=max(map(fixed_depth, self.plan.dots)),
             any_schedule=True,
             exact_products=all(d.format in (F32, I32) and not d.is_tf32 for d in self.plan.dots),

@@ -139,6 +139,17 @@ def test_the_driver_is_told(inline_asm):
     assert [launch.dependent for launch in gpu.launches] == [inline_asm]
 
 
+@pytest.mark.parametrize("operator", [torch.mm, lambda *pair: torch.cumsum(pair[0], 0)])
+def test_no_trigger_starts_an_operator_that_stays_with_torch(operator):
+    def function(x, w):
+        return operator((x @ w).relu(), w)
+
+    x, w = torch.ones(16, 16), torch.ones(16, 16)
+    program = opt_fuse.capture(function, x, w, target="h100").optimize("always")
+    (launch,) = program.host.launches
+    assert program.operator_count == 1 and program.host.scalar(launch.operands[-1]) == 0
+
+
 def test_the_emulator_refuses_an_emitted_kernel_that_does_not_wait():
     text = re.sub(r".*griddepcontrol\.wait.*\n", "", str(fused(pair)))
     with pytest.raises(MissingWait, match="uses global memory before"):
