@@ -112,6 +112,14 @@ def test_a_seeded_run_of_mixed_programs_finds_nothing():
     assert summary.counts["operators_after"] < summary.counts["operators_before"] / 5, summary
 
 
+def test_a_norm_of_one_column_is_not_added_once_for_each_part_of_k():
+    case = {"generator": "mixed", "columns": 33, "0.stage": "dot", "0.columns": 1}
+    case |= {"1.stage": "norm", "1.triton": True, "1.norm.width": 64}
+    verdict = check(Choices(fixed=case | {"settings.forced": True, "settings.split": 3}))
+    assert "rsqrt" in verdict.source and "split_k=3" in verdict.settings.tile
+    assert not verdict.failure, verdict.detail
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", OPERATOR_FAULTS)
 def test_mixed_programs_catch_a_planted_fault(fault):

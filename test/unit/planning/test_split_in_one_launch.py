@@ -23,10 +23,9 @@ from opt_fuse.targets.cost.problems import plain_matmul
 from opt_fuse.targets.cost.ranking import best_tile, microseconds
 from opt_fuse.targets.cost.search_space import variations
 from opt_fuse.targets.gpus import gpu_named
-from opt_fuse.targets.tiles import ImpossibleTile, Tile
+from opt_fuse.targets.tiles import Tile
 from resized import optimized_quickly, summary
 from stand_in import StandIn
-from user_kernels import maps
 
 TWO = "16x16x128:num_stages=2:split_k=4"
 ONE = f"{TWO}:one_launch=1"
@@ -249,14 +248,3 @@ def test_each_wave_of_cdna_waits_for_its_stores_before_the_barrier():
     barrier = max(n for n in range(atomic) if code[n].startswith("s_barrier"))
     store = max(n for n in range(barrier) if re.match("(global|buffer)_store", code[n]))
     assert any("vmcnt(0)" in line for line in code[store:barrier])
-
-
-def test_a_sum_round_a_dot_that_is_not_along_k_is_not_split():
-    def function(x, w, gain):
-        return maps.rms_norm(x @ w, gain)
-
-    arguments = normal(1, 33).bfloat16(), normal(33, 1).bfloat16(), torch.ones(1).bfloat16()
-    program = opt_fuse.capture(function, *arguments, target="h100")
-    assert optimized(program, "always", tile="32x32x32").run(*arguments).abs().item() == 1
-    with pytest.raises(ImpossibleTile, match="does not split"):
-        optimized(program, "always", tile="32x32x32:split_k=3")
