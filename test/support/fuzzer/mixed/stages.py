@@ -100,8 +100,9 @@ class _Mixed(Chain):
         elif x.dtype not in FLOATS:
             fields["one"] = program.input(f"{label}_scale", (1, 1), "float32", "scales")
             forms = [
-                "torch._scaled_mm({x}.flatten().contiguous().view_as({x}), {w}.t().contiguous().t(),"
-                " {one}.contiguous(), {one}.contiguous(), out_dtype=torch.float32)"
+                "torch._scaled_mm({x}.flatten().contiguous().view_as({x}),"
+                " {w}.t().contiguous().t(), {one}.contiguous(), {one}.contiguous(),"
+                " out_dtype=torch.float32)"
             ]
             is_exact = False
         else:
