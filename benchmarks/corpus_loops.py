@@ -17,8 +17,9 @@ from pathlib import Path
 from opt_fuse import Program
 from opt_fuse.dialects_ext.expr.group import groups_of
 from opt_fuse.dialects_ext.text.reader import clone_module
-from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.passes.pipeline import run_pipeline
 from opt_fuse.passes.planning.workload import describe
+from opt_fuse.passes.raise_kernels import RaiseKernels
 from opt_fuse.targets.cost.problems import Matmul
 from opt_fuse.targets.gpus import gpu_named
 
@@ -34,7 +35,7 @@ SIZE = 4096
 def weight_bits(program: Program) -> int | None:
     """Of the last product's weights, without their scales. None if the chain has no product."""
     raised, bits = Program(clone_module(program.module)), 0.0
-    run_pipeline(raised.module, default_pipeline()[:2])
+    run_pipeline(raised.module, [RaiseKernels()])
     with raised.module.context:
         for group in groups_of(raised.host):
             problem = describe(group.computation, gpu_named(program.target))
@@ -70,7 +71,7 @@ def main() -> int:
     cases = itertools.product(arguments.chains, arguments.targets, arguments.m)
     outcomes = Counter(itertools.starmap(compare, cases))
     print(f"\n{dict(outcomes)}")
-    return int("WORSE" in outcomes)
+    return int("WORSE" in outcomes or set(outcomes) == {"no product"})
 
 
 if __name__ == "__main__":

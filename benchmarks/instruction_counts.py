@@ -14,8 +14,9 @@ from pathlib import Path
 
 from opt_fuse import Tile
 from opt_fuse.dialects_ext.expr.group import groups_of
-from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.passes.pipeline import run_pipeline
 from opt_fuse.passes.planning.workload import describe_bucket
+from opt_fuse.passes.raise_kernels import RaiseKernels
 from opt_fuse.targets.cost.constants import Constants, constants_for
 from opt_fuse.targets.cost.ranking import predict
 from opt_fuse.targets.gpus import Gpu, gpu_named
@@ -60,7 +61,7 @@ class Trip:
         knobs = Tile.parse(tile)  # The back end may have unrolled the loop.
         weights = knobs.block_n * knobs.block_k * knobs.groups_per_trip
         self.compiled = figures.ipb * weights * LAYERS[layer].bits / 8
-        run_pipeline(program.module, default_pipeline()[:2])
+        run_pipeline(program.module, [RaiseKernels()])
         with program.module.context:
             (group,) = [each for each in groups_of(program.host) if each.computation.dots]
         self.problem = describe_bucket(group.computation, gpu)

@@ -99,6 +99,8 @@ class _Mixed(Chain):
             forms = ["{x}.bfloat16() @ {w}.bfloat16()"]
         elif x.dtype not in FLOATS:
             fields["one"] = program.input(f"{label}_scale", (1, 1), "float32", "scales")
+            if data != "plain":  # A CPU scales first, and terms would no longer cancel in eager.
+                fields["one"] = run(program, "({s} > 0) * 0.125", s=fields["one"])
             forms = [
                 "torch._scaled_mm({x}.flatten().contiguous().view_as({x}),"
                 " {w}.t().contiguous().t(), {one}.contiguous(), {one}.contiguous(),"
