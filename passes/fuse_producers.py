@@ -17,6 +17,7 @@ OP_BETWEEN = Reason(
     "The first kernel's result reaches the second through an op that stays with torch or XLA.",
     "Do that op inside one of the two kernels, or in a Triton kernel of its own",
 )
+_OUTSIDE = ("fuse.torch", "fuse.xla")
 _MOST_PASSED = 16
 """How many other users of a buffer the search for a fellow reader looks past."""
 
@@ -27,15 +28,17 @@ class FuseProducers(FusionPass):
 
     It also joins dots that share an operand, such as gate and up or q, k and v, and other groups
     that share their main input, such as a quantizer and a maximum. Groups that do the same to
-    different tensors join if they share a table, as the rotary embeddings of q and k do. It takes
-    any pair that only became mergeable through the other passes.
+    different tensors join if they share a table, as the rotary embeddings of q and k do, and so
+    do copies for one operator. It takes any pair that only became mergeable through the other
+    passes.
     """
 
     name = "fuse-producers"
 
     def partners(self, node: Node, dependences: Dependences) -> Iterable[Node]:
         siblings = [*_sibling_dots(node, dependences), *_fellow_readers(node, dependences)]
-        return dict.fromkeys([*dependences.producers(node), *siblings, *_twins(node, dependences)])
+        siblings += [*_twins(node, dependences), *_fellow_copies(node, dependences)]
+        return dict.fromkeys([*dependences.producers(node), *siblings])
 
     def takes(self, first: Group, second: Group) -> bool:
         return True
@@ -45,7 +48,7 @@ class FuseProducers(FusionPass):
         for second in (node for node in dependences.nodes if node.group):
             for between in dependences.producers(second):
                 sources = [node for node in dependences.producers(between) if node.group]
-                if sources and between.op.name in ("fuse.torch", "fuse.xla"):
+                if sources and between.op.name in _OUTSIDE:
                     refusal = OP_BETWEEN(f"{between.label} stands between them", between.op)
                     action = f"{sources[0].label} and {second.label} stay apart"
                     report.missed(second.op, refusal, action)
@@ -110,6 +113,24 @@ def _twins(node: Node, dependences: Dependences) -> Iterator[Node]:
             is_alike = storage in _tables(earlier) and _ops(earlier) == _ops(node)
             if is_alike and not dependences.leads_to(earlier, node):
                 yield earlier
+
+
+def _fellow_copies(node: Node, dependences: Dependences) -> Iterator[Node]:
+    """The earlier copies for the same op of torch's or XLA's, as of keys and values."""
+    for reader in dependences.consumers(node)[:1] if _only_copies(node) else ():
+        for other in dependences.producers(reader) if reader.op.name in _OUTSIDE else ():
+            is_earlier = other.position < node.position and _only_copies(other)
+            if is_earlier and not dependences.leads_to(other, node):
+                yield other
+
+
+def _only_copies(node: Node) -> bool:
+    group = node.group
+    return bool(group and _ops(node) <= {"arith.select"} and not _reduces(group))
+
+
+def _reduces(group: Group) -> bool:
+    return any(write.value.height for write in group.computation.writes)
 
 
 def _tables(node: Node) -> list[Storage]:

@@ -23,6 +23,18 @@ class Description(Protocol):
 
 
 DESCRIPTIONS: dict[Any, Description] = {}
+_revision = 0
+
+
+def revision() -> int:
+    """What a program that meets a native operator is guarded by."""
+    return _revision
+
+
+def note_change() -> None:
+    """A description was given, replaced or found wrong."""
+    global _revision
+    _revision += 1
 
 
 def description_of(operator: Any) -> Description | None:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from opt_fuse.frontends import torch_internals
 from opt_fuse.frontends.capture.addresses import Address, is_only_tested, is_pointer_wrapper
 from opt_fuse.frontends.capture.calls import unwatched, watching_calls
-from opt_fuse.frontends.capture.descriptions import description_of
+from opt_fuse.frontends.capture.descriptions import description_of, revision
 from opt_fuse.frontends.capture.launches import intercept_launches
-from opt_fuse.frontends.capture.operators import ATTENTION, is_understood
+from opt_fuse.frontends.capture.operators import ATTENTION, is_understood, with_defaults
 from opt_fuse.frontends.capture.pretend import DRIVER_PATCHES, PretendTensors, pretend_again
 from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.subclasses import is_wrapper
@@ -52,12 +52,23 @@ def record(
 ) -> Any:
     """Call `function`, and tell the recorder all that it does."""
     with (
+        _without_cached_casts(),
         intercept_launches(recorder),
         _Operators(recorder),
         _Methods(recorder),
         watching_calls(recorder, (_Operators, _Methods, PretendTensors)),
     ):
         return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _without_cached_casts() -> Iterator[None]:
+    """Autocast keeps its copies of weights. One would pass for an input, or outlive the call."""
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
 
 
 def unrecorded() -> contextlib.AbstractContextManager[Any]:
@@ -86,7 +97,10 @@ class _Operators(torch_internals.EagerDispatchMode):
         if types and not all(map(is_plain_tensor, leaves((args, kwargs), torch.Tensor))):
             recorder.unwraps(types[0])
             return NotImplemented  # The subclass unwraps its tensors, and they come back here.
+        if func.namespace != "aten":
+            recorder.trace.settings.add(revision)
         if (description := description_of(func)) and func not in recorder.described:
+            args, kwargs = with_defaults(func, args, kwargs)
             with unwatched(), unrecorded():
                 is_trusted = recorder.trusts(description, args, kwargs)
             if not is_trusted:

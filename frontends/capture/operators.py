@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from opt_fuse.dialects_ext.host import span
 from opt_fuse.frontends.torch_internals import schema_of, storage_id, undeclared_writes
 from opt_fuse.support.caches import BoundedCache
 from opt_fuse.support.nesting import leaves, map_leaves
@@ -17,6 +18,7 @@ ALLOCATIONS = frozenset(
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _PICKY = ("_int_mm", "_scaled_mm")
 """A GPU refuses sizes that their meta kernels take, and callers catch that and go another way."""
+_ALWAYS_CONTIGUOUS = ("mm", "addmm", *_PICKY)
 _FILLS: dict[str, Callable[[Sequence[Any]], Any]] = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero_"), lambda args: 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda args: 1),
@@ -71,6 +73,15 @@ def _by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
+def with_defaults(
+    operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The dispatcher leaves out the arguments that equal their defaults."""
+    given = _by_name(operator, args, kwargs)
+    names = [each.name for each in schema_of(operator).arguments if not each.kwarg_only]
+    return tuple(given.pop(name) for name in names), given
+
+
 def check_device_takes(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Raise now what the GPU's kernel would raise later for these layouts."""
     if aten_name(operator) not in _PICKY or schema_of(operator).is_mutable:
@@ -100,10 +111,32 @@ class MetaRun:
         key = operator, torch.get_default_dtype(), repr(map_leaves(_layout, (args, kwargs)))
         found = _runs.get(key) if operator.namespace == "aten" else None
         if found is None:
-            args, kwargs = map_leaves(_twin, (args, kwargs))
+            twins, keywords = map_leaves(_twin, (args, kwargs))
             run = _attention_result if operator is ATTENTION else operator
-            found = _runs.put(key, (run(*args, **kwargs), leaves((args, kwargs), torch.Tensor)))
+            found = run(*twins, **keywords), leaves((twins, keywords), torch.Tensor)
+            _runs.put(key, found)
         self.result, self._twins = found
+        self._call = key, operator, args, kwargs
+
+    def use_real_strides(self, device: torch.device) -> None:
+        """Only a device's own kernel knows how it lays out a result, as of a convolution.
+
+        Where a tensor is not contiguous, that runs once, on zeros.
+        """
+        key, operator, args, kwargs = self._call
+        outputs = leaves(self.result, torch.Tensor)
+        is_plain = all(each.is_contiguous() for each in (*self._twins, *outputs))
+        if is_plain or aten_name(operator) in _ALWAYS_CONTIGUOUS or device.type == "meta":
+            return
+        if any(self.aliased(each) is not None for each in outputs):
+            return
+        if (strides := _strides.get(place := (key, device, _layout_settings()))) is None:
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return
+            strides = _strides.put(place, _strides_on_zeros(operator, args, kwargs))
+        if len(strides) == len(outputs):
+            real = dict(zip(map(id, outputs), strides, strict=True))
+            self.result = map_leaves(lambda it: _with_strides(it, real.get(id(it))), self.result)
 
     def aliased(self, result: torch.Tensor) -> torch.Tensor | None:
         """The argument whose memory a result shares."""
@@ -121,6 +154,38 @@ class MetaRun:
 
 _runs: BoundedCache[tuple[Any, list[torch.Tensor]]] = BoundedCache(1024)
 """What an operator returned, and the twins that it was given."""
+_strides: BoundedCache[list[tuple[torch.Size, tuple[int, ...]]]] = BoundedCache(4096)
+
+
+def _layout_settings() -> tuple[bool, bool]:
+    return torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
+
+
+def _strides_on_zeros(
+    operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[tuple[torch.Size, tuple[int, ...]]]:
+    def zeros(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        memory = torch.zeros(
+            span(value.shape, value.stride()) * value.itemsize,
+            dtype=torch.uint8,
+            device=value.device,
+        )
+        return memory.view(value.dtype).as_strided(value.shape, value.stride())
+
+    args, kwargs = map_leaves(zeros, (args, kwargs))
+    try:
+        results = leaves(operator(*args, **kwargs), torch.Tensor)
+    except RuntimeError:  # Zeros do not suit it, as for an inverse.
+        return []
+    return [(each.shape, each.stride()) for each in results]
+
+
+def _with_strides(twin: Any, real: tuple[torch.Size, tuple[int, ...]] | None) -> Any:
+    if real is None or real[0] != twin.shape:
+        return twin
+    return torch.empty_strided(*real, dtype=twin.dtype, device="meta")
 
 
 def _layout(value: Any) -> Any:

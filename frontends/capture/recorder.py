@@ -43,6 +43,7 @@ from opt_fuse.frontends.capture.trace import (
 )
 from opt_fuse.frontends.layers import is_attention, starts_a_layer
 from opt_fuse.frontends.torch_internals import (
+    no_autocast,
     no_function_modes,
     result_slots,
     schema_of,
@@ -268,8 +269,14 @@ class Recorder:
             return self._view(operator, args, kwargs)
         for tensor, twin in meta.resized():
             self._view(torch.ops.aten.resize_.default, (tensor, twin.shape), {})
+            if tensor.stride() != twin.stride():
+                layout = tensor, twin.shape, twin.stride()
+                self._view(torch.ops.aten.as_strided_.default, layout, {})
         if not self.is_recording:
             return operator(*args, **kwargs)
+        if not is_ordered:
+            with DRIVER_PATCHES.using(None), no_autocast():
+                meta.use_real_strides(self.device)
         result = map_leaves(lambda each: self._placeholder(each, meta), meta.result)
         fresh = [
             None if twin is None or meta.aliased(twin) is not None else self.refs(tensor)

@@ -45,7 +45,8 @@ class Facts:
     """The dynamic sizes and numbers in what it takes and gives."""
     sizes: frozenset[Any]
     """Those of them that are in the shapes or the strides of its tensors."""
-    is_recordable: bool
+    is_pure: bool
+    """Whether it computes from its arguments alone, if its custom operator is known to."""
     may_launch: bool
     subclasses: frozenset[type]
     """Of the tensors that it takes and gives."""
@@ -55,6 +56,11 @@ class Facts:
     is_scalar: bool
     custom: Any
     """The custom operator that it calls, if it does."""
+
+    @property
+    def is_recordable(self) -> bool:
+        is_known = self.custom is None or description_of(self.custom) or python_body(self.custom)
+        return self.is_pure and bool(is_known)
 
 
 def facts_of(node: Node) -> Facts:
@@ -71,7 +77,7 @@ def facts_of(node: Node) -> Facts:
         sizes=frozenset(
             free_symbols([(it.shape, it.stride()) for it in tensors if is_strided(it)])
         ),
-        is_recordable=launch_of(node) is not None or _is_recordable(node, custom, own, given),
+        is_pure=launch_of(node) is not None or _is_pure(node, custom, own, given),
         may_launch=launch_of(node) is not None or custom is not None or bool(subclasses),
         subclasses=subclasses,
         rows=_rows(node, own, given),
@@ -104,12 +110,12 @@ def values_of(node: Node) -> list[Any]:
     return [each for each in leaves(node.meta.get("example_value")) if each is not None]
 
 
-def _is_recordable(node: Node, custom: Any, own: list[Any], given: list[Any]) -> bool:
+def _is_pure(node: Node, custom: Any, own: list[Any], given: list[Any]) -> bool:
     """Whether a node is known to compute from its arguments alone, and to need no gradients."""
     if node.target in (*CONTEXT_ENTRIES, *CONTEXT_EXITS, SET_GRAD_ENABLED):
         return True
     if custom is not None:
-        is_known = bool(description_of(custom) or python_body(custom))
+        is_known = True
     elif node.op == "call_function":
         package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
         is_known = package in _TRUSTED_MODULES and not isinstance(node.target, HigherOrderOperator)

@@ -6,13 +6,13 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from opt_fuse.frontends.capture import on_device
-from opt_fuse.frontends.capture.descriptions import DESCRIPTIONS
+from opt_fuse.frontends.capture.descriptions import DESCRIPTIONS, note_change
 from opt_fuse.frontends.torch_internals import (
     CustomOperator,
     OpOverload,
@@ -23,6 +23,7 @@ from opt_fuse.frontends.torch_internals import (
 from opt_fuse.runtime.arguments import Parameters, to_numpy
 from opt_fuse.runtime.checking import torch_data
 from opt_fuse.runtime.checking.compare import Guarantee, compare
+from opt_fuse.runtime.checking.differences import unequal
 from opt_fuse.runtime.checking.seeded import kinds_of_values
 from opt_fuse.runtime.disk_cache import optimize_cached
 from opt_fuse.runtime.program import Program, capture
@@ -36,6 +37,7 @@ from opt_fuse.targets.gpus import Gpu
 Function = TypeVar("Function", bound=Callable[..., Any])
 _Call = Callable[..., Any]
 """Takes the different tensors among an operator's arguments."""
+_FEW_ELEMENTS = 8
 
 
 def describe_op(operator: Any, function: Function) -> Function:
@@ -53,6 +55,7 @@ def describe_op(operator: Any, function: Function) -> Function:
     if not callable(function):
         raise TypeError(f"the description of {overload} must be a function, not {function!r}")
     DESCRIPTIONS[overload] = _Description(overload, function)
+    note_change()
     return function
 
 
@@ -102,6 +105,7 @@ class _Description:
             self._matched.put(_kind_of(args, kwargs), True)
         else:
             self.fault = f"the description of {self.operator} {fault}"
+            note_change()
 
     def _warn(self, what: str) -> None:
         warnings.warn(f"the description of {self.operator} {what}", stacklevel=1)
@@ -116,9 +120,11 @@ def _kind_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
         if not isinstance(value, torch.Tensor):
             return value
         sizes = [*map(bucket, value.shape[:-1]), *value.shape[-1:]]
-        return value.dtype, value.device, sizes, value.is_contiguous(), value.stride()[-1:]
+        order = sorted((n for n in range(value.ndim) if value.size(n) > 1), key=value.stride)
+        return value.dtype, value.device, sizes, value.is_contiguous(), order, value.stride()[-1:]
 
-    return repr(map_leaves(rough, (args, kwargs)))
+    shared = _aliases(leaves((args, kwargs), torch.Tensor))
+    return repr(map_leaves(rough, (args, kwargs))), *shared
 
 
 def _first_difference(
@@ -141,18 +147,36 @@ def _first_difference(
         theirs, ours = (torch_data.copied_inputs(parameters, inputs, everything) for _ in range(2))
         with _running(device, gpu):
             try:
-                expected = _outputs(real(*theirs), theirs)
+                wanted = real(*theirs)
             except Exception as error:
                 if inputs is given:
                     raise _OperatorFailed from error
                 continue
-            actual = _outputs(described(*ours), ours)
-        if expected.keys() != actual.keys() or _aliases(expected) != _aliases(actual):
+            got = described(*ours)
+        expected, actual = _outputs(wanted, theirs), _outputs(got, ours)
+        if _aliases(expected.values()) != _aliases(actual.values()):
             return "returns other tensors than the operator, or other views of its arguments"
+        if (numbers := leaves(got, (int, float))) != leaves(wanted, (int, float)):
+            return f"returns the numbers {numbers}, which are not the operator's"
         for key, tensor in expected.items():
             promise = promises.get(key) or Guarantee(*key)
-            if found := compare(to_numpy(tensor), to_numpy(actual[key]), promise):
+            if found := _difference(tensor, actual[key], promise):
                 return f"differs from the operator on {data}, in {found}"
+    return None
+
+
+def _difference(expected: torch.Tensor, actual: torch.Tensor, promise: Guarantee) -> str | None:
+    arrays, name = (to_numpy(expected), to_numpy(actual)), f"{promise.kind} {promise.position}"
+    if found := compare(*arrays, promise):
+        return str(found)
+    strides = zip(expected.shape, expected.stride(), actual.stride(), strict=True)
+    if any(size > 1 and one != other for size, one, other in strides):
+        return f"{name}: its strides are {actual.stride()}, not {expected.stride()}"
+    # The bound leaves room for a like formula, but f32's errors seldom move a narrower result.
+    is_narrow = expected.itemsize <= 2 and not any("dot" in each for each in promise.reasons)
+    moved = int(unequal(*arrays).sum())
+    if is_narrow and moved > max(_FEW_ELEMENTS, expected.numel() // 4):
+        return f"{name}: {moved} of {expected.numel()} elements, which is more than rounding moves"
     return None
 
 
@@ -191,7 +215,7 @@ def _outputs(result: Any, inputs: Sequence[torch.Tensor]) -> dict[Any, torch.Ten
     return arguments | {("result", n): each for n, each in enumerate(leaves(result, torch.Tensor))}
 
 
-def _aliases(outputs: Mapping[Any, torch.Tensor]) -> list[int]:
+def _aliases(tensors: Iterable[torch.Tensor]) -> list[int]:
     """For each tensor, the first that shares its memory."""
-    storages = [storage_id(each.untyped_storage()) for each in outputs.values()]
+    storages = [storage_id(each.untyped_storage()) for each in tensors]
     return [storages.index(each) for each in storages]

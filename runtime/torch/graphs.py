@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from opt_fuse.frontends.capture import device_of
-from opt_fuse.frontends.capture.descriptions import description_of
+from opt_fuse.frontends.capture.descriptions import description_of, revision
 from opt_fuse.frontends.capture.modes import record
 from opt_fuse.frontends.capture.recorder import Recorder
 from opt_fuse.frontends.capture.segments import returned_segment
@@ -192,7 +192,8 @@ class FusedGraph:
         self.graph = Graph()
         self.graph.output(self.graph.graph_copy(module.graph, {}))
         self.facts = {node: facts_of(node) for node in self.graph.nodes}
-        self.left_out = hoist_numbers(self.graph, self.facts)
+        self._hoisted = hoist_numbers(self.graph, self.facts)
+        self.left_out = set(self._hoisted)
         self.attributes = {
             node.target: functools.reduce(getattr, node.target.split("."), module)
             for node in self.graph.nodes
@@ -265,6 +266,21 @@ class FusedGraph:
         )
         is_staged = may_launch and not options.launches_on(self.device)
         self.forward = on_the_cpu if is_staged else forward
+        if any(each.custom for each in facts.values()):
+            self.forward = self._until_described(self.forward)
+
+    def _until_described(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """A change of descriptions changes which nodes belong in regions."""
+        known = revision()
+
+        def checked(*inputs: Any) -> Any:
+            if revision() == known:
+                return forward(*inputs)
+            self.left_out = set(self._hoisted)
+            self._split()
+            return self.forward(*inputs)
+
+        return checked
 
     def _learn(self, call: LazyCall, args: Sequence[Any], troubled: dict[Node, str]) -> None:
         self.recordings += 1

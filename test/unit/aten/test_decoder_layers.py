@@ -1,5 +1,7 @@
 """Hugging Face's layers under torchao: how many GPU calls are left, and what they compute."""
 
+import functools
+
 import pytest
 import torch
 
@@ -52,6 +54,18 @@ def test_a_growing_cache_is_copied_by_few_programs_of_the_same_launch(target):
     program = hf_layers.layer("int8-dynamic", 1, cached=512).capture(target).optimize()
     assert calls(program) == 5
     assert program.host.launches[0].grid[0] < 2000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", hf_layers.QUANTIZED)
+def test_with_a_mask_the_copies_of_keys_and_values_are_one_call(form):
+    layer = hf_layers.layer(form, 1, cached=128)
+    layer.module.forward = functools.partial(
+        layer.module.forward,
+        attention_mask=torch.ones(1, 1, 1, 129, dtype=torch.bool, device="meta"),
+    )
+    with hf_layers.int_mm_as_on_a_gpu():
+        assert calls(layer.capture().optimize()) <= 8
 
 
 @pytest.mark.parametrize(

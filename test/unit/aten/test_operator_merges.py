@@ -100,6 +100,13 @@ def test_a_batch_invariant_program_leaves_sums_to_torch():
     assert (program.launch_count, operators_of(program)) == (1, ["aten.sum.dim_IntList"])
 
 
+def test_copies_for_one_operator_are_one_launch():
+    def function(x, y):
+        return torch.cdist(x.repeat(2, 1).flip(0), y.repeat(3, 1).flip(1), p=3)
+
+    assert optimized(function).launch_count == 1
+
+
 def mixed(seed):
     return check(Choices(seed, {"generator": "mixed"}))
 

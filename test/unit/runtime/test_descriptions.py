@@ -1,5 +1,6 @@
 """`opt_fuse.describe_op`."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -109,6 +110,59 @@ def test_a_wrong_description_is_named_and_not_used(description, message):
     with pytest.warns(opt_fuse.FallbackWarning, match=f"{operator}.*{message}") as caught:
         assert all(torch.equal(function(x * sign), x * sign * 12) for sign in (1, -1, 1))
     assert [each.category for each in caught].count(opt_fuse.FallbackWarning) == 1
+
+
+def called(operator, *arguments):
+    return operator(*arguments)
+
+
+def rejected(schema, kernel, description, function, *arguments, fake=None):
+    operator, _ = native(schema, kernel, *filter(None, [fake]))
+    opt_fuse.describe_op(operator, description)
+    with pytest.raises(opt_fuse.CaptureError) as caught:
+        opt_fuse.capture(functools.partial(function, operator), *arguments)
+    return str(caught.value)
+
+
+def test_one_tensor_given_twice_does_not_vouch_for_two():
+    schema, twice = "(Tensor x, Tensor y) -> Tensor", lambda op, x, y: op(x, x) + op(x, y)
+    assert "differs" in rejected(schema, torch.sub, lambda x, y: y - x, twice, X, Y)
+
+
+def test_strides_numbers_and_like_formulas_are_told_apart():
+    one, x = "(Tensor x) -> Tensor", torch.randn(4, 64)
+    dense = lambda x: (x * 2).contiguous()  # noqa: E731
+    assert "strides" in rejected(one, dense, lambda x: x * 2, lambda op, x: op(x.t()), x)
+    quick = lambda x: x * torch.sigmoid(1.702 * x)  # noqa: E731
+    gelu = torch.nn.functional.gelu
+    assert "more than rounding" in rejected(one, gelu, quick, called, x.bfloat16())
+    pairs = [lambda x, n=n: (x * 2, n) for n in (3, 4)]
+    message = rejected("(Tensor x) -> (Tensor, int)", *pairs, called, x, fake=pairs[0])
+    assert "the numbers [4]" in message
+
+
+def test_a_description_is_given_the_defaults():
+    schema = "(Tensor x, int n=2, *, bool negates=False) -> Tensor"
+    real, calls = native(schema, lambda x, n=2: x * n)
+    opt_fuse.describe_op(real, lambda x, n, *, negates: x * (-n if negates else n))
+    assert torch.equal(opt_fuse.capture(lambda x: real(x + 1), X).run(X), (X + 1) * 2) and calls
+
+
+@pytest.mark.parametrize("way", [decorated, functools.partial(decorated, pure=True), compiled])
+def test_warm_functions_follow_a_new_description(way):
+    real, calls = native("(Tensor x) -> Tensor", lambda x: x.clamp(max=1e9) * 2)
+    function, x = way(lambda x: real(x + 1) + 1), X.float() * 1e12
+    for description, clamps in [
+        (None, True),
+        (lambda x: x * 2, False),  # No trial is large enough to find it wrong.
+        (lambda x: x.clamp(max=1e9) * 2, True),
+    ]:
+        if description:
+            opt_fuse.describe_op(real, description)
+        for _ in range(2):
+            function(X.float())
+        calls.clear()
+        assert (function(x).max() < 3e9) == clamps and bool(calls) == (description is None)
 
 
 def test_a_description_is_checked_for_each_number_and_in_a_capture():
