@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from opt_fuse.dialects_ext.bindings import erase, ir
+from opt_fuse.dialects_ext.bindings import erase, ir, source_line
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation
 from opt_fuse.dialects_ext.expr.group_builder import create_group
@@ -29,6 +29,7 @@ from opt_fuse.targets.compile import CompiledLaunch, CompileError, compile_kerne
 from opt_fuse.targets.cost.problems import Problem
 from opt_fuse.targets.cost.ranking import predict, ranked_space
 from opt_fuse.targets.gpus import Gpu
+from opt_fuse.targets.miscompiles import mixes_rows
 from opt_fuse.targets.strategies.launches import as_plain, starting_like
 from opt_fuse.targets.tiles import Tile
 
@@ -49,13 +50,18 @@ class _Uncompiled(CompiledLaunch):
     excess, spill_bytes = "has a schedule that Triton cannot compile", 0
 
 
+class _Miscompiled(_Uncompiled):
+    excess = "has a reduction that Triton compiles wrongly"
+
+
 def _compiled(kernel: ir.Operation, launch: Launch, gpu: Gpu) -> CompiledLaunch:
     try:
-        return compile_kernel(kernel, gpu, launch.options)
+        compiled = compile_kernel(kernel, gpu, launch.options)
     except CompileError:
         if is_plain(_tile_of(launch, gpu)):
             raise
         return _Uncompiled(None, gpu)
+    return _Miscompiled(compiled.kernel, gpu) if mixes_rows(compiled.asm["ttgir"]) else compiled
 
 
 def complaint(compiled: CompiledLaunch) -> str | None:
@@ -100,6 +106,10 @@ class FitTiles(HostPass):
                 report.missed(launch.op, refusal, f"{fault}, and cannot be tiled again")
             kept, best = min(tries, key=lambda each: (bool(each[1].excess), each[1].spill_bytes))
             tile = Tile.from_dict(get_attribute(kept.op, "fuse.tile"))
+            if isinstance(best, _Miscompiled):
+                raise CompileError(
+                    f"{fault}, and no other tile helps", source_line(kept.op.location)
+                )
             if left := complaint(best):
                 report.missed(
                     kept.op, NO_TILE_FITS(f"the best of {len(tries)} tiles, {tile}, {left}"), fault

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir, walk
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.expr.group import Computation, Group
@@ -30,7 +31,7 @@ from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.library import at_its_best, in_library
 from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.prediction import Gain, Prediction, roofline_microseconds
-from opt_fuse.targets.cost.problems import Matmul, Problem
+from opt_fuse.targets.cost.problems import FEW_ROWS, Matmul, Problem, Rowwise
 from opt_fuse.targets.cost.ranking import at_worst, best_tile, predict
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.strategies import strategies
@@ -42,6 +43,8 @@ UNPRICED_SCHEDULE = Reason(
     "cost model was fitted to none of them, so it cannot tell what a new kernel would lose.",
     'Use `fuse-run --tune` to let timing decide, or `fusion="always"` to merge them anyway',
 )
+_TUNED_SHARE = 0.7
+"""Counted: a tuned GEMV's loop has had as little as this of the instructions of an emitted one."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,12 @@ def as_emitted(
     return _prediction(computation, problem, tile or best_tile(problem, gpu)[0], gpu, False)
 
 
+def _is_tuned(computation: Computation) -> bool:
+    """Whether a GEMV's author has left no conversion of an integer for an emitted loop to save."""
+    nodes = expr.nodes(write.value for write in computation.writes)
+    return not any(isinstance(n, expr.Op) and n.name.endswith("itofp") for n in nodes)
+
+
 def as_written(host: HostFunction, group: Group, gpu: Gpu) -> Prediction:
     """The author's kernel with its own tile. Where none can be read, it counts as well tiled.
 
@@ -111,6 +120,11 @@ def as_written(host: HostFunction, group: Group, gpu: Gpu) -> Prediction:
     if not isinstance(problem, Matmul) and shuffles_in(w.value for w in computation.writes):
         # An author's butterfly may move lanes for less than an emitted one.
         problem = replace(problem, instructions=0, depth_instructions=0)
+    if isinstance(problem, Rowwise) and (steps := problem.steps) and _is_tuned(computation):
+        tuned = replace(steps, instructions=_TUNED_SHARE * steps.instructions)
+        problem = replace(problem, steps=tuned)
+    if isinstance(problem, Matmul) and problem.n < FEW_ROWS and problem.lhs.bits < 8:
+        tile = None  # The model knows only how an emitted kernel would unpack weights on the left.
     return _prediction(computation, problem, tile or best_tile(problem, gpu)[0], gpu, True)
 
 

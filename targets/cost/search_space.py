@@ -184,7 +184,8 @@ def check_tile(tile: Tile, problem: Matmul, gpu: Gpu) -> None:
     if tile.split_k > 1 and (problem.k % unit or not problem.splittable):
         parts = problem.k // max(problem.k_group, 1) if problem.splittable else 1
         valid = [split for split in range(1, MAX_SPLIT + 1) if parts % split == 0]
-        raise refuse(f"K = {problem.k} does not split so", f"split_k may be {_listed(valid)}")
+        what = f"K = {problem.k}" if problem.splittable else "a kernel with these sums"
+        raise refuse(f"{what} does not split so", f"split_k may be {_listed(valid)}")
     if (tile.descriptor_loads or tile.warp_specialize) and not arch.descriptors:
         raise refuse(
             "it has no tensor descriptors", "leave out descriptor_loads and warp_specialize"

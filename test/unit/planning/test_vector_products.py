@@ -13,11 +13,13 @@ import opt_fuse
 from corpus import CHAINS
 from corpus.inputs import Inputs
 from corpus.measure import capture
+from layer_kernels import optimized
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.expr.index import Index
 from opt_fuse.dialects_ext.expr.scalar_ir import evaluate_op
 from opt_fuse.dialects_ext.numerics.formats import BF16, F16, F32, I32
+from opt_fuse.kernels import w8a8
 from opt_fuse.passes.planning.fields import without_conversion
 from vector_products import CASES, between, gemv_kernel
 
@@ -94,3 +96,14 @@ def test_auto_merges_no_sum_that_each_element_would_repeat(group, launches):
     with torch.device("meta"):
         arguments = torch.empty(k), torch.empty(n, k, dtype=torch.int8), torch.empty(64, n)
     assert opt_fuse.capture(layer, *arguments, target="h100").optimize().launch_count == launches
+
+
+def test_a_tile_whose_reduction_triton_compiles_wrongly_gives_way():
+    torch.manual_seed(0)
+    codes, weights = torch.randint(-60, 60, (2, 64)), torch.randint(-127, 128, (8, 64)).char()
+    codes[0, 5], codes[1, 50] = 127, -127
+    x = (codes * torch.tensor([[1], [4]])).bfloat16()
+    expected = (x.double() @ weights.double().T).bfloat16()
+    program = opt_fuse.capture(w8a8.linear, x, weights, torch.ones(8), target="mi300x")
+    fused = optimized(program, "always", retile=True, tile="2x4x64:gemv=1")
+    assert torch.equal(fused.run(x, weights, torch.ones(8), executor="emulator"), expected)

@@ -163,3 +163,29 @@ def test_an_authors_split_of_k_costs_one_launch():
     assert cost.seconds * 1e6 < 2 * constants_for(H100).launch_microseconds
     (message,) = remarks_named(program.optimize(), "kept")
     assert figure(message, "as written") == pytest.approx(cost.seconds * 1e6, abs=0.06)
+
+
+@triton.jit
+def nibbles_on_the_left(x, words, out, N: tl.constexpr, K: tl.constexpr):
+    m, n = tl.arange(0, 16), tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
+    total = tl.zeros((64, 16), tl.float32)
+    for start in range(0, K, 512):
+        word = tl.load(words + n * (K // 8) + start // 8 + tl.arange(0, 64))
+        fields = (word[:, :, None] >> tl.arange(0, 8) * 4 & 15 | 0x6400).to(tl.int16)
+        weights = tl.reshape(fields.to(tl.float16, bitcast=True) - 1032, (64, 512))
+        rows = tl.load(x + m * K + start + tl.arange(0, 512)[:, None], m < 8, 0)
+        total = tl.dot(weights.to(tl.float16), rows, total)
+    tl.store(out + m * N + n, total, m < 8)
+
+
+@pytest.mark.parametrize("target", ["h100", "mi300x"])
+def test_an_authors_own_unpacking_of_weights_on_the_left_is_kept(target):
+    def product(x, words):
+        out = x.new_empty(8, 14336)
+        nibbles_on_the_left[(224,)](x, words, out, 14336, 4096, num_stages=4)
+        return out
+
+    operands = meta(8, 4096, name="float16"), meta(14336, 512, name="int32")
+    program = opt_fuse.capture(product, *operands, target=target).optimize()
+    assert remarks_named(program, "kept")
+    assert "fuse.tile" not in str(program)
