@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from opt_fuse.dialects_ext.attributes import typed
+from opt_fuse.dialects_ext.attributes import AtomicKind, typed
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.numerics.formats import format_of, shape_of
@@ -95,6 +95,57 @@ class WriteOp(GroupMember):
         self.require_map("offset", len(shape_of(self.op.operands[1].type)), 1)
 
 
+class ScatterOp(GroupMember):
+    """Writes each element of a tensor at `row * stride + offset`, where `row` is a second tensor.
+
+    Nothing is written where the third tensor is false, or `row` is not in `0 .. rows - 1`. Of
+    values that meet at one element any may stay. With a `combiner`, each is combined with what is
+    there, atomically.
+    """
+
+    name = "fuse.scatter"
+    operand_count = 4
+    result_count = 0
+
+    def verify(self) -> None:
+        _, values, rows, mask = operands = list(self.op.operands)
+        self.require_tensors(operands[1:])
+        shape, format = shape_of(values.type), format_of(rows.type)
+        self.require(shape_of(rows.type) == shape_of(mask.type) == shape, "needs one shape")
+        self.require(not format.is_float and format.bits > 1, "needs integers for its rows")
+        self.require(format_of(mask.type).bits == 1, "needs a mask of i1")
+        self.require_map("offset", len(shape), 1)
+        self.require(
+            self.attribute("rows", int) > 0 and self.attribute("stride", int) >= 0,
+            "needs some rows, and a stride that is not negative",
+        )
+        combiner = get_attribute(self.op, "combiner")
+        is_known = combiner is None or any(combiner == kind.combiner for kind in AtomicKind)
+        self.require(is_known, f"cannot combine by {combiner}")
+
+
+class GatherOp(GroupMember):
+    """Picks one element along the last axis of a tensor, at the position that a second one holds.
+
+    Where that is not on the axis, nothing is read and the result is zero.
+    """
+
+    name = "fuse.gather"
+    operand_count = 2
+
+    def verify(self) -> None:
+        super().verify()
+        source, positions = (value.type for value in self.op.operands)
+        self.require(
+            shape_of(source)
+            and shape_of(source)[:-1] == shape_of(positions) == self.shape
+            and format_of(source) is format_of(self.op.result.type),
+            "gives its first operand without the last axis, which is the shape of its second",
+        )
+        format = format_of(positions)
+        self.require(not format.is_float and format.bits > 1, "needs integers for its positions")
+
+
 class IotaOp(GroupMember):
     """A tensor whose elements are `index` of their own position."""
 
@@ -135,8 +186,9 @@ class MapOp(GroupMember):
     the unit attribute `fuse.contract` marks an op that its kernel was free to contract.
     `fuse.stored` is an identity that stands for a former store and load. With `fuse.contract` it
     marks a value that torch's own kernel may round otherwise. `fuse.saturates` says whether an f16
-    op overflowed to 65504 on AMD. `fuse.variable` is the host function's run-time integer of that
-    `number`.
+    op overflowed to 65504 on AMD. `fuse.checked` is an identity that stops the kernel unless its
+    first operand is at least its second, and below its third. `fuse.variable` is the host
+    function's run-time integer of that `number`.
     """
 
     name = "fuse.map"
@@ -234,9 +286,10 @@ class DotOp(GroupMember):
 
 
 MEMBERS: dict[str, type[GroupMember]] = {
-    member.name: member
-    for member in (ReadOp, WriteOp, IotaOp, WithinOp, ReindexOp, MapOp, ReduceOp, DotOp)
+    member.name: member for member in GroupMember.__subclasses__()
 }
+BUFFER_USES = {"fuse.read": "reads", "fuse.write": "writes", "fuse.scatter": "writes"}
+"""The ops whose first operand is a buffer, and the list of its group that must name that."""
 
 
 class GroupOp(GroupMember):
@@ -290,7 +343,7 @@ class GroupOp(GroupMember):
             self.require(op.name in MEMBERS, f"cannot hold '{op.name}'")
             member = _verified(MEMBERS[op.name](op))
             operands = list(op.operands)
-            if effect := {"fuse.read": "reads", "fuse.write": "writes"}.get(op.name):
+            if effect := BUFFER_USES.get(op.name):
                 allowed = [self.op.operands[position] for position in declared[effect]]
                 member.require(operands.pop(0) in allowed, f"uses a buffer outside '{effect}'")
             member.require(tensors.issuperset(operands), "uses a tensor from outside its group")

@@ -20,6 +20,7 @@ from opt_fuse.dialects_ext.bindings import erase, ir, ops_in
 from opt_fuse.dialects_ext.builder import attribute, create, defining_op, get_attribute
 from opt_fuse.dialects_ext.expr import Write
 from opt_fuse.dialects_ext.expr.group import Buffer, Group, groups_of
+from opt_fuse.dialects_ext.group_ops import BUFFER_USES
 from opt_fuse.dialects_ext.host import PLAN, HostFunction, Launch, Storage, symbol_name
 from opt_fuse.dialects_ext.refusals import Reason, Refusal
 from opt_fuse.dialects_ext.text.reader import parse_module
@@ -139,7 +140,7 @@ def group_text(group: Group) -> str:
     copy.regions[0].blocks[0].append_to(bare.regions[0])
     erase(copy)
     for op in ops_in(bare.regions[0].blocks[0]):
-        if op.name in ("fuse.read", "fuse.write"):
+        if op.name in BUFFER_USES:
             op.operands[0] = block.arguments[roots.index(op.operands[0])]
     text = str(module.operation.get_asm(use_local_scope=True))
     _printed_here.put(_digest(text), True)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
 from opt_fuse.dialects_ext.builder import create, defining_op, get_attribute
-from opt_fuse.dialects_ext.group_ops import GroupOp, verify_group
+from opt_fuse.dialects_ext.group_ops import BUFFER_USES, GroupOp, verify_group
 from opt_fuse.dialects_ext.host import (
     ALIGNMENT,
     FORMAT_VERSION,
@@ -211,7 +211,8 @@ def _verify_host_op(op: ir.Operation, host: HostFunction, kernels: Kernels) -> N
 def _verify_group(op: ir.Operation, kernels: Kernels) -> None:
     verify_group(op)
     body = ops_in(op.regions[0].blocks[0])
-    _require(any(member.name == "fuse.write" for member in body), "a group must write something")
+    writes = any(BUFFER_USES.get(member.name) == "writes" for member in body)
+    _require(writes, "a group must write something")
     for tensor in (result.type for member in body for result in member.results):
         _require(
             (element := format_of(tensor)).signless is element,

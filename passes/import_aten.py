@@ -18,7 +18,7 @@ from opt_fuse.passes.importing.native_operators import name_undescribed
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 
 if TYPE_CHECKING:
-    from opt_fuse.passes.importing.aten.buffers import Accesses
+    from opt_fuse.passes.analysis.accesses import Accesses
     from opt_fuse.passes.importing.aten.calls import Operator
 
 TORCH_OPERATOR = Reason(
@@ -58,7 +58,7 @@ class ImportAten(HostPass):
             report.missed(calls[0], refusal, "torch operators stay with torch")
             return
         # Many programs hold no torch operator, and need not pay for these imports.
-        from opt_fuse.passes.importing.aten.buffers import Accesses
+        from opt_fuse.passes.analysis.accesses import Accesses
         from opt_fuse.passes.importing.aten.calls import short_name
         from opt_fuse.passes.importing.aten.joining import join
         from opt_fuse.passes.importing.aten.repeats import drop_repeats

@@ -1,19 +1,21 @@
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from opt_fuse.dialects_ext import expr, variables
 from opt_fuse.dialects_ext.bindings import erase, ir, walk
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
-from opt_fuse.dialects_ext.expr import Expr, Param, Variable, Write
+from opt_fuse.dialects_ext.expr import Const, Expr, Param, Variable, Write
 from opt_fuse.dialects_ext.expr.group import Buffer
 from opt_fuse.dialects_ext.expr.group_builder import create_group
 from opt_fuse.dialects_ext.host import PLAN, HostFunction, Launch, Storage, kernels_of
 from opt_fuse.dialects_ext.launch_options import value_options
 from opt_fuse.dialects_ext.numerics import bounds
-from opt_fuse.dialects_ext.numerics.formats import I32, I64, format_of
+from opt_fuse.dialects_ext.numerics.formats import I32, I64, Format, format_of
 from opt_fuse.dialects_ext.stored_plans import StoredPlans
+from opt_fuse.passes.analysis.accesses import Accesses
 from opt_fuse.passes.analysis.back_end import as_compiled
 from opt_fuse.passes.analysis.invariance import check_replaceable
 from opt_fuse.passes.analysis.launch_order import WAS_FOLLOWED, triggering_launches
@@ -106,7 +108,20 @@ class LaunchRaiser:
         )
         may_contract = launch.options.get("enable_fp_fusion", True)
         buffers = tuple(map(Buffer.of, storages))
-        return storages, LaunchShape(launch.grid, buffers, arguments, may_contract, self._has_mx)
+        shape = LaunchShape(launch.grid, buffers, arguments, may_contract, self._has_mx)
+        return storages, replace(shape, constants=tuple(self._constants(storages)))
+
+    def _constants(self, storages: Sequence[Storage]) -> Iterator[tuple[int, Const]]:
+        """A kernel may load a count that its caller has only filled in."""
+        for slot, storage in enumerate(storages):
+            format = format_of(storage.root.type)
+            is_one = format in (I32, I64) and storage.bytes == format.bytes
+            if is_one and (number := self._filled.get((storage, format))) is not None:
+                yield slot, number
+
+    @cached_property
+    def _filled(self) -> dict[tuple[Storage, Format], Const]:
+        return Accesses(self._host).filled()
 
     def _raise(self, launch: Launch, fixed: Set[int]) -> tuple[list[Storage], tuple[Write, ...]]:
         storages, shape = self.shape(launch, fixed)

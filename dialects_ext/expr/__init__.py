@@ -7,6 +7,7 @@ Build with the lower-case functions, which simplify; they never change a bit of 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeGuard, TypeVar
@@ -26,6 +27,7 @@ from opt_fuse.dialects_ext.expr.index import merge_grains as merge_grains
 from opt_fuse.dialects_ext.expr.kinds import Const as Const
 from opt_fuse.dialects_ext.expr.kinds import Dot as Dot
 from opt_fuse.dialects_ext.expr.kinds import Expr as Expr
+from opt_fuse.dialects_ext.expr.kinds import Gather as Gather
 from opt_fuse.dialects_ext.expr.kinds import Iota as Iota
 from opt_fuse.dialects_ext.expr.kinds import Load as Load
 from opt_fuse.dialects_ext.expr.kinds import Op as Op
@@ -33,6 +35,7 @@ from opt_fuse.dialects_ext.expr.kinds import Order as Order
 from opt_fuse.dialects_ext.expr.kinds import Param as Param
 from opt_fuse.dialects_ext.expr.kinds import Reduce as Reduce
 from opt_fuse.dialects_ext.expr.kinds import Reduction as Reduction
+from opt_fuse.dialects_ext.expr.kinds import Scatter as Scatter
 from opt_fuse.dialects_ext.expr.kinds import Variable as Variable
 from opt_fuse.dialects_ext.expr.kinds import Within as Within
 from opt_fuse.dialects_ext.expr.kinds import Write as Write
@@ -126,6 +129,27 @@ def dot(
     return bind(Dot(format, axis, lhs, rhs, Attributes.of("tt.dot", attributes), order=order))
 
 
+def gather(body: Expr, axis: Axis, position: Expr) -> Expr:
+    """The bound axis is named by the depth of the gathers inside, as `bind` does it."""
+    level = body.gathers + 1
+    free = {*body.grains} - {axis} | {*position.grains}
+    while (name := Axis(f"g{level}", axis.size)) in free:
+        level += 1
+    renamed = body if name == axis else substitute(body, {axis: name.index})
+    return Gather(body.format, name, position, renamed)
+
+
+def conjuncts(mask: Expr) -> list[Expr]:
+    """The masks that must all hold for this one to."""
+    if isinstance(mask, Op) and mask.name == "arith.andi":
+        return list(dict.fromkeys(part for side in mask.operands for part in conjuncts(side)))
+    return [] if mask is TRUE else [mask]
+
+
+def all_of(masks: Iterable[Expr]) -> Expr:
+    return functools.reduce(lambda *pair: op("arith.andi", pair), masks, TRUE)
+
+
 def is_ordered(node: Expr) -> TypeGuard[Reduction]:
     """Whether this is a sum with a fixed order."""
     return isinstance(node, Reduction) and node.order is not Order.ANY
@@ -160,6 +184,11 @@ def rebuild(node: Expr, children: Sequence[Expr]) -> Expr:
         return node
     if isinstance(node, Reduction):
         return bind(with_parts(node, node.axis, children))
+    if isinstance(node, Gather):
+        return gather(children[1], node.axis, children[0])
+    if isinstance(node, Scatter):
+        value, row, mask = children
+        return replace(node, value=value, row=row, mask=mask)
     assert isinstance(node, Op)
     return op(node.name, children, node.format, node.attributes, node.contract)
 
@@ -213,7 +242,7 @@ def with_values(writes: Sequence[Write], values: Sequence[Expr]) -> list[Write]:
 
 
 def map_indices(node: Expr, change: Callable[[Index], Index], guards: Conditions = ()) -> Expr:
-    """A leaf with each of its indices changed. A load also takes the further `guards`."""
+    """A node with each of its own indices changed. A load also takes the further `guards`."""
     match node:
         case Iota():
             return iota(change(node.index), node.format)
@@ -222,6 +251,8 @@ def map_indices(node: Expr, change: Callable[[Index], Index], guards: Conditions
         case Load():
             kept = [*map(change, node.guards), *guards]
             return load(node.format, node.buffer, change(node.offset), kept)
+        case Scatter():
+            return replace(node, offset=change(node.offset))
     return node
 
 
@@ -255,17 +286,23 @@ def substitute_all(roots: Sequence[Expr], mapping: Mapping[Axis, Index]) -> list
         if not node.children:
             guards = range_guards(node.grains, mapping) if isinstance(node, Load) else ()
             return map_indices(node, lambda index: index.substitute(mapping), guards)
-        if not isinstance(node, Reduction):
-            return rebuild(node, [visit(child) for child in node.children])
+        if not isinstance(node, Reduction | Gather):
+            rebuilt = rebuild(node, [visit(child) for child in node.children])
+            is_placed = isinstance(node, Scatter)
+            return map_indices(rebuilt, lambda at: at.substitute(mapping)) if is_placed else rebuilt
         inner = {axis: mapping[axis] for axis in node.grains if axis in mapping}
         taken = {*node.grains, *(axis for index in inner.values() for axis in index.grains)}
         axis = node.axis
         while axis in taken:
             axis = Axis(axis.name + "'", axis.size)
+        bound = [node.body] if isinstance(node, Gather) else node.children
         if axis == node.axis and axis not in mapping:
-            return bind(with_parts(node, axis, [visit(child) for child in node.children]))
-        inner[node.axis] = axis.index
-        return bind(with_parts(node, axis, substitute_all(node.children, inner)))
+            children = [visit(child) for child in bound]
+        else:
+            children = substitute_all(bound, inner | {node.axis: axis.index})
+        if isinstance(node, Gather):
+            return gather(children[0], axis, visit(node.position))
+        return bind(with_parts(node, axis, children))
 
     return [visit(root) for root in roots]
 

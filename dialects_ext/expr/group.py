@@ -10,17 +10,29 @@ from typing import Any
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Load, Order, Param, Variable, Write
+from opt_fuse.dialects_ext.expr import (
+    Const,
+    Dot,
+    Expr,
+    Load,
+    Order,
+    Param,
+    Scatter,
+    Variable,
+    Write,
+)
 from opt_fuse.dialects_ext.expr.affine import apply_affine_map
 from opt_fuse.dialects_ext.expr.combiners import COMBINERS
-from opt_fuse.dialects_ext.expr.index import Axis, Index
+from opt_fuse.dialects_ext.expr.index import Axis, Index, join_digits
 from opt_fuse.dialects_ext.expr.scalar_ir import attributes_of
-from opt_fuse.dialects_ext.group_ops import GroupOp
+from opt_fuse.dialects_ext.group_ops import BUFFER_USES, GroupOp
 from opt_fuse.dialects_ext.host import HostFunction, Storage, launch_options
 from opt_fuse.dialects_ext.launch_options import Options, value_options
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.dialects_ext.numerics.formats import Format, format_of, shape_of
 from opt_fuse.support.errors import InvalidProgram
+
+_SCATTER_ATTRIBUTES = ("rows", "stride", "combiner")
 
 
 @dataclass(frozen=True)
@@ -106,9 +118,8 @@ class Group:
                 raise InvalidProgram(message, source_line(op.location))
             storages.append(view.storage)
         reader = _Reader(roots)
-        writes = [
-            reader.write(w) for w in ops_in(op.regions[0].blocks[0]) if w.name == "fuse.write"
-        ]
+        members = ops_in(op.regions[0].blocks[0])
+        writes = [reader.write(w) for w in members if BUFFER_USES.get(w.name) == "writes"]
         return Group(
             op, tuple(storages), Computation(tuple(map(Buffer.of, storages)), tuple(writes))
         )
@@ -164,14 +175,19 @@ class _Reader:
         self._elements: dict[tuple[ir.Value, tuple[Index, ...]], Expr] = {}
 
     def write(self, op: ir.Operation) -> Write:
-        buffer, tensor = op.operands
+        buffer, tensor, *others = op.operands
         axes = [Axis(f"i{n}", size) for n, size in enumerate(shape_of(tensor.type))]
         position = tuple(axis.index for axis in axes)
         (offset,) = apply_affine_map(op.attributes["offset"], position)
-        if not offset.is_affine:
+        value = self._element(tensor, position)
+        if others:
+            row, mask = (self._element(each, position) for each in others)
+            rows, stride, combiner = (get_attribute(op, n, "") for n in _SCATTER_ATTRIBUTES)
+            value = Scatter(value.format, value, row, mask, rows, stride, offset, combiner)
+            offset = join_digits(position, shape_of(tensor.type))
+        elif not offset.is_affine:
             raise InvalidProgram("'fuse.write' needs a strided offset", source_line(op.location))
-        kept = tuple(axis for axis in axes if axis.size > 1)
-        return Write(self._slots[buffer], kept, offset, self._element(tensor, position))
+        return Write(self._slots[buffer], tuple(a for a in axes if a.size > 1), offset, value)
 
     def _element(self, tensor: ir.Value, position: tuple[Index, ...]) -> Expr:
         if (tensor, position) not in self._elements:
@@ -200,6 +216,9 @@ class _Reader:
         axis = Axis("r1", shape_of(op.operands[0].type)[-1])
         while any(axis in index.grains for index in position):
             axis = Axis(axis.name + "'", axis.size)
+        if op.name == "fuse.gather":
+            body = self._element(op.operands[0], (*position, axis.index))
+            return expr.gather(body, axis, self._element(op.operands[1], position))
         order = Order(get_attribute(op, "order", Order.ANY))
         if op.name == "fuse.reduce":
             if (combiner := get_attribute(op, "combiner")) not in COMBINERS:

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from opt_fuse.dialects_ext.attributes import Int64
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import build, create
 from opt_fuse.dialects_ext.expr import (
     Const,
     Dot,
     Expr,
+    Gather,
     Iota,
     Load,
     Op,
@@ -19,6 +21,7 @@ from opt_fuse.dialects_ext.expr import (
     Param,
     Reduce,
     Reduction,
+    Scatter,
     Variable,
     Within,
     Write,
@@ -103,8 +106,22 @@ class _TensorBuilder:
 
     def write(self, write: Write) -> None:
         dimensions = tuple((axis, 1) for axis in write.axes)
+        if write.scatter:
+            self._scatter(write, write.scatter)
+            return
         operands = [self._buffers[write.buffer], self._tensor(write.value, dimensions)]
         create("fuse.write", operands, (), {"offset": _affine_map([write.offset], dimensions)})
+
+    def _scatter(self, write: Write, node: Scatter) -> None:
+        axes = sorted(write.axes, key=lambda axis: -write.offset.terms[axis])
+        dimensions = tuple((axis, 1) for axis in axes)
+        tensors = [self._tensor(child, dimensions) for child in node.children]
+        attributes = {
+            "rows": Int64(node.rows),
+            "stride": Int64(node.stride),
+            "offset": _affine_map([node.offset], dimensions),
+        } | ({"combiner": node.combiner} if node.combiner else {})
+        create("fuse.scatter", [self._buffers[write.buffer], *tensors], (), attributes)
 
     def _tensor(self, node: Expr, dimensions: Dimensions) -> ir.Value:
         if (node, dimensions) not in self._tensors:
@@ -134,6 +151,10 @@ class _TensorBuilder:
                 return build("fuse.reduce", [body], type_, combiner=node.combiner, **_order(node))
             case Dot():
                 return self._dot(node, dimensions, type_)
+            case Gather():
+                source = self._tensor(node.body, (*dimensions, (node.axis, 1)))
+                position = self._tensor(node.position, dimensions)
+                return build("fuse.gather", [source, position], type_)
         return self._map(node, dimensions, type_)
 
     def _dot(self, node: Dot, dimensions: Dimensions, type_: ir.Type) -> ir.Value:

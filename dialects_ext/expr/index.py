@@ -50,6 +50,10 @@ class Atom(_Spelled):
     bounds: tuple[int, int]
     grains: Grains
     operands: tuple[Index, ...] = ()
+    is_data = False
+    """Whether only a running kernel knows it."""
+    height = 0
+    """How deep reductions nest in it, if it is data."""
 
     @property
     def reach(self) -> int:
@@ -206,6 +210,14 @@ class Index(_Spelled):
     @property
     def is_affine(self) -> bool:
         return all(isinstance(atom, Axis) for atom in self.terms)
+
+    @cached_property
+    def has_data(self) -> bool:
+        return any(atom.is_data for atom in self.atoms())
+
+    @property
+    def height(self) -> int:
+        return max(atom.height for atom in self.atoms()) if self.has_data else 0
 
     @cached_property
     def grains(self) -> Grains:

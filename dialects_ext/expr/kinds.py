@@ -53,7 +53,14 @@ class Expr(metaclass=_Interned):
     @cached_property
     def height(self) -> int:
         """How deep reductions nest in here."""
-        return max((child.height for child in self.children), default=0)
+        parts: list[Expr | Index] = [*self.children, *self.indices]
+        return max((part.height for part in parts), default=0)
+
+    @cached_property
+    def gathers(self) -> int:
+        """How deep gathers and scatters nest in here."""
+        deepest = max((child.gathers for child in self.children), default=0)
+        return deepest + isinstance(self, Gather | Scatter)
 
     @cached_property
     def is_affine(self) -> bool:
@@ -213,14 +220,75 @@ class Dot(Reduction):
         return self.lhs.format is F32 and precision is not Precision.IEEE
 
 
+@dataclass(frozen=True, eq=False)
+class Gather(Expr):
+    """`body` with `axis`, which it binds, at a position that is data. Off the axis it is zero.
+
+    So the loads in `body` stay functions of axes, and say all that it may read.
+    """
+
+    axis: Axis
+    position: Expr
+    """A signed integer."""
+    body: Expr
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.position, self.body)
+
+    @cached_property
+    def grains(self) -> Grains:
+        inside = {axis: grain for axis, grain in self.body.grains.items() if axis != self.axis}
+        return merge_grains([self.position.grains, inside])
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Expr):
+    """The whole value of a write that data places: `value` goes to `row * stride + offset`.
+
+    Nothing is stored unless `mask` holds and `0 <= row < rows`. Of the values that meet at one
+    element any may stay, or else `combiner` adds each to what is there, atomically.
+    """
+
+    value: Expr
+    row: Expr
+    mask: Expr
+    rows: int
+    stride: int
+    offset: Index
+    combiner: str = ""
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.value, self.row, self.mask)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.offset,)
+
+
 @dataclass(frozen=True)
 class Write:
-    """Stores `value` at each point of `axes`. `offset` is affine, and hits no element twice."""
+    """Stores `value` at each point of `axes`. `offset` is affine, and hits no element twice.
+
+    If `value` is a `Scatter`, that says where it goes, and `offset` only orders the axes.
+    """
 
     buffer: int
     axes: tuple[Axis, ...]
     offset: Index
     value: Expr
+
+    @property
+    def scatter(self) -> Scatter | None:
+        return self.value if isinstance(self.value, Scatter) else None
+
+    @property
+    def reach(self) -> Index:
+        """Every element that it may store. For a scatter, that has an axis of its own."""
+        if (scatter := self.scatter) is None:
+            return self.offset
+        return Axis("any row", scatter.rows).index * scatter.stride + scatter.offset
 
     @property
     def leading_axis(self) -> Axis:

@@ -42,12 +42,14 @@ def point_count(grains: Grains) -> int:
 
 
 def fits_int64(indices: Iterable[Index]) -> bool:
-    """Whether NumPy evaluates these without overflow."""
-    return all(index.reach < 1 << 62 for index in indices)
+    """Whether NumPy can evaluate these, and without overflow."""
+    return all(index.reach < 1 << 62 and not index.has_data for index in indices)
 
 
 def values_at(index: Index, points: Mapping[Axis, Any]) -> Array:
     """An index at some points. Raises a `Refusal` where NumPy would overflow."""
+    if index.has_data:
+        raise ANALYSIS_LIMIT("its index arithmetic has no formula, and depends on data")
     if not fits_int64([index]):
         raise ANALYSIS_LIMIT("its index arithmetic needs more than 62 bits")
     return np.asarray(index.evaluate(points), np.int64)

@@ -48,6 +48,8 @@ Binder = Callable[[Attributes, Format], Function]
 
 STORED = "fuse.stored"
 """An identity inside a `fuse.map`, where one kernel stored a value and the next loaded it."""
+CHECKED = "fuse.checked"
+"""An identity inside a `fuse.map`, of an index that must be in `[low, high)` or stop the kernel."""
 
 
 class UnknownOperation(OptFuseError):
@@ -253,6 +255,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "arith.bitcast": _BITCAST,
     "tt.bitcast": _BITCAST,
     STORED: _BITCAST,
+    CHECKED: ScalarOp(lambda _, to: lambda index, low, high: index, 3),
     "tt.extern_elementwise": ScalarOp(_library_call, _LIBRARY_COST),
 }
 _ONE_INSTRUCTION_CALLS = ("rint", "nearbyint", "floor", "ceil", "trunc", "fabs", "fma", "isnan")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from opt_fuse.dialects_ext import expr
-from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Op, Reduce
+from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Gather, Op, Reduce
 from opt_fuse.dialects_ext.numerics.formats import BF16, F32, Format
 from opt_fuse.dialects_ext.numerics.library_calls import function_name, is_fence
 from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
@@ -83,7 +83,7 @@ def _may_be_no_op(node: Expr) -> bool:
     if isinstance(node, Reduce):
         return node.axis not in node.body.grains
     if not isinstance(node, Op):
-        return False
+        return isinstance(node, Gather)
     if node.name == "arith.select":
         return expr.is_literal(node.operands[0])
     if node.name in _EXTREMES and node.operands[0] is node.operands[1]:

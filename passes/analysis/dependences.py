@@ -54,7 +54,7 @@ class Node:
             touched = byte_range(load.offset, load.format, load.guards)
             node.reads.setdefault(group.storages[load.buffer], []).append(touched)
         for write in group.computation.writes:
-            touched = byte_range(write.offset, write.value.format)
+            touched = byte_range(write.reach, write.value.format)
             node.writes.setdefault(group.storages[write.buffer], []).append(touched)
         return node
 
@@ -187,7 +187,7 @@ class Dependences:
         """Whether the caller, or a node other than `ignoring`, may see what a group writes."""
         assert node.group is not None
         storage = node.group.storages[write.buffer]
-        written = {storage: [byte_range(write.offset, write.value.format)]}
+        written = {storage: [byte_range(write.reach, write.value.format)]}
         for later in self.after(node, storage):
             if later is ignoring:
                 continue

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from opt_fuse.dialects_ext.attributes import OVERFLOWING_TERMS
-from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Op, Reduce, Write, nodes
+from opt_fuse.dialects_ext.expr import Const, Dot, Expr, Gather, Op, Reduce, Scatter, Write, nodes
+from opt_fuse.dialects_ext.expr.tables import point_count
 from opt_fuse.dialects_ext.numerics.bounds import Bound, union
 from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
 from opt_fuse.passes.analysis.boundaries import is_boundary
@@ -17,7 +18,8 @@ def bounds_of(writes: Iterable[Write]) -> dict[int, Bound]:
     known: dict[Expr, Bound] = {}
     for node in nodes(write.value for write in writes):
         inherited = union(known[child] for child in node.children)
-        passed = inherited if is_boundary(node) else inherited.through(_name(node), node.format)
+        moves = is_boundary(node) or isinstance(node, Gather | Scatter)
+        passed = inherited if moves else inherited.through(_name(node), node.format)
         known[node] = passed | freedom_of(node)
     found: dict[int, Bound] = {}
     for write in writes:
@@ -44,6 +46,8 @@ def freedom_of(node: Expr) -> Bound:
         return Bound.of("contraction", 2, node.format)
     if isinstance(node, Reduce) and node.combiner == "arith.addf":
         return Bound.of("sum", node.axis.size, node.format)
+    if isinstance(node, Scatter) and node.combiner == "arith.addf":
+        return Bound.of("sum", max(2, point_count(node.row.grains)), node.format)
     if isinstance(node, Dot) and node.format.is_float:
         return Bound.of(_kind_of_dot(node), node.axis.size, node.format)
     if isinstance(node, Dot) and (terms := node.attributes.typed.get(OVERFLOWING_TERMS)):

@@ -8,7 +8,14 @@ from functools import lru_cache
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.expr import Dot, Write
-from opt_fuse.dialects_ext.expr.index import Axis, Index, Quotient, Remainder, split_digits
+from opt_fuse.dialects_ext.expr.index import (
+    Axis,
+    Index,
+    Quotient,
+    Remainder,
+    join_digits,
+    split_digits,
+)
 from opt_fuse.passes.analysis.shuffles import is_true_reduction, shuffles_in
 
 _PACKED = 8
@@ -34,7 +41,10 @@ def normalize(write: Write) -> Write:
     """Axes by falling stride, split just where the value treats their parts differently."""
     moving = [axis for axis in write.axes if axis.size > 1]
     axes = sorted(moving, key=lambda axis: -write.offset.terms[axis])
-    write = _join(Write(write.buffer, tuple(axes), write.offset, write.value), lambda *_: True)
+    offset = write.offset
+    if write.scatter:
+        offset = join_digits([axis.index for axis in axes], [axis.size for axis in axes])
+    write = _join(Write(write.buffer, tuple(axes), offset, write.value), lambda *_: True)
     while cut := max(_cuts(write), key=lambda cut: (cut[1], cut[0]), default=None):
         write = split_axis(write, *cut)
     inside = expr.nodes([write.value] if write.value.height else [])

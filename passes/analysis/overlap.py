@@ -46,21 +46,21 @@ def ranges_meet(first: range, second: range) -> bool:
 
 
 def as_load(write: Write) -> Load:
-    """The elements that a write covers, as a load of them."""
-    return Load(write.value.format, write.buffer, write.offset)
+    """The elements that a write may store, as a load of them."""
+    return Load(write.value.format, write.buffer, write.reach)
 
 
 def may_overlap(write: Write, load: Load) -> bool:
     """Whether a load may touch a byte of a write, given that both are of one buffer."""
-    if write.value.format.bytes == load.format.bytes:
+    if write.value.format.bytes == load.format.bytes and not write.scatter:
         return locate(write.axes, write.offset, load.offset, load.guards) is not None
     read = byte_range(load.offset, load.format, load.guards)
-    return ranges_meet(byte_range(write.offset, write.value.format), read)
+    return ranges_meet(byte_range(write.reach, write.value.format), read)
 
 
 def covers(outer: Write, inner: Write) -> bool:
     """Whether one write replaces every element of another, given that both are of one buffer."""
-    if outer.value.format.bytes != inner.value.format.bytes:
+    if outer.value.format.bytes != inner.value.format.bytes or outer.scatter:
         return False
-    found = locate(outer.axes, outer.offset, inner.offset, ())
+    found = locate(outer.axes, outer.offset, inner.reach, ())
     return found is not None and not found.conditions

@@ -15,9 +15,10 @@ from opt_fuse.passes.analysis.overlap import as_load
 def by_rows(write: Write, rows: int, pitches: Mapping[int, int]) -> Write | None:
     """The write with the row as its first axis, or None unless it is proven to keep to its rows.
 
-    `pitches` has the bytes from one row to the next, for each buffer that holds the batch.
+    `pitches` has the bytes from one row to the next, for each buffer that holds the batch. A
+    scatter must go to another.
     """
-    if not write.axes or write.buffer not in pitches:
+    if not write.axes or (write.buffer in pitches) == bool(write.scatter):
         return None
     leading = write.leading_axis
     per_row, uneven = divmod(leading.size, rows)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from opt_fuse.dialects_ext.attributes import IntPredicate
 from opt_fuse.dialects_ext.bindings import ir, tt
 from opt_fuse.dialects_ext.builder import build, constant
+from opt_fuse.dialects_ext.expr import Expr
 from opt_fuse.dialects_ext.expr.index import Atom, Axis, Index, Quotient, Remainder, ceil_div
+from opt_fuse.dialects_ext.expr.loaded import Loaded, mask_of
 from opt_fuse.dialects_ext.numerics.formats import I1, I32, I64, Format, element_type, format_of
 from opt_fuse.passes.emission.scopes import Dimensions, Scopes, Tensor, spread, tensor_type, union
 from opt_fuse.passes.planning.buckets import Batch
@@ -44,6 +46,8 @@ class IndexEmitter:
     def __init__(self, scopes: Scopes, pointers: Sequence[ir.Value]) -> None:
         self._scopes, self._pointers = scopes, pointers
         self._length: _Length | None = None
+        self.data: Callable[[Expr], Tensor]
+        """Builds the data in an index. The emitter of values sets it."""
 
     def add_length(self, batch: Batch, argument: ir.Value, position: Index) -> Index:
         """Make the length of the batch axis a variable. `position` runs along that axis."""
@@ -111,6 +115,10 @@ class IndexEmitter:
         ), late
 
     def _atom(self, atom: Atom, format: Format, lanes: Dimensions) -> Tensor:
+        if isinstance(atom, Loaded):
+            value, bits = self.data(atom.value), atom.value.format.bits
+            name = "arith.trunci" if bits > format.bits else "arith.extui"
+            return value if bits == format.bits else apply(name, [value], format.type)
         dimensions = self._scopes.dimensions_of(atom.grains)
         if isinstance(atom, Axis) and not dimensions:
             narrow = Tensor(self._scopes.scalars[atom][0])
@@ -146,6 +154,9 @@ class IndexEmitter:
         return reduce(lambda first, second: apply("arith.andi", [first, second], I1.type), parts)
 
     def _condition(self, condition: Index) -> Tensor:
+        if (mask := mask_of(condition)) is not None:
+            return self.data(mask)
+
         def make() -> Tensor:
             (side, limit), predicate = self.as_bound(condition), IntPredicate.SLT
             if not limit.terms and max(condition.terms.values(), key=abs) > 0:

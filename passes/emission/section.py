@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 
 from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.attributes import AtomicKind, MemoryOrder, MemoryScope
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import arith, build, constant, create
 from opt_fuse.dialects_ext.expr import Expr, Param, Variable
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
+from opt_fuse.dialects_ext.expr.loaded import moved
 from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
 from opt_fuse.dialects_ext.numerics.formats import I32
 from opt_fuse.dialects_ext.text.shim import BARRIER
@@ -23,9 +25,11 @@ from opt_fuse.passes.emission.start import request_weights
 from opt_fuse.passes.emission.tile_loop import each_tile
 from opt_fuse.passes.planning.plan import KernelPlan
 from opt_fuse.passes.planning.schedule import Store
+from opt_fuse.passes.planning.skipping import needed_if, stores_if
 
+_ATOMICS = {kind.combiner: kind for kind in AtomicKind}
 _ReadyStore = tuple[str, list[ir.Value]]
-"""The op that does a store, and its operands."""
+"""The op that does a store, or the combiner of an atomic one, and its operands."""
 
 
 class SectionEmitter:
@@ -56,6 +60,10 @@ class SectionEmitter:
             mapping, tiles = self._assign_programs(blocks)
             stores = [self._in_program(each, mapping, tiles) for each in self._plan.schedule.stores]
             values = [store.write.value for store in stores]
+            if masks := stores_if(stores, self._scopes.scalars):
+                is_live = self._values.tensor(expr.all_of(masks)).value
+                blocks.enter_context(self._scopes.only_if(is_live))
+            self._values.needed_if = needed_if(stores, self._scopes.scalars)
             if prefetches and self._plan.schedule.dots:
                 own = self._parts.own_parts(values) if self._parts else values
                 request_weights(self._plan, own, self._scopes, self._indices)
@@ -188,11 +196,15 @@ class SectionEmitter:
                 operands.append(("tt.descriptor_store", described))
                 continue
             pointer = self._indices.pointer(write.buffer, value.format, write.offset, held)
-            dimensions = union(held, pointer.dimensions)
+            dimensions, scatter = union(held, pointer.dimensions), store.original.scatter
+            if scatter and conditions:  # Its axes need not all show in its value or its offset.
+                dimensions = union(dimensions, self._indices.mask(conditions).dimensions)
             given = [spread(pointer, dimensions), self._values.value(value, dimensions)]
             if conditions:
                 given.append(spread(self._indices.mask(conditions), dimensions))
-            operands.append(("tt.store", given))
+            operands.append(
+                (scatter.combiner if scatter and scatter.combiner else "tt.store", given)
+            )
         return operands
 
     def _through_descriptor(
@@ -202,6 +214,8 @@ class SectionEmitter:
         plan, write = self._plan, store.write
         if not plan.stores.through_descriptors or store.loops or plan.schedule.overwritten:
             return None
+        if store.original.scatter:
+            return None
         value = self._values.value(write.value, held)
         return descriptor_store(write, conditions, value, plan, self._scopes, self._indices)
 
@@ -210,14 +224,18 @@ class SectionEmitter:
             # Another warp of this program may not have read these elements yet.
             create(BARRIER)
         for name, values in operands:
-            create(name, values)
+            if (kind := _ATOMICS.get(name)) is None:
+                create(name, values)
+                continue
+            order = {"sem": MemoryOrder.RELAXED, "scope": MemoryScope.GPU}
+            build("tt.atomic_rmw", values, values[1].type, atomic_rmw_op=kind, **order)
 
 
 def _up_to(store: Store, axis: Axis, position: Index, end: Index | None) -> Store:
     """A store with an axis at a position. From `end` on, nothing is loaded or stored."""
 
     def change(index: Index) -> Index:
-        return index.substitute({axis: position})
+        return moved(index, axis, position, lambda data: expr.rewrite(data, rule))
 
     def guards(grain: int) -> Conditions:
         return ((end - 1) // grain - position // grain,) if end else ()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 
 from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.attributes import IntPredicate
 from opt_fuse.dialects_ext.bindings import ir
-from opt_fuse.dialects_ext.builder import attribute, build
+from opt_fuse.dialects_ext.builder import attribute, build, constant, create
 from opt_fuse.dialects_ext.expr import (
     Const,
     Dot,
@@ -25,8 +26,9 @@ from opt_fuse.dialects_ext.expr import (
 )
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.scalar_ir import build_op, const_attribute
+from opt_fuse.dialects_ext.numerics.formats import I1, I32
 from opt_fuse.dialects_ext.numerics.library_calls import fence_symbol
-from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
+from opt_fuse.dialects_ext.numerics.scalar_ops import CHECKED, STORED
 from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.emission import shields
 from opt_fuse.passes.emission.descriptors import descriptor_load
@@ -41,7 +43,7 @@ from opt_fuse.passes.emission.scopes import (
     tensor_type,
 )
 from opt_fuse.passes.emission.totals import Carried, PairwiseTotal, Total
-from opt_fuse.passes.planning.lone_row import REPEATED
+from opt_fuse.passes.planning.gathers import REPEATED
 from opt_fuse.passes.planning.plan import Block, KernelPlan, Lane
 from opt_fuse.passes.planning.schedule import dots_in
 
@@ -62,6 +64,9 @@ class ValueEmitter:
     ) -> None:
         self.plan, self._scopes, self._indices, self._parameter = plan, scopes, indices, parameter
         self._reductions: dict[Reduce | Dot, None] = {}
+        self.needed_if: Mapping[Expr, Sequence[Expr]] = {}
+        """The masks, each the same in every lane, without which a reduction is not used."""
+        indices.data = self.tensor
 
     def expect(self, roots: Iterable[Expr]) -> None:
         """Announce values, so that their reductions can share loops."""
@@ -130,6 +135,8 @@ class ValueEmitter:
             return Tensor(self.operand(node.operands[0], dimensions), dimensions)
         if zero_filled := _as_masked_load(node):
             return self.tensor(zero_filled)
+        if node.name == CHECKED:
+            return self._checked(node, dimensions)
         operands = [self.value(operand, dimensions) for operand in shields.shielded_operands(node)]
         if node.name == STORED:
             return Tensor(operands[0], dimensions)
@@ -139,6 +146,16 @@ class ValueEmitter:
             symbol = fence_symbol(self.plan.gpu.arch.backend, node.format)
             value.owner.attributes["symbol"] = attribute(symbol)
         return Tensor(value, dimensions)
+
+    def _checked(self, node: Op, dimensions: Dimensions) -> Tensor:
+        index, low, high = node.operands
+        is_inside = expr.all_of(
+            expr.op("arith.cmpi", [index, limit], I1, {"predicate": predicate})
+            for limit, predicate in ((low, IntPredicate.SGE), (high, IntPredicate.SLT))
+        )
+        message = {"message": "index out of range"}
+        create("tt.assert", [self.value(is_inside, dimensions)], (), message)
+        return self.tensor(index)
 
     def through_descriptor(self, node: Load, dimensions: Dimensions) -> ir.Value | None:
         return descriptor_load(node, dimensions, self.plan, self._scopes, self._indices)
@@ -218,11 +235,20 @@ class ValueEmitter:
             pending = iter(values)
             return [[next(pending) for _ in start] for start in starts]
 
-        with self._scopes.loop(scope, counter, [*chain(*starts)], **attributes) as loop:
+        trips = self._trips(counter.size, [total.node for total in sums])
+        with self._scopes.loop(scope, counter, [*chain(*starts)], trips, **attributes) as loop:
             totals = by_sum(loop.carried)
             yield totals
             loop.yielded = [*chain(*totals)]
         totals[:] = by_sum(loop.op.results)
+
+    def _trips(self, count: int, nodes: Sequence[Expr]) -> ir.Value | None:
+        """A program that discards a loop's results skips it, as for an expert on another rank."""
+        first, *others = (self.needed_if.get(node, ()) for node in nodes)
+        if not (masks := [mask for mask in first if all(mask in each for each in others)]):
+            return None
+        options = [constant(number, I32.type) for number in (count, 0)]
+        return build("arith.select", [self.tensor(expr.all_of(masks)).value, *options], I32.type)
 
 
 def _as_masked_load(node: Op) -> Load | None:

@@ -6,13 +6,15 @@ import math
 from collections.abc import Sequence
 
 from opt_fuse.dialects_ext import expr
-from opt_fuse.dialects_ext.expr import Expr, Load, Write
+from opt_fuse.dialects_ext.expr import Expr, Load, Op, Write
 from opt_fuse.dialects_ext.expr.ranges import lies_in
+from opt_fuse.dialects_ext.numerics.scalar_ops import CHECKED
 from opt_fuse.dialects_ext.refusals import cached_with_refusals
 from opt_fuse.passes.analysis import boundaries
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import as_load, covers, locate, may_overlap
 from opt_fuse.passes.fusion.unfolding import unfold
+from opt_fuse.passes.planning.gathers import without_gathers
 from opt_fuse.passes.planning.schedule import check_indices, check_size, dots_in
 from opt_fuse.passes.raising.reductions import simplify_reductions
 from opt_fuse.passes.remarks import Reason
@@ -38,6 +40,18 @@ OVERLAPPING_WRITES = Reason(
     "overlapping-writes",
     "The second kernel overwrites a part of what the first writes, and the rest is used later.",
     "Write the two results to separate buffers",
+)
+SCATTERED = Reason(
+    "scattered",
+    "The consumer reads what the producer scatters. Which elements that stores is data, so the "
+    "consumer cannot compute them instead.",
+    "Have the producer store its rows in order, and gather them in the consumer",
+)
+COMPUTED_INDEX = Reason(
+    "computed-index",
+    "A torch operator checks its indices. Were they computed in its kernel, the padding of a tile "
+    "could fail that check.",
+    "Compute the indices earlier, for all that use them",
 )
 
 
@@ -74,7 +88,7 @@ def check_dots(writes: Sequence[Write]) -> None:
 
 def _batch_size(writes: Sequence[Write]) -> int:
     """The most products that any dot stands for: an axis of both operands cannot be tiled."""
-    dots = dots_in(write.value for write in writes)
+    dots = dots_in(without_gathers(write.value) for write in writes)
     shared = (
         [a for a in dot.grains if a in dot.lhs.grains and a in dot.rhs.grains] for dot in dots
     )
@@ -91,6 +105,8 @@ def forward(value: Expr, writes: Sequence[Write]) -> Expr:
                 done[node] = _stored(node, [w for w in writes if w.buffer == node.buffer])
             else:
                 done[node] = expr.rebuild(node, [visit(child) for child in node.children])
+            if isinstance(node, Op) and node.name == CHECKED and done[node] is not node:
+                raise COMPUTED_INDEX("torch checks each index that the first computes")
         return done[node]
 
     forwarded = visit(value)
@@ -99,7 +115,10 @@ def forward(value: Expr, writes: Sequence[Write]) -> Expr:
 
 def _stored(load: Load, writes: Sequence[Write]) -> Expr:
     value: Expr = load
+    writes = [write for write in writes if not write.scatter or may_overlap(write, load)]
     for write in writes:
+        if write.scatter:
+            raise SCATTERED("it reads what a scatter may write")
         if write.value.format.bytes != load.format.bytes:
             if may_overlap(write, load):
                 raise REINTERPRETED(f"{write.value.format} elements are read back as {load.format}")

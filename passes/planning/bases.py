@@ -34,6 +34,12 @@ def from_bases(writes: Sequence[Write], bases: Sequence[int]) -> tuple[Write, ..
     if not any(bases):
         return tuple(writes)
     return tuple(
-        replace(write, offset=write.offset - bases[write.buffer] // write.value.format.bytes)
-        for write in expr.rewrite_writes(writes, rule)
+        _moved_back(each, bases[each.buffer]) for each in expr.rewrite_writes(writes, rule)
     )
+
+
+def _moved_back(write: Write, base: int) -> Write:
+    elements = base // write.value.format.bytes
+    if scatter := write.scatter:
+        return replace(write, value=replace(scatter, offset=scatter.offset - elements))
+    return replace(write, offset=write.offset - elements)

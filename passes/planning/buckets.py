@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from opt_fuse.dialects_ext import expr
-from opt_fuse.dialects_ext.expr import Load, Write
+from opt_fuse.dialects_ext.expr import Expr, Load, Write
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
+from opt_fuse.dialects_ext.expr.loaded import moved
 from opt_fuse.dialects_ext.host import ALIGNMENT
 from opt_fuse.passes.planning.schedule import Schedule, Store, largest_dot, schedule, sides_of
 from opt_fuse.targets.cost.search_space import covering
@@ -111,13 +112,15 @@ def _unit(axis: Axis, accesses: Sequence[tuple[int, Index]], buffers: Sequence[B
 
 def _widened(store: Store, axis: Axis, wide: Axis) -> Store:
     def change(index: Index) -> Index:
-        return index.substitute({axis: wide.index})
+        return moved(index, axis, wide.index, widened)
+
+    def widened(root: Expr) -> Expr:
+        return expr.rewrite(root, lambda leaf: expr.map_indices(leaf, change))
 
     write = store.write
     axes = tuple(wide if each == axis else each for each in write.axes)
-    value = expr.rewrite(write.value, lambda leaf: expr.map_indices(leaf, change))
     return replace(
         store,
-        write=Write(write.buffer, axes, change(write.offset), value),
+        write=Write(write.buffer, axes, change(write.offset), widened(write.value)),
         conditions=tuple(map(change, store.conditions)),
     )

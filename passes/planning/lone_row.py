@@ -11,11 +11,10 @@ from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.expr import Dot, Expr, Iota, Load, Op, Reduce
 from opt_fuse.dialects_ext.expr.index import Axis, Index
 from opt_fuse.dialects_ext.numerics.formats import I32
+from opt_fuse.passes.planning.gathers import REPEATED
 from opt_fuse.passes.planning.schedule import Schedule, Store, sides_of
 from opt_fuse.passes.planning.workload import sums_over_k
 
-REPEATED = "fuse.repeated"
-"""Its first operand, in every lane of its second. Only a plan holds this op."""
 _ROW = Axis("row", 1)
 
 

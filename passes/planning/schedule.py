@@ -10,13 +10,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from opt_fuse.dialects_ext import expr
-from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Reduce, Reduction, Write
+from opt_fuse.dialects_ext.expr import Dot, Expr, Gather, Load, Reduce, Reduction, Write
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
+from opt_fuse.dialects_ext.expr.loaded import data_in
 from opt_fuse.dialects_ext.expr.ranges import Conditions, decide
 from opt_fuse.dialects_ext.refusals import cached_with_refusals
 from opt_fuse.passes.analysis.normal_form import normalize, reindex, split_axis
 from opt_fuse.passes.analysis.overlap import locate, may_overlap
 from opt_fuse.passes.analysis.shuffles import is_true_reduction, shuffles_in
+from opt_fuse.passes.planning.gathers import placed, positions_in, without_gathers
 from opt_fuse.passes.remarks import Reason
 
 IN_PLACE = Reason(
@@ -29,6 +31,12 @@ SHUFFLED_DOT = Reason(
     "A butterfly, such as a Hadamard rotation, reads the result of a dot. It needs whole runs of "
     "lanes, and the dot's tiles need not hold them.",
     "Nothing: the butterfly merges with what follows it",
+)
+COSTLY_INDEX = Reason(
+    "costly-index",
+    "The index of a gather or a scatter would come from a dot or a long reduction in its own "
+    "kernel, which each tile would repeat.",
+    "Nothing: the index is best stored once",
 )
 
 MAX_NODES = 600
@@ -55,7 +63,7 @@ class Store:
 
     write: Write
     conditions: Conditions
-    """Where a shared axis is longer than the write's own, these cut it short."""
+    """A scatter's mask, and what cuts a shared axis short where the write's own is shorter."""
     original: Write
     loops: tuple[Axis, ...] = ()
     """The axes that each program steps through, outermost first."""
@@ -94,9 +102,11 @@ def sides_of(dot: Dot) -> tuple[Axis | None, Axis | None]:
             return next(iter(axes), None)
         offsets = [node.offset for node in expr.nodes([side]) if isinstance(node, Load)]
 
-        def merit(axis: Axis) -> tuple[int, int, Axis]:
+        def merit(axis: Axis) -> tuple[bool, int, int, Axis]:
             stride = max((abs(offset.terms.get(axis, 0)) for offset in offsets), default=0)
-            return min(axis.size, _SHORTEST_SIDE), -stride, axis
+            # Along an axis that picks another matrix, such as an expert's, no tile is contiguous.
+            is_routed = any(axis in each.grains for each in data_in(offsets))
+            return not is_routed, min(axis.size, _SHORTEST_SIDE), -stride, axis
 
         return max(axes, key=merit)
 
@@ -152,7 +162,12 @@ def schedule(writes: tuple[Write, ...]) -> Schedule:
     """Raises a `Refusal` if no order of the loads and stores is safe."""
     if dots_in(each.source for each in shuffles_in(write.value for write in writes)):
         raise SHUFFLED_DOT("a butterfly would mix the lanes of a dot's result")
-    stores = [Store(write, (), write) for write in map(normalize, writes)]
+    if any(write.value.gathers for write in writes):
+        _check_gathers(writes)
+    stores = [
+        Store(replace(write, value=without_gathers(write.value)), (), write)
+        for write in map(normalize, writes)
+    ]
     stores.sort(key=lambda store: _importance(store.write), reverse=True)
     if not dots_in([stores[0].write.value]):
         stores = _reshape_alike(stores)
@@ -164,7 +179,28 @@ def schedule(writes: tuple[Write, ...]) -> Schedule:
     stores = [stores[0], *(_share_axes(store, main) for store in stores[1:])]
     grid = _grid(main, [store.write.value for store in stores])
     stores = [replace(s, loops=tuple(a for a in s.write.axes if a not in grid)) for s in stores]
+    stores = list(map(_placed, stores))
     return Schedule(grid, tuple(stores), _overwritten(grid, stores))
+
+
+def _placed(store: Store) -> Store:
+    write, conditions = placed(store.write)
+    return replace(store, write=write, conditions=(*store.conditions, *conditions))
+
+
+def _check_gathers(writes: Sequence[Write]) -> None:
+    """A plan sees neither what a position is made of, nor which program reaches an element."""
+    nodes = list(expr.nodes(write.value for write in writes))
+    positions = positions_in(nodes)
+    if dots_in(positions) or any(
+        terms_of(each) > _CHEAP_REDUCTION for each in outermost_reductions(positions)
+    ):
+        raise COSTLY_INDEX("an index would come from a dot or a long reduction")
+    routed = set(expr.nodes([*positions, *(node for node in nodes if isinstance(node, Gather))]))
+    for write, load in itertools.product(writes, (n for n in nodes if isinstance(n, Load))):
+        is_routed = load.buffer == write.buffer and (write.scatter or load in routed)
+        if is_routed and may_overlap(write, load):
+            raise IN_PLACE("by an index that is data, it may overwrite what it reads")
 
 
 def _size(axes: Iterable[Axis]) -> int:

@@ -14,12 +14,14 @@ from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS
 from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Op, Reduce, Reduction
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
+from opt_fuse.dialects_ext.expr.loaded import all_nodes
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.formats import F32, I32, Format
 from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.analysis.packed import packed_in
 from opt_fuse.passes.analysis.shuffles import as_shuffle
 from opt_fuse.passes.planning.buckets import bucketed
+from opt_fuse.passes.planning.gathers import without_gathers
 from opt_fuse.passes.planning.schedule import (
     Schedule,
     dots_in,
@@ -133,9 +135,13 @@ def _stores(plan: Schedule, buffers: Sequence[Buffer]) -> list[Access]:
 def bytes_moved(computation: Computation) -> int:
     """The least traffic: what it writes, and what it reads of each buffer, counted once."""
     read: dict[int, int] = defaultdict(int)
-    for load in computation.loads:
-        read[load.buffer] += _values(load) * load.format.bytes
-    written = sum(_size(write.axes) * write.value.format.bytes for write in computation.writes)
+    for load in all_nodes(without_gathers(write.value) for write in computation.writes):
+        if isinstance(load, Load):
+            read[load.buffer] += _values(load) * load.format.bytes
+    written = sum(
+        min(_size(write.axes) * write.value.format.bytes, computation.buffers[write.buffer].bytes)
+        for write in computation.writes
+    )
     return written + sum(min(size, computation.buffers[slot].bytes) for slot, size in read.items())
 
 
@@ -276,6 +282,8 @@ class _DotWork:
             for node in self.sums
             if isinstance(node, Reduce)
         )
+        # A second launch would not know which parts a scatter's mask had left out.
+        adds &= not any(store.original.scatter for store in self.plan.stores)
         # A sum of one column is round its dot too, but does not run along K.
         steps = _size(self.groups) if self.groups else dot.axis.size
         # A write that was cut within each head has an axis of heads, which all share one input.

@@ -103,7 +103,7 @@ def _rows_written(
     for write in raise_launch(kernel, unknown):
         if size in write.value.grains:
             raise SIZE_BY_SIZE("what it stores depends on the batch size", kernel)
-        if write.buffer not in pitches:
+        if write.buffer not in pitches and not write.scatter:
             raise SIZE_BY_SIZE("it writes a buffer that does not grow with the batch", kernel)
         if (split := by_rows(write, top, pitches)) is None:
             raise SIZE_BY_SIZE("it does not keep to one row of the batch at a time", kernel)

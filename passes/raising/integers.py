@@ -142,10 +142,11 @@ def implied(mask: Expr) -> tuple[Conditions, list[Expr]]:
     return (), [mask]
 
 
-def conditions_of(mask: Expr) -> Conditions:
-    """A mask that does not depend on data, as a conjunction."""
+def separated(mask: Expr) -> tuple[Conditions, list[Expr]]:
+    """A conjunction as conditions on indices, and the parts that depend on data."""
     conditions, others = implied(mask)
-    return conditions + tuple(truth(other) - 1 for other in others)
+    data = [each for each in others if not all(map(_is_predictable, expr.nodes([each])))]
+    return conditions + tuple(truth(each) - 1 for each in others if each not in data), data
 
 
 def truth(mask: Expr) -> Index:
@@ -167,7 +168,7 @@ def computed_index(value: Expr) -> Index:
     """An integer or a mask that comes from indices alone, perhaps by way of floats."""
     nodes = list(expr.nodes([value]))
     if not all(map(_is_predictable, nodes)):
-        raise DATA_DEPENDENT("an address or a mask depends on loaded or approximate values")
+        raise DATA_DEPENDENT("a loop bound or a pointer depends on loaded or approximate values")
     leaves = [node for node in nodes if isinstance(node, Iota | Within)]
 
     def compute(*columns: Array) -> Array:

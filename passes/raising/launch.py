@@ -11,10 +11,11 @@ from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import DescriptorReduction
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, walk
 from opt_fuse.dialects_ext.builder import get_attribute
-from opt_fuse.dialects_ext.expr import Expr, Load, Param, Variable, Write
+from opt_fuse.dialects_ext.expr import Const, Expr, Load, Param, Variable, Write
 from opt_fuse.dialects_ext.expr.combiners import identity
 from opt_fuse.dialects_ext.expr.group import Buffer
-from opt_fuse.dialects_ext.expr.index import Axis, Index, first_choice
+from opt_fuse.dialects_ext.expr.index import Atom, Axis, Index, first_choice
+from opt_fuse.dialects_ext.expr.loaded import Loaded
 from opt_fuse.dialects_ext.expr.ranges import Conditions, lies_in, undecided
 from opt_fuse.dialects_ext.expr.tables import ANALYSIS_LIMIT, fits_int64, has_table, tidy
 from opt_fuse.dialects_ext.numerics.formats import I1, format_of, shape_of
@@ -23,6 +24,7 @@ from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import as_load, locate, may_overlap
 from opt_fuse.passes.analysis.shuffles import LONGEST_WINDOW, as_shuffle, shortest_window
 from opt_fuse.passes.raising import branches, contractions, integers, loops
+from opt_fuse.passes.raising.addresses import require_loaded
 from opt_fuse.passes.raising.memory import Descriptor, Memory, Store, base_address
 from opt_fuse.passes.raising.placement import Placer
 from opt_fuse.passes.raising.reasons import (
@@ -34,6 +36,7 @@ from opt_fuse.passes.raising.reasons import (
     UNSUPPORTED_OP,
 )
 from opt_fuse.passes.raising.reductions import simplify_reductions
+from opt_fuse.passes.raising.scatters import Scattered, combined, numbering
 from opt_fuse.passes.raising.scope import Found, Frame, Scope
 from opt_fuse.passes.raising.sizes import Size
 from opt_fuse.passes.raising.trips import Loop
@@ -69,7 +72,12 @@ class LaunchShape:
     """Whether the GPU has an instruction for `tt.dot_scaled`."""
     size: Size | None = None
     """An unknown batch size, which the grid and the arguments that are indices depend on."""
+    constants: tuple[tuple[int, Const], ...] = ()
+    """The buffers that hold one integer which the program fills in, by slot."""
 
+
+_Branches = tuple[tuple[ir.Block, int, list[Expr]], ...]
+"""The blocks round an op that data decides to run: each with its depth of loops, and that data."""
 
 _FEWEST_STAGES = 3
 _FLOAT_EXTREMES = ({"arith.maxsi", "arith.minui"}, {"arith.minsi", "arith.maxui"})
@@ -121,7 +129,7 @@ class Raiser:
                 is_data = given.format.is_float or given.format is I1
                 arguments[value] = given if is_data else Index.of(int(given.number))
         order = {op: position for position, op in enumerate(walk(kernel))}
-        self._memory = Memory(shape.buffers, descriptors, order)
+        self._memory = Memory(shape.buffers, descriptors, order, dict(shape.constants))
         rules = branches.RULES | contractions.rules(shape.has_mx) | loops.RULES | self._memory.rules
         if self._variables:
             rules |= {"tt.func.argument": self._argument, "tt.load": self._load}
@@ -155,72 +163,108 @@ class Raiser:
         if any(axis.size == 0 for axis in self._program):
             return ()
         scope = Scope(tuple(axis.index for axis in self._program))
-        self._memory.stores = list(self._stores(self._kernel, scope, (), self._launched))
+        stores = list(self._stores(self._kernel, scope, (), self._launched, ()))
+        self._memory.stores = [store for store in stores if not store.is_scatter]
         # The loads that were answered so far did not see these stores, so drop those answers.
         self._walker.forget()
         done: list[tuple[Store, Write]] = []
-        for store in self._memory.stores:
+        scatters = []
+        for store in stores:
             try:
-                done = self._add(done, store)
+                if store.is_scatter:
+                    scatters.append(self._scattered(store))
+                else:
+                    done = self._add(done, store)
             except Refusal as refusal:
                 refusal.where = refusal.where or source_line(store.op.location)
                 raise
+        done += combined(scatters, [write for _, write in done]) if scatters else []
         return tuple(self._checked(store, normalize(write)) for store, write in done)
 
     def _stores(
-        self, holder: ir.Operation, scope: Scope, counters: tuple[Axis, ...], live: Conditions
+        self,
+        holder: ir.Operation,
+        scope: Scope,
+        counters: tuple[Axis, ...],
+        live: Conditions,
+        around: _Branches,
     ) -> Iterator[Store]:
         """Every store inside an op, in program order."""
         for block in (block for region in holder.regions for block in region.blocks):
             effects = [op for op in ops_in(block) if _has_effect(op)]
             if not effects:
                 continue
-            reached = self._conditions(branches.reached(self._walker, block, scope), effects[0])
+            reached, data = _separated(branches.reached(self._walker, block, scope), effects[0])
             if (here := undecided(live + reached)) is None:
                 continue
+            inner = (*around, (block, len(scope.frames), data)) if data else around
             for op in effects:
                 if op.name == "scf.if":
-                    yield from self._stores(op, scope, counters, here)
+                    yield from self._stores(op, scope, counters, here, inner)
                 elif traits_of(op).is_loop and not _tests_with_effect(op):
                     loop = Loop(self._walker, op, scope)
                     if loop.most_trips:
                         counter = self._walker.new_axis(loop.most_trips)
                         inside = scope.enter(Frame(op, counter.index))
-                        runs = loop.runs(counter.index)
-                        yield from self._stores(op, inside, (*counters, counter), (*here, runs))
+                        runs = (*here, loop.runs(counter.index))
+                        yield from self._stores(op, inside, (*counters, counter), runs, inner)
                 elif _is_store(op):
-                    yield from self._place(op, scope, counters, here)
+                    yield from self._place(op, scope, counters, here, inner)
                 else:
                     raise UNSUPPORTED_OP(f"it holds '{op.name}'", op)
 
-    def _conditions(self, mask: Expr, op: ir.Operation) -> Conditions:
-        try:
-            return integers.conditions_of(mask)
-        except Refusal as refusal:
-            if refusal.reason is not DATA_DEPENDENT:
-                raise
-            raise DATA_DEPENDENT("whether an element is stored depends on data", op) from None
-
     def _place(
-        self, op: ir.Operation, scope: Scope, counters: tuple[Axis, ...], live: Conditions
+        self,
+        op: ir.Operation,
+        scope: Scope,
+        counters: tuple[Axis, ...],
+        live: Conditions,
+        around: _Branches,
     ) -> list[Store]:
         format = format_of(op.operands[1].type)
         lanes = tuple(map(self._walker.new_axis, shape_of(op.operands[1].type)))
         position = tuple(lane.index for lane in lanes)
         address, mask = self._memory.access(self._walker, op, format, position, scope)
-        atomic = op.name == "tt.atomic_rmw"
-        live += integers.implied(mask)[0] if atomic else self._conditions(mask, op)
+        # An atomic at a known place applies its identity where data masks it.
+        is_total = op.name == "tt.atomic_rmw" and not address.has_data
+        conditions, data = (integers.implied(mask)[0], []) if is_total else _separated(mask, op)
+        data += [] if is_total else [each for *_, masks in around for each in masks]
+        is_scatter = address.has_data or bool(data)
         nest = tuple(zip((frame.op for frame in scope.frames), counters, strict=True))
         placer, scalars = Placer(self._walker.new_axis, self._size), self._program + counters
+        blocks, stores = tuple((block, depth) for block, depth, _ in around), []
         try:
-            return [
-                Store(op, target.buffer, format, box, self._program, nest, lanes)
-                for target in self._memory.targets(op, format, address)
-                for box in placer.place(target.offset, live + target.conditions, scalars, lanes)
-            ]
+            for target in self._memory.targets(op, format, address):
+                offset, own = target.offset, live + conditions + target.conditions
+                offset = numbering(offset, data, scalars + lanes) if is_scatter else offset
+                stores += [
+                    Store(op, target.buffer, format, box, self._program, nest, lanes, blocks)
+                    for box in placer.place(offset, own, scalars, lanes)
+                ]
         except Refusal as refusal:
             refusal.where = source_line(op.location)
             raise
+        return [replace(store, is_scatter=is_scatter) for store in stores]
+
+    def _scattered(self, store: Store) -> Scattered:
+        walker, (lanes, scope) = self._walker, store.at({})
+        address, mask = self._memory.access(walker, store.op, store.format, lanes, scope)
+        target, *others = self._memory.targets(store.op, store.format, address)
+        if others or (store.op.name != "tt.atomic_rmw" and store.is_atomic):
+            raise DATA_DEPENDENT("it scatters to a choice of buffers, or adds through a descriptor")
+        value = walker.data(store.op.operands[1], lanes, scope)
+        combiner = _atomic_combiner(store) if store.is_atomic else ""
+        for axis in store.placement.repeats if combiner else ():
+            value = expr.reduce(combiner, value, axis)
+        parts = [_settled(each, scope) for each in (value, mask, store.reached(walker, scope))]
+        offset = target.offset.map_atoms(partial(_settled_atom, scope=scope))
+        stored: list[Expr | Index] = [*parts, offset]
+        for part in stored:
+            if any(axis in part.grains for axis in store.placement.repeats):
+                raise self._repeated(store, part)
+        if first_choice([offset]) is not None:
+            raise IRREGULAR_ACCESS("a scatter's offset is clamped or chosen")
+        return Scattered.of(store, self._buffers[store.buffer], offset, parts, combiner)
 
     def _add(self, done: list[tuple[Store, Write]], store: Store) -> list[tuple[Store, Write]]:
         """The writes so far, followed by one more store."""
@@ -230,12 +274,11 @@ class Raiser:
         if store.is_atomic:
             combiner = _atomic_combiner(store)
             mask = self._memory.access(self._walker, store.op, store.format, lanes, scope)[1]
+            mask = expr.all_of([store.reached(self._walker, scope), mask])
             value = expr.select(mask, value, identity(combiner, store.format))
             for axis in box.repeats:
                 value = expr.reduce(combiner, value, axis)
-        if scope.facts:
-            value = expr.rewrite(value, partial(integers.assuming, facts=scope.facts))
-        value = simplify_reductions(expr.rewrite(value, _without_choices))
+        value = _settled(value, scope)
         if any(axis in value.grains for axis in box.repeats):
             raise self._repeated(store, value)
         write = Write(store.buffer, box.axes, box.offset, value)
@@ -272,7 +315,7 @@ class Raiser:
             write = replace(write, value=total)
         return [*kept, (store, write)]
 
-    def _repeated(self, store: Store, value: Expr) -> Refusal:
+    def _repeated(self, store: Store, value: Expr | Index) -> Refusal:
         """Why a store may not give one element several values."""
         machine = store.placement.machine
         counting = {axis for _, counter in store.loops for axis in machine[counter].grains}
@@ -290,7 +333,9 @@ class Raiser:
             raise CARRIED_IN_MEMORY("a store is overwritten in a later iteration")
 
     def _checked(self, store: Store, write: Write) -> Write:
-        for node in [as_load(write), *expr.nodes([write.value])]:
+        if write.scatter:  # Its mask may be all that keeps a load from running.
+            write = replace(write, value=expr.rewrite(write.value, self._kept_inside))
+        for node in [*[as_load(write)] * (not write.scatter), *expr.nodes([write.value])]:
             if any(map(has_table, node.indices)) or any(a.size >= 1 << 48 for a in node.grains):
                 raise IRREGULAR_ACCESS("an offset or a mask follows no formula", store.op)
             if not fits_int64(node.indices):
@@ -301,6 +346,35 @@ class Raiser:
                     buffer = f"its buffer of {count:,} elements"
                     raise OUT_OF_BOUNDS(f"an access behind this store may leave {buffer}", store.op)
         return write
+
+    def _kept_inside(self, node: Expr) -> Expr:
+        if not isinstance(node, Load):
+            return node
+        guards = self._memory.inside(node.buffer, node.format, node.offset, node.guards)
+        return expr.load(node.format, node.buffer, node.offset, guards)
+
+
+def _separated(mask: Expr, op: ir.Operation) -> tuple[Conditions, list[Expr]]:
+    try:
+        conditions, data = integers.separated(mask)
+        for each in data:
+            require_loaded(each, "whether an element is stored")
+    except Refusal as refusal:
+        refusal.where = source_line(op.location)
+        raise
+    return conditions, data
+
+
+def _settled(value: Expr, scope: Scope) -> Expr:
+    if scope.facts:
+        value = expr.rewrite(value, partial(integers.assuming, facts=scope.facts))
+    return simplify_reductions(expr.rewrite(value, _without_choices))
+
+
+def _settled_atom(atom: Atom, scope: Scope) -> Index:
+    if isinstance(atom, Loaded):
+        atom = type(atom)(_settled(atom.value, scope), atom.bounds)
+    return Index({atom: 1})
 
 
 def _without_choices(leaf: Expr) -> Expr:

@@ -216,7 +216,7 @@ def _argument(walker: Walker, op: ir.Operation, query: Query) -> Found:
         if assumed == number:
             if placeholder is None or lanes != query.lanes:
                 raise SCAN("carried values feed one another, or their lanes move")
-            if query.as_index != isinstance(placeholder, Index):
+            if bool(query.as_index) != isinstance(placeholder, Index):
                 raise DATA_DEPENDENT("an address, a bound or a mask depends on carried data")
             return placeholder
     loop = Loop(walker, op, replace(query.scope, frames=tuple(outer)))

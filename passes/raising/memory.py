@@ -11,15 +11,17 @@ from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import Padding
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
-from opt_fuse.dialects_ext.expr import TRUE, Expr
+from opt_fuse.dialects_ext.expr import TRUE, Const, Expr, Gather, Op
 from opt_fuse.dialects_ext.expr.group import Buffer
 from opt_fuse.dialects_ext.expr.index import ZERO, Axis, Choice, Index
-from opt_fuse.dialects_ext.expr.ranges import Conditions, extent, lies_in, undecided
+from opt_fuse.dialects_ext.expr.ranges import Conditions, decide, extent, lies_in, undecided
 from opt_fuse.dialects_ext.expr.tables import tidy
-from opt_fuse.dialects_ext.numerics.formats import Format, format_of
+from opt_fuse.dialects_ext.numerics.formats import Format, format_of, is_pointer
 from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.passes.analysis.overlap import byte_range, locate, ranges_meet
 from opt_fuse.passes.raising import integers
+from opt_fuse.passes.raising.addresses import Rows
+from opt_fuse.passes.raising.branches import reached
 from opt_fuse.passes.raising.placement import Placement
 from opt_fuse.passes.raising.reasons import (
     CARRIED_IN_MEMORY,
@@ -62,6 +64,10 @@ class Store:
     program: tuple[Axis, ...]
     loops: tuple[tuple[ir.Operation, Axis], ...]
     lanes: tuple[Axis, ...]
+    blocks: tuple[tuple[ir.Block, int], ...] = ()
+    """Those round it that data decides to run, each with how many loops are round that."""
+    is_scatter: bool = False
+    """If so, the placement's offset is made up, and only gives each point a number."""
 
     @property
     def is_atomic(self) -> bool:
@@ -76,6 +82,10 @@ class Store:
         frames = tuple(Frame(loop, solve(counter)) for loop, counter in self.loops)
         facts = tuple(condition.substitute(position) for condition in self.placement.conditions)
         return tuple(map(solve, self.lanes)), Scope(tuple(map(solve, self.program)), frames, facts)
+
+    def reached(self, walker: Walker, scope: Scope) -> Expr:
+        masks = (reached(walker, block, scope.outer(depth)) for block, depth in self.blocks)
+        return expr.all_of(masks)
 
     def any_writer(self, position: Mapping[Axis, Index], tag: str = "any") -> Scope:
         """Every program and iteration that stores the element at a position.
@@ -102,8 +112,10 @@ class Memory:
         buffers: Sequence[Buffer],
         descriptors: Mapping[ir.Value, Descriptor],
         order: Mapping[ir.Operation, int],
+        constants: Mapping[int, Const],
     ) -> None:
         self._buffers, self._descriptors, self._order = buffers, descriptors, order
+        self._constants = constants
         self.stores: list[Store] = []
         self.rules: dict[str, Rule] = {"tt.load": self._load, "tt.descriptor_load": self._load}
 
@@ -124,7 +136,7 @@ class Memory:
             masks = list(op.operands)[traits.mask :]
             mask = walker.data(masks[0], lanes, scope) if masks else TRUE
             live = scope.given(integers.implied(mask)[0]) if traits.effect is Effect.READ else scope
-            address = walker.index(op.operands[0], lanes, live)
+            address = walker.address(op.operands[0], lanes, live)
         return address, mask
 
     def targets(self, op: ir.Operation, format: Format, address: Index) -> list[Target]:
@@ -160,7 +172,9 @@ class Memory:
 
     def _load(self, walker: Walker, op: ir.Operation, query: Query) -> Found:
         if query.as_index:
-            raise DATA_DEPENDENT("an address, a loop bound or a mask depends on a load")
+            if (known := self._constant(walker, op, query)) is None:
+                raise DATA_DEPENDENT("a loop bound, a descriptor or a pointer depends on a load")
+            return Index.of(int(known.number))
         if get_attribute(op, "isVolatile", False):
             raise UNSUPPORTED_OP("it holds a volatile load")
         lanes, scope, format = query.lanes, query.scope, format_of(query.value.type)
@@ -180,7 +194,35 @@ class Memory:
             given = len(op.operands) > 2
             return walker.data(op.operands[2], lanes, scope) if given else expr.const(0, format)
 
-        return walker.choose(mask, scope, partial(read, self.targets(op, format, address)), padding)
+        found = walker.choose(
+            mask, scope, partial(read, self.targets(op, format, address)), padding
+        )
+        return _with_masked_position(found) if address.has_data else found
+
+    def _constant(self, walker: Walker, op: ir.Operation, query: Query) -> Const | None:
+        """What a load gives, if its buffer is one number that the program fills in."""
+        if not self._constants or is_pointer(query.value.type):
+            return None
+        format = format_of(query.value.type)
+        address, mask = self.access(walker, op, format, query.lanes, query.scope)
+        first, *others = self.targets(op, format, address)
+        known = self._constants.get(first.buffer)
+        is_plain = mask is TRUE and not others and first.offset == ZERO
+        return known if known and is_plain and known.format is format else None
+
+    def _gather(self, slot: int, format: Format, offset: Index, facts: Conditions) -> Expr:
+        if any(store.buffer == slot for store in self.stores):
+            raise RACE("it gathers from a buffer that it writes")
+        rows = Rows.of(offset, self._buffers[slot], format, facts)
+        axis = Axis("gathered", rows.count)
+        at = axis.index * rows.stride + rows.rest
+        guards = self.inside(slot, format, at, self._guards(slot, format, at, facts))
+        return expr.gather(expr.load(format, slot, at, guards), axis, rows.row)
+
+    def inside(self, slot: int, format: Format, offset: Index, guards: Conditions) -> Conditions:
+        """The guards, with any more that it takes to keep an access in its buffer."""
+        last = self._buffers[slot].bytes // format.bytes - 1
+        return (*guards, *(each for each in (offset, last - offset) if not decide(each, guards)))
 
     def _read(
         self,
@@ -192,6 +234,8 @@ class Memory:
         scope: Scope,
     ) -> Expr:
         """What an element holds when `op` reads it: as before the launch, or as last stored."""
+        if offset.has_data:
+            return self._gather(slot, format, offset, scope.facts)
         value = expr.load(format, slot, offset, self._guards(slot, format, offset, scope.facts))
         latest: Scope | None = None
         for store in (store for store in self.stores if store.buffer == slot):
@@ -255,3 +299,22 @@ class Memory:
                 raise CARRIED_IN_MEMORY("one iteration may touch what an earlier one stores", op)
         caller = next((frame.op for frame in scope.frames if frame.op.name == "tt.call"), op)
         return self._order[store.op] < self._order[caller]
+
+
+def _with_masked_position(found: Found) -> Found:
+    """Move the data in a load's mask into its position, so that a masked lane reads nothing."""
+    match found:
+        case Op(name="arith.select", operands=[mask, Gather() as gather, otherwise]):
+            position = gather.position
+            moved = [
+                part
+                for part in integers.implied(mask)[1]
+                if part.grains.keys() <= position.grains.keys()
+            ]
+            if not moved:
+                return found
+            position = expr.select(expr.all_of(moved), position, expr.const(-1, position.format))
+            if isinstance(otherwise, Const) and otherwise.bits == 0:
+                mask = expr.all_of(part for part in expr.conjuncts(mask) if part not in moved)
+            return expr.select(mask, expr.gather(gather.body, gather.axis, position), otherwise)
+    return found

@@ -9,8 +9,9 @@ UNSUPPORTED_OP = Reason(
 )
 DATA_DEPENDENT = Reason(
     "data-dependent",
-    "An address, a loop bound or the mask of a store depends on a value that the kernel loads.",
-    "Compute it from program ids and scalar arguments, or gather in a kernel of its own",
+    "A loop bound, a tensor descriptor or a choice of pointers depends on a value that the kernel "
+    "loads, or an address depends on an approximate one.",
+    "Give each block of rows a program that returns early, and add loaded offsets to one pointer",
 )
 SCAN = Reason(
     "scan",

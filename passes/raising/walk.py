@@ -9,7 +9,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import partial
 from typing import cast
 
@@ -27,7 +29,7 @@ from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.passes.analysis.fma import may_contract
 from opt_fuse.passes.analysis.folding import approximated, is_constant_once_unrolled
 from opt_fuse.passes.analysis.shuffles import can_shuffle, shuffle
-from opt_fuse.passes.raising import integers
+from opt_fuse.passes.raising import addresses, integers
 from opt_fuse.passes.raising.assembly import OPAQUE_ASSEMBLY, why_not_lanewise
 from opt_fuse.passes.raising.reasons import DATA_DEPENDENT, SCAN, UNSUPPORTED_OP
 from opt_fuse.passes.raising.scope import Found, Frame, Lanes, Scope
@@ -41,6 +43,15 @@ _LARGEST_NUMBER = 1 << 48
 """The limit on an index that is used as data. Merging and padding must keep it inside 64 bits."""
 
 
+class Ask(IntEnum):
+    """What a value is wanted as. Only `DATA` is false."""
+
+    DATA = 0
+    INDEX = 1
+    ADDRESS = 2
+    """An index whose terms may be data."""
+
+
 @dataclass(frozen=True)
 class Query:
     """One lane of one value."""
@@ -48,7 +59,7 @@ class Query:
     value: ir.Value
     lanes: Lanes
     scope: Scope
-    as_index: bool
+    as_index: Ask
 
 
 Rule = Callable[["Walker", ir.Operation, Query], Found]
@@ -95,7 +106,10 @@ class Walker:
         self.reached.clear()
 
     def index(self, value: ir.Value, lanes: Lanes, scope: Scope) -> Index:
-        return cast(Index, self.find(value, lanes, scope, as_index=True))
+        return cast(Index, self.find(value, lanes, scope, Ask.INDEX))
+
+    def address(self, value: ir.Value, lanes: Lanes, scope: Scope) -> Index:
+        return cast(Index, self.find(value, lanes, scope, Ask.ADDRESS))
 
     def number(self, value: ir.Value, lanes: Lanes, scope: Scope) -> Index:
         """An integer as the kernel sees it, signed."""
@@ -103,9 +117,9 @@ class Walker:
         return integers.observed(index, _integer_format(value).bits, scope.facts)
 
     def data(self, value: ir.Value, lanes: Lanes, scope: Scope) -> Expr:
-        return cast(Expr, self.find(value, lanes, scope, as_index=False))
+        return cast(Expr, self.find(value, lanes, scope, Ask.DATA))
 
-    def find(self, value: ir.Value, lanes: Lanes, scope: Scope, as_index: bool) -> Found:
+    def find(self, value: ir.Value, lanes: Lanes, scope: Scope, as_index: Ask) -> Found:
         op = defining_op(value)
         owner = op if op is not None else value.owner.owner.operation
         depth = scope.call_depth + self._depth(owner) + (op is None and traits_of(owner).is_loop)
@@ -115,7 +129,8 @@ class Walker:
             if self._lanes_seen > _MOST_LANES:
                 raise ANALYSIS_LIMIT(f"its results spell out to over {_MOST_LANES:,} values")
             try:
-                answer = self._answer(owner, op is None, query)
+                find = self._address if as_index is Ask.ADDRESS else self._answer
+                answer = find(owner, op is None, query)
             except Refusal as refusal:
                 refusal.where = refusal.where or source_line(owner.location)
                 answer = refusal
@@ -152,6 +167,23 @@ class Walker:
             inside = 0 if parent is None else self._depth(parent) + traits_of(parent).is_loop
             self._depths[op] = inside
         return self._depths[op]
+
+    def _address(self, owner: ir.Operation, is_argument: bool, query: Query) -> Found:
+        """A plain index if it is one, else a sum with data in it, else one term of data."""
+        value, lanes, scope = query.value, query.lanes, query.scope
+        try:
+            return self.index(value, lanes, scope)
+        except Refusal as refusal:
+            if refusal.reason is not DATA_DEPENDENT or _integer_format(value).is_float:
+                raise
+        if is_pointer(value.type):
+            return self._answer(owner, is_argument, query)
+        with suppress(Refusal):
+            if format_of(value.type).bits >= 32:
+                found = cast(Index, self._answer(owner, is_argument, query))
+                if addresses.is_sum_of_data(found):
+                    return found
+        return addresses.as_term(self.data(value, lanes, scope))
 
     def _answer(self, owner: ir.Operation, is_argument: bool, query: Query) -> Found:
         value, lanes, scope = query.value, query.lanes, query.scope
@@ -206,7 +238,7 @@ class Walker:
         axis = self._window_axes.setdefault((value, scope.frames), self.new_axis(size))
         lanes = tuple(split_digits(tidy(place // size) * size + axis.index, shape))
         # Drop the facts: they hold for this reader only, and all readers share the window.
-        window = Query(value, lanes, replace(scope, facts=()), as_index=False)
+        window = Query(value, lanes, replace(scope, facts=()), Ask.DATA)
         self._windows.add(window)
         return shuffle(self.data(value, lanes, window.scope), axis, position)
 
@@ -258,8 +290,12 @@ class Walker:
             case "tt.get_num_programs":
                 return Index.of(self._grid[get_attribute(op, "axis")])
             case "tt.addptr":
-                step = self.number(operands[1], lanes, scope) * format_of(query.value.type).bytes
-                return self.index(operands[0], lanes, scope) + step
+                step, base = (
+                    cast(Index, self.find(value, lanes, scope, query.as_index))
+                    for value in reversed(operands)
+                )
+                step = addresses.observed(step, format_of(operands[1].type).bits, scope.facts)
+                return base + step * format_of(query.value.type).bytes
             case "tt.join":
                 return self.choose_value(expr.within([-lanes[-1]]), operands, lanes[:-1], query)
             case "arith.select":
@@ -289,6 +325,10 @@ class Walker:
             raise UNSUPPORTED_OP(f"it holds '{op.name}'")
         if not query.as_index:
             return self._scalar_op(op, format, [self.data(v, lanes, scope) for v in operands])
+        if query.as_index is Ask.ADDRESS:
+            terms = [self.address(value, lanes, scope) for value in operands]
+            bits = _integer_format(operands[0]).bits
+            return addresses.linear_op(op.name, terms, bits, scope.facts)
         indices = [self.index(value, lanes, scope) for value in operands]
         if attributes_of(op):
             raise DATA_DEPENDENT(f"an address or a mask depends on '{op.name}'")

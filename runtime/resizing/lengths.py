@@ -13,7 +13,7 @@ from opt_fuse.dialects_ext.stored_plans import StoredPlans
 from opt_fuse.passes.analysis.rows import by_rows
 from opt_fuse.passes.emit_kernels import emission_plan
 from opt_fuse.passes.planning.plan import KernelPlan
-from opt_fuse.passes.planning.schedule import schedule
+from opt_fuse.passes.planning.schedule import Store, schedule
 from opt_fuse.passes.planning.sections import Section, sections
 from opt_fuse.passes.raising.every_size import SIZE_BY_SIZE, Formula
 from opt_fuse.runtime.resizing.family import Family
@@ -84,9 +84,13 @@ def _is_cut_by_rows(plan: KernelPlan, writes: Section, rows: int, length: int, l
         (batch.length, plan.grid[batch.axis].lanes) == (length, lanes)
         and per_row % batch.unit == 0
         and per_row % batch.alignment == 0
-        and all(store.write.axes and store.write.leading_axis == axis for store in stores)
-        and all(axis not in each.grains for store in stores for each in store.conditions)
+        and all(store.write.axes and _leading_axis(store) == axis for store in stores)
+        and all(axis not in c.grains or c.has_data for store in stores for c in store.conditions)
     )
+
+
+def _leading_axis(store: Store) -> Axis:
+    return store.write.axes[0] if store.original.scatter else store.write.leading_axis
 
 
 def _end_with_storage(host: HostFunction, value: ir.Value) -> None:

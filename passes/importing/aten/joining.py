@@ -20,10 +20,10 @@ from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Op, Reduce, Within, Write
 from opt_fuse.dialects_ext.expr.group import renumber
 from opt_fuse.dialects_ext.host import Storage
+from opt_fuse.passes.analysis.accesses import Access, Accesses
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.fusion.merging import forward
 from opt_fuse.passes.fusion.policy import NOT_PROFITABLE
-from opt_fuse.passes.importing.aten.buffers import Access, Accesses
 from opt_fuse.passes.importing.aten.calls import Operator
 from opt_fuse.passes.importing.aten.integer_products import in_integers, is_cast_byte
 from opt_fuse.passes.planning.schedule import check_indices, check_size, dots_in, schedule
@@ -209,6 +209,8 @@ def _writes_all(operator: Operator, storage: Storage) -> bool:
     """Whether its one result is the whole of a storage."""
     write, *others = operator.writes
     size = math.prod(axis.size for axis in write.axes) * write.value.format.bytes
+    if write.scatter:
+        return False
     return not others and operator.storages[write.buffer] == storage and size == storage.bytes
 
 

@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.host import HostFunction, Storage
-from opt_fuse.passes.importing.aten.buffers import Accesses
+from opt_fuse.passes.analysis.accesses import Accesses
 from opt_fuse.passes.importing.aten.calls import formula_of
 
 
