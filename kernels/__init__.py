@@ -6,6 +6,7 @@ They run on NVIDIA and AMD GPUs, and on the evaluator for CPU tensors.
 from opt_fuse.kernels import w8a8
 from opt_fuse.kernels.coalesce import coalesce_batches
 from opt_fuse.kernels.combine import combine_inputs
+from opt_fuse.kernels.experts import ExpertOrder, routed_matmul_fp8, routed_mlp_fp8, sort_by_expert
 from opt_fuse.kernels.launching import fp8_dtype
 from opt_fuse.kernels.layers import rms_norm, silu_mul
 from opt_fuse.kernels.matmul import matmul_fp8_blockwise, matmul_fp8_rowwise, matmul_int4
@@ -13,6 +14,7 @@ from opt_fuse.kernels.multiply import mul
 from opt_fuse.kernels.quantize import quantize_fp8_blockwise, quantize_fp8_rowwise, quantize_int4
 
 __all__ = [
+    "ExpertOrder",
     "coalesce_batches",
     "combine_inputs",
     "fp8_dtype",
@@ -24,6 +26,9 @@ __all__ = [
     "quantize_fp8_rowwise",
     "quantize_int4",
     "rms_norm",
+    "routed_matmul_fp8",
+    "routed_mlp_fp8",
     "silu_mul",
+    "sort_by_expert",
     "w8a8",
 ]

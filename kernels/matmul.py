@@ -19,7 +19,7 @@ from opt_fuse.kernels.quantize import FP8_BLOCK, GROUP_SIZES, INT4_ZERO
 
 _GROUP_M = tl.constexpr(8)
 """How many rows of tiles run side by side, so that they share the weight in L2."""
-_IMPRECISE_TERMS = 128
+IMPRECISE_TERMS = 128
 """Hopper adds fp8 products in about 14 bits. After this many, the sum moves to f32."""
 
 
@@ -36,7 +36,7 @@ def _output_tile(
 
 
 @triton.jit
-def _operand_tile(
+def operand_tile(
     matrix: tl.tensor,
     strides: tl.tuple,
     row: tl.tensor,
@@ -81,8 +81,8 @@ def matmul_fp8_kernel(
     row, column = _output_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range((K + BLOCK_K - 1) // BLOCK_K):
-        left = _operand_tile(x, strides[0], row, m, step, K, BLOCK_K, WIDE)
-        right = _operand_tile(weight, strides[2], column, n, step, K, BLOCK_K, WIDE)
+        left = operand_tile(x, strides[0], row, m, step, K, BLOCK_K, WIDE)
+        right = operand_tile(weight, strides[2], column, n, step, K, BLOCK_K, WIDE)
         total = tl.dot(left, right.T, total, max_num_imprecise_acc=IMPRECISE_TERMS)
     total *= tl.load(x_scales + row * strides[1][0], row < m)[:, None]
     total *= tl.load(weight_scales + column * strides[3][0], column < n)[None, :]
@@ -111,8 +111,8 @@ def matmul_blocks_kernel(
     weight_scales += column // BLOCK_K * strides[3][0]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range((K + BLOCK_K - 1) // BLOCK_K):
-        left = _operand_tile(x, strides[0], row, m, step, K, BLOCK_K, WIDE)
-        right = _operand_tile(weight, strides[2], column, n, step, K, BLOCK_K, WIDE)
+        left = operand_tile(x, strides[0], row, m, step, K, BLOCK_K, WIDE)
+        right = operand_tile(weight, strides[2], column, n, step, K, BLOCK_K, WIDE)
         group = tl.cast(step, row.dtype)
         left_scale = tl.load(x_scales + group * strides[1][1], row < m)
         right_scale = tl.load(weight_scales + group * strides[3][1], column < n)
@@ -141,8 +141,8 @@ def matmul_int4_kernel(
     scales += column * strides[2][0]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(K // BLOCK_K):
-        left = _operand_tile(x, strides[0], row, m, step, K, BLOCK_K, WIDE)
-        pairs = _operand_tile(packed, strides[1], column, n, step, K // 2, BLOCK_K // 2, WIDE)
+        left = operand_tile(x, strides[0], row, m, step, K, BLOCK_K, WIDE)
+        pairs = operand_tile(packed, strides[1], column, n, step, K // 2, BLOCK_K // 2, WIDE)
         halves = pairs.to(tl.int32)[:, :, None] >> 4 * tl.arange(0, 2)[None, None, :]
         codes = tl.reshape(halves & 15, (BLOCK_N, BLOCK_K)) - INT4_ZERO
         group = tl.cast(step, row.dtype) // (GROUP // BLOCK_K)
@@ -168,7 +168,7 @@ def matmul_fp8_rowwise(
     operands = (as_rows(x), x_scales.reshape(-1), weight, weight_scales)
     settings = launcher.settings("matmul_fp8", len(operands[0]))
     out = torch.empty((*x.shape[:-1], len(weight)), dtype=out_dtype, device=x.device)
-    terms = min(launcher.fact("imprecise_fp8_terms"), _IMPRECISE_TERMS, settings["block_k"])
+    terms = min(launcher.fact("imprecise_fp8_terms"), IMPRECISE_TERMS, settings["block_k"])
     _launch(launcher, matmul_fp8_kernel, settings, operands, out, IMPRECISE_TERMS=terms)
     return out
 

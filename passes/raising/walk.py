@@ -197,7 +197,8 @@ class Walker:
         if not query.as_index and not format.is_float and format is not I1:
             try:
                 index = tidy(self.index(value, lanes, scope).wrapped(format.bits))
-                if _is_emittable(index):
+                # Placing undoes a swizzle, and needs to see it for that.
+                if _is_emittable(index) or (self._placing and index.reach < _LARGEST_NUMBER):
                     return _as_data(index, format)
             except Refusal:
                 pass  # It depends on data, so its ops are kept as they are.
