@@ -73,8 +73,11 @@ def _gathered(node: Gather) -> Expr:
     # By way of an axis, so that no reduction inside captures one of the mask's.
     mapping = {node.axis: row, _INSIDE: holds(inside) + 1}
     value = expr.substitute(expr.rewrite(node.body, guarded), mapping)
-    # An emitted load gives zero where a guard fails.
-    return value if is_plain else expr.select(expr.within([holds(inside)]), value, zero)
+    if is_plain:
+        return value  # An emitted load gives zero where a guard fails.
+    if node.axis not in node.body.grains:
+        value = Op(value.format, REPEATED, (value, inside))
+    return expr.select(expr.within([holds(inside)]), value, zero)
 
 
 def _masked(inside: Expr, value: Expr, zero: Expr) -> Expr:

@@ -14,14 +14,14 @@ from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS
 from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Op, Reduce, Reduction
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
-from opt_fuse.dialects_ext.expr.loaded import all_nodes
+from opt_fuse.dialects_ext.expr.loaded import Loaded, all_nodes
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.formats import F32, I32, Format
 from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.analysis.packed import packed_in
 from opt_fuse.passes.analysis.shuffles import as_shuffle
 from opt_fuse.passes.planning.buckets import bucketed
-from opt_fuse.passes.planning.gathers import without_gathers
+from opt_fuse.passes.planning.gathers import REPEATED, without_gathers
 from opt_fuse.passes.planning.schedule import (
     Schedule,
     dots_in,
@@ -31,6 +31,7 @@ from opt_fuse.passes.planning.schedule import (
     sides_of,
 )
 from opt_fuse.passes.planning.sections import sections_of
+from opt_fuse.passes.planning.skipping import stores_if
 from opt_fuse.passes.planning.vector_product import VectorProduct, as_vector_product, weights_of
 from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.problems import (
@@ -289,6 +290,7 @@ class _DotWork:
         # A write that was cut within each head has an axis of heads, which all share one input.
         runs = _size(dot.grains.keys() - dot.lhs.grains.keys() - self.groups) // n
         runs = runs if at_once > 1 and n >= _SHORTEST_RUN and not whole_rows else 1
+        experts = _choices(self.nodes["rhs"])
         return Matmul(
             m,
             n * runs,
@@ -296,7 +298,8 @@ class _DotWork:
             lhs,
             rhs,
             kind,
-            batch=batch // runs,
+            batch=self._live_blocks(batch // runs, m, experts),
+            experts=experts,
             n_run=n if runs > 1 else 0,
             dots=at_once,
             k_group=dot.axis.size if self.groups else max(self.reduced_groups, default=0),
@@ -321,9 +324,23 @@ class _DotWork:
             ),
         )
 
+    def _live_blocks(self, blocks: int, m: int, experts: int) -> int:
+        """A block that is not skipped stores a row, and each expert has one that is not full."""
+        first = self.plan.stores[0]
+        scatter = first.original.scatter
+        by_block = [axis for axis in self.plan.grid if axis not in (self.m, self.n)]
+        if not (scatter and scatter.stride and experts and stores_if(self.plan.stores, by_block)):
+            return blocks
+        rows = scatter.rows
+        return blocks if scatter.combiner else min(blocks, rows, rows // m + experts + 1)
+
     def _operand(self, place: str, side: Expr, axis: Axis | None) -> Operand:
-        elements = _size({*side.grains, self.dot.axis, *self.groups})
-        found = [node for node in self.nodes[place] if isinstance(node, Load)]
+        nodes, grains = self.nodes[place], side.grains
+        rows = [it.operands[0] for it in nodes if isinstance(it, Op) and it.name == REPEATED]
+        if is_one_row := bool(axis and rows and all(axis not in row.grains for row in rows)):
+            nodes, grains = [node for node in nodes if axis not in node.grains], rows[0].grains
+        elements = _size({*grains, self.dot.axis, *self.groups})
+        found = [node for node in nodes if isinstance(node, Load)]
         if self.reduced_groups:  # A group's reduction and the dot read one tile, loaded once.
             found = list({(load.buffer, _values(load)): load for load in found}.values())
         loads = _loads(found, self.buffers)
@@ -331,8 +348,9 @@ class _DotWork:
         loops = {(node.height, node.axis.size) for node in swept if isinstance(node, Reduce)}
         operand = Operand(
             bits=max(8 * sum(access.bytes for access in loads) / elements, 1),
-            instructions=self.scale * instructions_of(self.nodes[place]) / elements,
-            reduces_groups=any(isinstance(node, Reduce) for node in self.nodes[place]),
+            instructions=self.scale * instructions_of(nodes) / elements,
+            reduces_groups=any(isinstance(node, Reduce) for node in nodes),
+            is_one_row=is_one_row,
             sweeps=sum(size for _, size in loops) / self.k,
             sweep_instructions=self.scale * instructions_of(swept) / elements,
         )
@@ -350,6 +368,13 @@ class _DotWork:
         along_k = main.is_contiguous_along(self.dot.axis) or not main.is_contiguous_along(axis)
         operand = replace(operand, is_strided=main.offset.is_affine)
         return replace(operand, along_k=along_k, vector_bytes=main.vector_bytes)
+
+
+def _choices(nodes: Iterable[Expr]) -> int:
+    """How many matrices data may pick the largest load from, or 0 if it has no say."""
+    loads = [node for node in nodes if isinstance(node, Load)]
+    terms = max(loads, key=_values).offset.terms if loads else {}
+    return next((atom.bounds[1] + 1 for atom in terms if isinstance(atom, Loaded)), 0)
 
 
 def _steps(product: VectorProduct, buffers: Sequence[Buffer]) -> Steps:

@@ -57,7 +57,7 @@ def footprint(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Footprint:
     reorders = reorders_k(problem, way, gpu)
     buffers = np.maximum(1, tiles.num_stages - np.where(grouped, reorders, 1))
     is_padded = way.pads(problem) & (not lhs.instructions)
-    lhs_rows = np.where(is_padded, block_m, held_rows(block_m, problem.m))
+    lhs_rows = np.where(is_padded, block_m, held_rows(block_m, problem.lhs_rows))
     shared_bytes, sides = 0, ((lhs, lhs_rows), (rhs, held_rows(block_n, problem.n)))
     for operand, rows in sides:
         loaded = buffers * way.groups * operand.bits / 8

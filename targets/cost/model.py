@@ -170,12 +170,14 @@ def _dram_bytes(
     )
     cache = gpu.l2_mib * 2**20 * fit.l2_share
     total = problem.m * problem.n * problem.output_bytes
-    for operand, size, block, reads, reuse_rows in (
+    sides = (
         (problem.lhs, problem.m, tiles.block_m, tiles_n / together_n, together_m * tiles.block_m),
         (problem.rhs, problem.n, tiles.block_n, tiles_m / together_m, problem.n),
-    ):
+    )
+    for side, share in zip(sides, (1, problem.rhs_share), strict=True):
+        operand, size, block, reads, reuse_rows = side
         row_bytes = problem.k * operand.bits / 8
         missed = 1 - 1 / (1 + (np.minimum(reuse_rows, size) * row_bytes / cache) ** 2)
         waste = 1 + fit.dram_run_bytes / run_bytes(operand, block, tiles.block_k)
-        total = total + size * row_bytes * (1 + missed * (reads - 1)) * waste
+        total = total + share * size * row_bytes * (1 + missed * (reads - 1)) * waste
     return problem.batch * total + problem.copied_bytes

@@ -47,6 +47,8 @@ class Operand:
     """If it is packed integers, those of `instructions` that come after they are numbers."""
     is_strided: bool = True
     """Whether strides alone say where its elements are, which packed ones' do not."""
+    is_one_row: bool = False
+    """Whether it is computed for one row, which a mask then hands to some rows of each tile."""
 
     @property
     def fits_descriptor(self) -> bool:
@@ -98,6 +100,18 @@ class Matmul:
     """If N is made of runs that no tile spans, such as the heads of attention, their length."""
     copied_bytes: float = 0
     """What other programs of the launch move, beside the product."""
+    experts: int = 0
+    """If data picks each product's right operand, how many there are to pick from."""
+
+    @property
+    def lhs_rows(self) -> int:
+        """How many different rows the left operand has."""
+        return 1 if self.lhs.is_one_row else self.m
+
+    @property
+    def rhs_share(self) -> float:
+        """Of the batch's right operands, how many can differ. The rest are found in L2."""
+        return min(1, self.experts / self.batch) if self.experts else 1
 
     @property
     def tiled_n(self) -> int:
@@ -127,7 +141,7 @@ class Matmul:
     @property
     def bytes(self) -> float:
         """The least that it moves to and from memory."""
-        operands = (self.m * self.lhs.bits + self.n * self.rhs.bits) * self.k / 8
+        operands = (self.m * self.lhs.bits + self.n * self.rhs.bits * self.rhs_share) * self.k / 8
         return self.batch * (operands + self.m * self.n * self.output_bytes) + self.copied_bytes
 
 

@@ -119,8 +119,9 @@ def dot_trip(problem: Matmul, tiles: Tiles, use: Footprint, gpu: Gpu, fit: Const
     # Dots share the registers of an operand, but not what the instruction reads itself.
     readers = way.turned(across, np.where(use.grouped, np.maximum(left, 16) / 64, down))
     lhs_readers = readers[0] * np.where(use.grouped, problem.dots, 1)
+    is_left = np.logical_not(way.swapped)
     sides = (
-        _Side(problem.lhs, tiles.block_m, problem.m, np.logical_not(way.swapped), lhs_readers, 1),
+        _Side(problem.lhs, tiles.block_m, problem.lhs_rows, is_left, lhs_readers, 1),
         _Side(problem.rhs, tiles.block_n, problem.n, way.swapped, readers[1], problem.dots),
     )
     work = Work(matrix, 0, instructions / arch.vector_lanes, 0, 0)
@@ -216,7 +217,7 @@ def sweep_lanes(problem: Matmul, tiles: Tiles, gpu: Gpu) -> Array:
     if problem.rhs.sweeps:
         return tiles.block_k
     lone = np.minimum(lone_sweep_lanes(tiles, gpu), np.maximum(problem.k, tiles.block_k))
-    return np.where(problem.m == 1, lone, tiles.block_k)
+    return np.where(problem.lhs_rows == 1, lone, tiles.block_k)
 
 
 def sweep_trip(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> Work:
@@ -224,7 +225,7 @@ def sweep_trip(problem: Matmul, tiles: Tiles, gpu: Gpu, fit: Constants) -> Work:
     depth = sweep_lanes(problem, tiles, gpu)
     instructions, prologue, l2, sweeps = 0.0, 0.0, 0.0, 0.0
     for operand, block, size in (
-        (problem.lhs, tiles.block_m, problem.m),
+        (problem.lhs, tiles.block_m, problem.lhs_rows),
         (problem.rhs, tiles.block_n, problem.n),
     ):
         block = held_rows(block, size)
