@@ -26,6 +26,8 @@ class Eager:
     """Whether a matmul may round f32 operands to tf32."""
     coarse_products: tuple[str, ...] = ()
     """The types whose matmuls another setting allows a lower precision."""
+    deterministic: bool = False
+    """Whether torch is told to use deterministic algorithms, as for indices that collide."""
 
     @property
     def on_gpu(self) -> bool:
@@ -48,6 +50,6 @@ class Eager:
             pass
         raise InvalidProgram(
             f'\'{EAGER}\' needs a device of "cpu" or "gpu". It may also have default_type, '
-            "saturates_fp8, tf32 and coarse_products, and its types are floats",
+            "saturates_fp8, tf32, coarse_products and deterministic, and its types are floats",
             source_line(module.operation.location),
         )

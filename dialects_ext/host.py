@@ -29,6 +29,8 @@ from opt_fuse.dialects_ext.traits import TRAITS
 from opt_fuse.support.errors import InvalidProgram
 
 FORMAT_VERSION = 2
+GATHERS = "fuse.gathers"
+"""On a launch that was raised or emitted, and takes indices from its data."""
 PLAN = "fuse.plan"
 """The op that stores what an emitted launch computes, and the launch's attribute that names it."""
 BATCH_INVARIANT = "fuse.batch_invariant"

@@ -10,6 +10,9 @@ from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.numerics.scalar_ops import SCALAR_OPS
 from opt_fuse.dialects_ext.timing_ops import timing_of
 
+MAY_COLLIDE = "fuse.may_collide"
+"""On an emitted store whose addresses are data. Of the values that meet, any may stay."""
+
 Effect = Enum("Effect", "UNKNOWN NONE READ WRITE ATOMIC DIAGNOSTIC TIMING")
 """What an op does beside giving results and running its regions. A diagnostic prints or aborts.
 

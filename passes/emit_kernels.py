@@ -12,7 +12,14 @@ from opt_fuse.dialects_ext.expr import Write
 from opt_fuse.dialects_ext.expr.group import Computation, Group
 from opt_fuse.dialects_ext.expr.scalar_ir import launch_operand
 from opt_fuse.dialects_ext.group_ops import GroupOp
-from opt_fuse.dialects_ext.host import HostFunction, Launch, Storage, kernels_of, symbol_name
+from opt_fuse.dialects_ext.host import (
+    GATHERS,
+    HostFunction,
+    Launch,
+    Storage,
+    kernels_of,
+    symbol_name,
+)
 from opt_fuse.dialects_ext.host_ops import create_view
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.dialects_ext.numerics.formats import I32, format_of
@@ -91,6 +98,8 @@ class GroupEmitter:
         if kernel.is_dependent:
             attributes[DEPENDENT] = True
         writes = group.computation.writes
+        if any(write.value.gathers for write in writes):
+            attributes[GATHERS] = ir.UnitAttr.get()
         if entries := _bound_entries(writes, group, earlier):
             attributes[bounds.ATTRIBUTE] = entries
         on_amd = writes if self._gpu.arch.backend == "hip" else with_amd_contractions(writes)

@@ -10,7 +10,7 @@ from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.expr import Const, Expr, Param, Variable, Write
 from opt_fuse.dialects_ext.expr.group import Buffer
 from opt_fuse.dialects_ext.expr.group_builder import create_group
-from opt_fuse.dialects_ext.host import PLAN, HostFunction, Launch, Storage, kernels_of
+from opt_fuse.dialects_ext.host import GATHERS, PLAN, HostFunction, Launch, Storage, kernels_of
 from opt_fuse.dialects_ext.launch_options import value_options
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.dialects_ext.numerics.formats import I32, I64, Format, format_of
@@ -238,6 +238,8 @@ def _replace(
     writes: tuple[Write, ...],
     report: Report,
 ) -> None:
+    if any(write.value.gathers for write in writes):
+        launch.op.attributes[GATHERS] = ir.UnitAttr.get()
     with ir.InsertionPoint(launch.op), launch.op.location:
         group = create_group(storages, writes, [launch.kernel_name], launch.op)
     if bounds.ATTRIBUTE in launch.op.attributes:

@@ -18,6 +18,7 @@ from opt_fuse.dialects_ext.attributes import PRECISION as PRECISION
 from opt_fuse.dialects_ext.attributes import Precision as Precision
 from opt_fuse.dialects_ext.expr.attributes import NO_ATTRIBUTES, Attributes, AttributesLike
 from opt_fuse.dialects_ext.expr.index import (
+    ZERO,
     Axis,
     Grains,
     Index,
@@ -41,7 +42,7 @@ from opt_fuse.dialects_ext.expr.kinds import Within as Within
 from opt_fuse.dialects_ext.expr.kinds import Write as Write
 from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
 from opt_fuse.dialects_ext.numerics.formats import F32 as F32
-from opt_fuse.dialects_ext.numerics.formats import I1, Format
+from opt_fuse.dialects_ext.numerics.formats import I1, I64, Format
 
 _Reduction = TypeVar("_Reduction", bound=Reduction)
 
@@ -137,6 +138,19 @@ def gather(body: Expr, axis: Axis, position: Expr) -> Expr:
         level += 1
     renamed = body if name == axis else substitute(body, {axis: name.index})
     return Gather(body.format, name, position, renamed)
+
+
+def weighted_sum(terms: Sequence[tuple[Expr, int]], known: Index = ZERO) -> Expr:
+    """Of signed integers and an index, in i64. A lone integer keeps its format."""
+    if known == ZERO and [weight for _, weight in terms] == [1]:
+        return terms[0][0]
+    parts = []
+    for value, weight in terms:
+        wide = value if value.format is I64 else op("arith.extsi", [value], I64)
+        parts.append(wide if weight == 1 else op("arith.muli", [wide, const(weight, I64)]))
+    if known != ZERO:
+        parts.append(iota(known, I64) if known.terms else const(known.constant, I64))
+    return functools.reduce(lambda *pair: op("arith.addi", pair), parts)
 
 
 def conjuncts(mask: Expr) -> list[Expr]:

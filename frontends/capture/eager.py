@@ -31,6 +31,7 @@ def eager_on(device: torch.device) -> Eager:
         _saturates_fp8(),
         precision == "tf32",
         tuple(name for name, is_coarse in coarse.items() if is_coarse),
+        torch.are_deterministic_algorithms_enabled(),
     )
 
 

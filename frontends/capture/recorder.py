@@ -291,6 +291,8 @@ class Recorder:
         self.trace.eager = self.trace.eager or eager_on(self.device)
         if operators.aten_name(operator).endswith(("mm", "mm_")):
             self.trace.settings.add(matmul_settings)
+        if operators.aten_name(operator) in ("index_copy_", "index_put_", "scatter_"):
+            self.trace.settings.add(torch.are_deterministic_algorithms_enabled)
         return TracedCall(user_line(), operator, args, kwargs, mutated, results, is_ordered)
 
     def _meta_run(

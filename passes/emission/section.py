@@ -10,12 +10,13 @@ from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import AtomicKind, MemoryOrder, MemoryScope
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import arith, build, constant, create
-from opt_fuse.dialects_ext.expr import Expr, Param, Variable
+from opt_fuse.dialects_ext.expr import Expr, Param, Scatter, Variable
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.loaded import moved
 from opt_fuse.dialects_ext.expr.ranges import Conditions, undecided
 from opt_fuse.dialects_ext.numerics.formats import I32
 from opt_fuse.dialects_ext.text.shim import BARRIER
+from opt_fuse.dialects_ext.traits import MAY_COLLIDE
 from opt_fuse.passes.emission.descriptors import descriptor_store
 from opt_fuse.passes.emission.indices import IndexEmitter
 from opt_fuse.passes.emission.parts import PartsEmitter
@@ -28,8 +29,8 @@ from opt_fuse.passes.planning.schedule import Store
 from opt_fuse.passes.planning.skipping import needed_if, stores_if
 
 _ATOMICS = {kind.combiner: kind for kind in AtomicKind}
-_ReadyStore = tuple[str, list[ir.Value]]
-"""The op that does a store, or the combiner of an atomic one, and its operands."""
+_ReadyStore = tuple[str | Scatter, list[ir.Value]]
+"""The op that does a store, or its scatter, and its operands."""
 
 
 class SectionEmitter:
@@ -186,7 +187,7 @@ class SectionEmitter:
         return build("arith.select", [self._indices.mask(conditions).value, *options], I32.type)
 
     def _computed(self, stores: Sequence[Store]) -> list[_ReadyStore]:
-        operands = []
+        operands: list[_ReadyStore] = []
         for store in stores:
             write, value = store.write, store.write.value
             held = self._scopes.dimensions_of(value.grains)
@@ -202,9 +203,7 @@ class SectionEmitter:
             given = [spread(pointer, dimensions), self._values.value(value, dimensions)]
             if conditions:
                 given.append(spread(self._indices.mask(conditions), dimensions))
-            operands.append(
-                (scatter.combiner if scatter and scatter.combiner else "tt.store", given)
-            )
+            operands.append((scatter or "tt.store", given))
         return operands
 
     def _through_descriptor(
@@ -223,12 +222,15 @@ class SectionEmitter:
         if self._plan.schedule.overwrites(loops):
             # Another warp of this program may not have read these elements yet.
             create(BARRIER)
-        for name, values in operands:
-            if (kind := _ATOMICS.get(name)) is None:
-                create(name, values)
-                continue
-            order = {"sem": MemoryOrder.RELAXED, "scope": MemoryScope.GPU}
-            build("tt.atomic_rmw", values, values[1].type, atomic_rmw_op=kind, **order)
+        for how, values in operands:
+            if isinstance(how, str):
+                create(how, values)
+            elif how.combiner:
+                kind, type_ = _ATOMICS[how.combiner], values[1].type
+                order = {"sem": MemoryOrder.RELAXED, "scope": MemoryScope.GPU}
+                build("tt.atomic_rmw", values, type_, atomic_rmw_op=kind, **order)
+            else:
+                create("tt.store", values, (), {MAY_COLLIDE: ir.UnitAttr.get()})
 
 
 def _up_to(store: Store, axis: Axis, position: Index, end: Index | None) -> Store:

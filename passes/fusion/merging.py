@@ -105,12 +105,19 @@ def forward(value: Expr, writes: Sequence[Write]) -> Expr:
                 done[node] = _stored(node, [w for w in writes if w.buffer == node.buffer])
             else:
                 done[node] = expr.rebuild(node, [visit(child) for child in node.children])
-            if isinstance(node, Op) and node.name == CHECKED and done[node] is not node:
+            is_check = isinstance(node, Op) and node.name == CHECKED and done[node] is not node
+            if is_check and not _is_loaded(done[node].children[0]):
                 raise COMPUTED_INDEX("torch checks each index that the first computes")
         return done[node]
 
     forwarded = visit(value)
     return value if forwarded is value else simplify_reductions(forwarded)
+
+
+def _is_loaded(index: Expr) -> bool:
+    """Whether an index is sure to be 0 in the padding of a tile."""
+    is_cast = isinstance(index, Op) and index.name in ("arith.extsi", "arith.extui", "arith.trunci")
+    return _is_loaded(index.children[0]) if is_cast else isinstance(index, Load)
 
 
 def _stored(load: Load, writes: Sequence[Write]) -> Expr:

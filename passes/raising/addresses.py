@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +9,11 @@ from dataclasses import dataclass
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.expr import Expr, Load, Variable
 from opt_fuse.dialects_ext.expr.group import Buffer
-from opt_fuse.dialects_ext.expr.index import ZERO, Index, ceil_div
+from opt_fuse.dialects_ext.expr.index import Index, ceil_div
 from opt_fuse.dialects_ext.expr.loaded import Loaded
 from opt_fuse.dialects_ext.expr.ranges import Conditions, extent
 from opt_fuse.dialects_ext.expr.tables import tidy
-from opt_fuse.dialects_ext.numerics.formats import I64, Format
+from opt_fuse.dialects_ext.numerics.formats import Format
 from opt_fuse.passes.raising import integers
 from opt_fuse.passes.raising.reasons import DATA_DEPENDENT, OUT_OF_BOUNDS
 
@@ -103,19 +102,6 @@ class Rows:
             raise OUT_OF_BOUNDS("no loaded index could put an access inside its buffer")
         is_whole = first * stride + low >= 0 and last * stride + high < elements
         terms = [(atom.value, weight // stride) for atom, weight in data.items()]
-        row = _sum(terms, whole - first)
+        row = expr.weighted_sum(terms, whole - first)
         count, rest = last - first + 1, rest + first * stride
         return Rows(row, count, stride, rest, is_whole and high - low < stride)
-
-
-def _sum(terms: Sequence[tuple[Expr, int]], known: Index) -> Expr:
-    if known == ZERO and [weight for _, weight in terms] == [1]:
-        return terms[0][0]
-    parts = []
-    for value, weight in terms:
-        wide = value if value.format is I64 else expr.op("arith.extsi", [value], I64)
-        factor = expr.const(weight, I64)
-        parts.append(wide if weight == 1 else expr.op("arith.muli", [wide, factor]))
-    if known != ZERO:
-        parts.append(expr.iota(known, I64) if known.terms else expr.const(known.constant, I64))
-    return functools.reduce(lambda *pair: expr.op("arith.addi", pair), parts)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opt_fuse.dialects_ext.host import ALIGNMENT, Storage, View
+from opt_fuse.dialects_ext.host import ALIGNMENT, GATHERS, Storage, View
 from opt_fuse.runtime.arguments import Parameters
 from opt_fuse.runtime.host_evaluator import Array, array_in, bytes_at, check_size
 from opt_fuse.runtime.host_plan import TorchStep, XlaStep
@@ -24,7 +24,10 @@ _LARGEST = 127 / 16
 
 
 def may_take_indices(optimized: Program) -> bool:
-    """Whether data may become addresses. It cannot in a launch that was raised."""
+    """Whether data may become addresses. In a launch that was raised, that takes a gather."""
+    with optimized.lock:
+        if any(GATHERS in launch.op.attributes for launch in optimized.host.launches):
+            return True
     if any(
         each.pass_name == "raise-kernels" and each.kind == "missed" for each in optimized.remarks
     ):

@@ -11,6 +11,7 @@ from opt_fuse.dialects_ext.attributes import MemoryOrder
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.conversions import Array, unsigned
 from opt_fuse.dialects_ext.numerics.formats import I1, Format
+from opt_fuse.dialects_ext.traits import MAY_COLLIDE
 from opt_fuse.runtime.evaluator.batch import Batch
 from opt_fuse.runtime.evaluator.code import Handler, Instruction, handles, runs
 from opt_fuse.runtime.evaluator.errors import EvaluationError, OutOfBounds, RaceError
@@ -152,7 +153,14 @@ def load(
     return select(mask, loaded, other)
 
 
-def store(batch: Batch, format_: Format, pointer: Value, value: Value, mask: Value | None) -> None:
+def store(
+    batch: Batch,
+    format_: Format,
+    pointer: Value,
+    value: Value,
+    mask: Value | None,
+    may_collide: bool = False,
+) -> None:
     enabled = batch.enabled(mask, "the mask of a store")
     batch.require_defined(value, enabled, "a stored value")
     access = _Access(batch, format_, pointer, enabled, [value])
@@ -164,14 +172,14 @@ def store(batch: Batch, format_: Format, pointer: Value, value: Value, mask: Val
         changed = cells.read(memory.data) != bits
         batch.launch.changes += bool(changed.any())
         if history and not batch.is_synchronised:
-            conflict = history.write(cells, access.owners(part), changed)
+            conflict = history.write(cells, access.owners(part), changed & (not may_collide))
             access.require_no_race(part, conflict, "overwrites what another program wrote")
             batch.unreleased.add(memory)
             if len(access.shape) > 1:
                 batch.unfenced.add(memory)
         cells.write(memory.data, bits)
         cells.define(memory)
-        lost = cells.read(memory.data) != bits
+        lost = (cells.read(memory.data) != bits) & (not may_collide)
         access.require_no_race(part, lost, "stores a value there while another lane stores another")
 
 
@@ -227,8 +235,8 @@ def _exchange(old: Array, new: Array) -> Array:
 
 @handles("tt.store")
 def _store(inst: Instruction) -> Handler:
-    format_ = inst.operand_types[1].held
-    return lambda batch, pointer, value, mask=None: store(batch, format_, pointer, value, mask)
+    format_, is_free = inst.operand_types[1].held, MAY_COLLIDE in inst.op.attributes
+    return lambda batch, at, value, mask=None: store(batch, format_, at, value, mask, is_free)
 
 
 @handles("tt.atomic_rmw", "tt.atomic_cas")

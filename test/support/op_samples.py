@@ -25,6 +25,7 @@ _NAMES = """
     reciprocal remainder repeat reshape roll round rsqrt rsub scalar_tensor sgn short sigmoid sign
     sin softmax sqrt square stack std sub sum tan tanh tile to torch.ops.aten._safe_softmax.default
     tril triu true_divide trunc var where
+    __getitem__ gather index_copy index_put index_select nn.functional.embedding scatter
 """
 NAMES = _NAMES.split()
 _LARGEST = 20_000

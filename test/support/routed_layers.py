@@ -147,7 +147,9 @@ def flag_gems(sizes, kind="fp8", pattern="random", is_sorted=True, target="h100"
     def quantize(x):
         if block:
             return per_token_group_quant_fp8(x, 128, dtype=dtype)
-        codes, scales = (kernels.w8a8.quantize if kind == "int8" else kernels.quantize_fp8_rowwise)(x)
+        codes, scales = (kernels.w8a8.quantize if kind == "int8" else kernels.quantize_fp8_rowwise)(
+            x
+        )
         return codes, scales.view(-1, 1)
 
     def product(x, w, scales, factors, route, top_k):
@@ -208,6 +210,5 @@ def liger(sizes, pattern="random", target="h100", device="cpu"):
 
 def _routing_given(moe, found):
     """Its own routing reads a count back from the GPU."""
-
 
     return mock.patch.object(moe, "compute_routing_metadata", lambda *_: found)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +14,7 @@ from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.eager import Eager
-from opt_fuse.dialects_ext.expr import Const, Load, Write
+from opt_fuse.dialects_ext.expr import Const, Expr, Load, Scatter, Write
 from opt_fuse.dialects_ext.expr.index import ZERO, Index
 from opt_fuse.dialects_ext.host import HostFunction, Storage
 from opt_fuse.dialects_ext.numerics.formats import I1, I8, Format
@@ -21,15 +22,16 @@ from opt_fuse.passes.analysis.overlap import may_overlap
 from opt_fuse.passes.importing.aten import (  # noqa: F401  Each enters its formulas in the table.
     arithmetic,
     functions,
+    indexing,
     movement,
     products,
     reductions,
 )
 from opt_fuse.passes.importing.aten.table import FORMULAS, Call, Formula
-from opt_fuse.passes.importing.aten.values import Value
+from opt_fuse.passes.importing.aten.values import Scattering, Value
 from opt_fuse.passes.importing.common.elements import ELEMENTS, Element, NotImported, compare
 from opt_fuse.passes.importing.common.grouping import has_fp8
-from opt_fuse.passes.importing.common.primitives import axes_of, position_in
+from opt_fuse.passes.importing.common.primitives import axes_of, offset_in, position_in
 from opt_fuse.targets.gpus import Gpu
 
 
@@ -78,15 +80,32 @@ class _Operand:
     def write(self, value: Value) -> Write:
         if value.shape != self.shape:
             raise NotImported(f"its result would be {list(value.shape)}, not {list(self.shape)}")
+        axes = tuple(axis for axis in axes_of(self.shape) if axis.size > 1)
+        return Write(self.slot, axes, self.index, self._stored(value))
+
+    def scatter(self, scattering: Scattering) -> Write:
+        source, steps = scattering.source, list(zip(scattering.place, self.strides, strict=True))
+        stride = math.gcd(*(step for at, step in steps if isinstance(at, Expr))) or 1
+        terms, rows, offset = [], 1, ZERO + self.offset // self.format.bytes
+        for (at, step), size in zip(steps, self.shape, strict=True):
+            if isinstance(at, Index):
+                offset += at * step
+            else:
+                terms.append((at, step // stride))
+                rows += (size - 1) * step // stride
+        value, row = self._stored(source), expr.weighted_sum(terms)
+        node = Scatter(value.format, value, row, expr.TRUE, rows, stride, offset)
+        axes = tuple(axis for axis in axes_of(source.shape) if axis.size > 1)
+        return Write(self.slot, axes, offset_in(source.shape), node)
+
+    def _stored(self, value: Value) -> Expr:
         reach = 1
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
             if size > 1 and stride < reach:
                 raise NotImported("the elements that it writes may share memory")
             reach += (size - 1) * stride
         stored = value.expression
-        stored = expr.op("arith.extui", [stored], I8) if self.format is I1 else stored
-        axes = tuple(axis for axis in axes_of(self.shape) if axis.size > 1)
-        return Write(self.slot, axes, self.index, stored)
+        return expr.op("arith.extui", [stored], I8) if self.format is I1 else stored
 
 
 def short_name(op: ir.Operation) -> str:
@@ -149,12 +168,17 @@ def _writes(
     except TypeError as error:
         raise NotImported(f"its arguments are not those that are known: {error}") from None
     found = formula(*args, **kwargs)
-    results = [found] if isinstance(found, Value) else found
+    if isinstance(found, Scattering) and not name.split(".")[1].endswith("_"):
+        raise NotImported("it also copies its tensor, which its form in place does not")
+    results = [found] if isinstance(found, Value | Scattering) else found
     writes = []
     for number, destination in destinations.items():
         if number >= len(results) or (result := results[number]) is None:
             raise NotImported(f"its result {number} is used")
-        writes.append(destination.write(args[0].cast(result, destination.element)))
+        if isinstance(result, Scattering):
+            writes.append(destination.scatter(result))
+        else:
+            writes.append(destination.write(args[0].cast(result, destination.element)))
         others = (each for each in operands if each.slot == destination.slot and each not in empty)
         if any(each != destination and may_overlap(writes[-1], each.load) for each in others):
             raise NotImported("what it writes overlaps a part of what it reads")

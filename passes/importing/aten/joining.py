@@ -20,6 +20,7 @@ from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Op, Reduce, Within, Write
 from opt_fuse.dialects_ext.expr.group import renumber
 from opt_fuse.dialects_ext.host import Storage
+from opt_fuse.dialects_ext.numerics.scalar_ops import CHECKED
 from opt_fuse.passes.analysis.accesses import Access, Accesses
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.fusion.merging import forward
@@ -54,6 +55,8 @@ class _Traits:
     spread: frozenset[int]
     """The slots of which it reads an element for many results."""
     loaded: frozenset[int]
+    checked: frozenset[int]
+    """The slots of the indices that it checks, which it must load."""
 
 
 class _Use(NamedTuple):
@@ -72,6 +75,7 @@ def _traits(writes: tuple[Write, ...]) -> _Traits:
         each.axis.size > _LONG_REDUCTION and math.prod(a.size for a in each.grains) < _FEW_RESULTS
         for each in reductions
     )
+    checks = [node for node in nodes if isinstance(node, Op) and node.name == CHECKED]
     axes = {axis for write in writes for axis in write.axes}
     return _Traits(
         stands_alone=is_narrow or any(isinstance(node, Dot) for node in nodes),
@@ -79,6 +83,7 @@ def _traits(writes: tuple[Write, ...]) -> _Traits:
         reduces=bool(reductions),
         spread=frozenset(load.buffer for load in loads if not axes <= load.grains.keys()),
         loaded=frozenset(load.buffer for load in loads),
+        checked=frozenset(load.buffer for load in expr.nodes(checks) if isinstance(load, Load)),
     )
 
 
@@ -152,7 +157,7 @@ class _Joiner:
         readers = []
         for access in self._later(operator, storage):
             other = self._by_op.get(access.op)
-            if other is None:
+            if other is None or other.storages.index(storage) in _traits(other.writes).checked:
                 return None
             if _traits(other.writes).stands_alone and not self._multiplies_bytes(other):
                 return None

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from opt_fuse.dialects_ext.eager import Eager
 from opt_fuse.passes.importing.aten.promotion import cast, common_type, float_type, widened
-from opt_fuse.passes.importing.aten.values import Operand, Shape, Value
+from opt_fuse.passes.importing.aten.values import Operand, Scattering, Shape, Value
 from opt_fuse.passes.importing.common.elements import Element
 
 
@@ -42,7 +42,7 @@ class Call:
         return [self.cast(operand, common) for operand in operands]
 
 
-Formula = Callable[..., Value | Sequence[Value | None]]
+Formula = Callable[..., Value | Scattering | Sequence[Value | None]]
 """Its parameters are those of the operator's schema, less `out`. It may raise `NotImported`."""
 _Formula = TypeVar("_Formula", bound=Formula)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.expr import Expr, const, op
+from opt_fuse.dialects_ext.expr.index import Index
 from opt_fuse.dialects_ext.numerics.scalar_ops import STORED
 from opt_fuse.passes.importing.common.elements import ELEMENTS, Element, NotImported
 from opt_fuse.passes.importing.common.graph import Node, Primitive, Tensor
@@ -66,6 +67,17 @@ class Value:
 
 
 Operand = Value | Number
+Place = Sequence[Index | Expr]
+"""A position in a tensor, some of whose coordinates are data."""
+
+
+@dataclass(frozen=True)
+class Scattering:
+    """The result of an operator that stores some elements of its tensor, and keeps the rest."""
+
+    source: Value
+    place: Place
+    """Where each element of the source goes."""
 
 
 def apply(
