@@ -74,6 +74,7 @@ _ENUMS: dict[tuple[str, str], type[IntEnum]] = {
     ("tt.dot", PRECISION): Precision,
     ("tt.dot_scaled", "a_elem_type"): ScaledElement,
     ("tt.dot_scaled", "b_elem_type"): ScaledElement,
+    ("fuse.scaled", "kind"): ScaledElement,
     ("tt.atomic_rmw", "atomic_rmw_op"): AtomicKind,
     ("tt.atomic_rmw", "sem"): MemoryOrder,
     ("tt.atomic_cas", "sem"): MemoryOrder,

@@ -188,7 +188,8 @@ class MapOp(GroupMember):
     marks a value that torch's own kernel may round otherwise. `fuse.saturates` says whether an f16
     op overflowed to 65504 on AMD. `fuse.checked` is an identity that stops the kernel unless its
     first operand is at least its second, and below its third. `fuse.variable` is the host
-    function's run-time integer of that `number`.
+    function's run-time integer of that `number`. `fuse.scaled` is an operand of a block-scaled dot:
+    of a code in the format `kind`, its place in its `group` along K, and the group's scale.
     """
 
     name = "fuse.map"

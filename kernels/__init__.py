@@ -10,6 +10,7 @@ from opt_fuse.kernels.experts import ExpertOrder, routed_matmul_fp8, routed_mlp_
 from opt_fuse.kernels.launching import fp8_dtype
 from opt_fuse.kernels.layers import rms_norm, silu_mul
 from opt_fuse.kernels.matmul import matmul_fp8_blockwise, matmul_fp8_rowwise, matmul_int4
+from opt_fuse.kernels.microscaling import matmul_mx, quantize_mx
 from opt_fuse.kernels.multiply import mul
 from opt_fuse.kernels.quantize import quantize_fp8_blockwise, quantize_fp8_rowwise, quantize_int4
 
@@ -21,10 +22,12 @@ __all__ = [
     "matmul_fp8_blockwise",
     "matmul_fp8_rowwise",
     "matmul_int4",
+    "matmul_mx",
     "mul",
     "quantize_fp8_blockwise",
     "quantize_fp8_rowwise",
     "quantize_int4",
+    "quantize_mx",
     "rms_norm",
     "routed_matmul_fp8",
     "routed_mlp_fp8",

@@ -24,7 +24,7 @@ IMPRECISE_TERMS = 128
 
 
 @triton.jit
-def _output_tile(
+def output_tile(
     m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WIDE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     down, across = (m - 1) // BLOCK_M + 1, (n - 1) // BLOCK_N + 1
@@ -54,7 +54,7 @@ def operand_tile(
 
 
 @triton.jit
-def _store_tile(
+def store_tile(
     out: tl.tensor, values: tl.tensor, row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.tensor
 ) -> None:
     mask = (row < m)[:, None] & (column < n)[None, :]
@@ -78,7 +78,7 @@ def matmul_fp8_kernel(
     BLOCK_K: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    row, column = _output_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
+    row, column = output_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range((K + BLOCK_K - 1) // BLOCK_K):
         left = operand_tile(x, strides[0], row, m, step, K, BLOCK_K, WIDE)
@@ -86,7 +86,7 @@ def matmul_fp8_kernel(
         total = tl.dot(left, right.T, total, max_num_imprecise_acc=IMPRECISE_TERMS)
     total *= tl.load(x_scales + row * strides[1][0], row < m)[:, None]
     total *= tl.load(weight_scales + column * strides[3][0], column < n)[None, :]
-    _store_tile(out, total, row, column, m, n)
+    store_tile(out, total, row, column, m, n)
 
 
 @triton.jit
@@ -106,7 +106,7 @@ def matmul_blocks_kernel(
     WIDE: tl.constexpr,
 ) -> None:
     """A weight's scale covers BLOCK_K × BLOCK_K, so each step has scales of its own."""
-    row, column = _output_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
+    row, column = output_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
     x_scales += row * strides[1][0]
     weight_scales += column // BLOCK_K * strides[3][0]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -117,7 +117,7 @@ def matmul_blocks_kernel(
         left_scale = tl.load(x_scales + group * strides[1][1], row < m)
         right_scale = tl.load(weight_scales + group * strides[3][1], column < n)
         total = tl.fma(tl.dot(left, right.T), left_scale[:, None] * right_scale[None, :], total)
-    _store_tile(out, total, row, column, m, n)
+    store_tile(out, total, row, column, m, n)
 
 
 @triton.jit
@@ -137,7 +137,7 @@ def matmul_int4_kernel(
     WIDE: tl.constexpr,
 ) -> None:
     """BLOCK_K divides GROUP, so that a step has one scale for each column of the result."""
-    row, column = _output_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
+    row, column = output_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
     scales += column * strides[2][0]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(K // BLOCK_K):
@@ -149,7 +149,7 @@ def matmul_int4_kernel(
         scale = tl.load(scales + group * strides[2][1], column < n).to(tl.float32)
         # Codes are exact in 16 bits, so scaling the sum instead of the weight rounds nothing.
         total = tl.fma(tl.dot(left, codes.to(tl.float32).to(left.dtype).T), scale[None, :], total)
-    _store_tile(out, total, row, column, m, n)
+    store_tile(out, total, row, column, m, n)
 
 
 def matmul_fp8_rowwise(
@@ -169,7 +169,7 @@ def matmul_fp8_rowwise(
     settings = launcher.settings("matmul_fp8", len(operands[0]))
     out = torch.empty((*x.shape[:-1], len(weight)), dtype=out_dtype, device=x.device)
     terms = min(launcher.fact("imprecise_fp8_terms"), IMPRECISE_TERMS, settings["block_k"])
-    _launch(launcher, matmul_fp8_kernel, settings, operands, out, IMPRECISE_TERMS=terms)
+    launch_matmul(launcher, matmul_fp8_kernel, settings, operands, out, IMPRECISE_TERMS=terms)
     return out
 
 
@@ -190,7 +190,7 @@ def matmul_fp8_blockwise(
     operands = (as_rows(x), as_rows(x_scales), weight, weight_scales)
     settings = {**launcher.settings("matmul_fp8", len(operands[0])), "block_k": FP8_BLOCK}
     out = torch.empty((*x.shape[:-1], len(weight)), dtype=out_dtype, device=x.device)
-    _launch(launcher, matmul_blocks_kernel, settings, operands, out)
+    launch_matmul(launcher, matmul_blocks_kernel, settings, operands, out)
     return out
 
 
@@ -213,7 +213,7 @@ def matmul_int4(x: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor) -> 
     settings = dict(launcher.settings("matmul_int4", len(operands[0])))
     settings["block_k"] = min(settings["block_k"], group)
     out = torch.empty((*x.shape[:-1], n), dtype=x.dtype, device=x.device)
-    _launch(launcher, matmul_int4_kernel, settings, operands, out, GROUP=group)
+    launch_matmul(launcher, matmul_int4_kernel, settings, operands, out, GROUP=group)
     return out
 
 
@@ -227,7 +227,7 @@ def _check_fp8(x: torch.Tensor, weight: torch.Tensor, out_dtype: torch.dtype) ->
         )
 
 
-def _launch(
+def launch_matmul(
     launcher: Launcher,
     kernel: Any,
     settings: Mapping[str, int],
@@ -241,10 +241,9 @@ def _launch(
         count_blocks(m, settings["block_m"]) * count_blocks(n, settings["block_n"]),
         settings,
         *(*operands, out, tuple(operand.stride() for operand in operands), m, n),
-        K=k,
         BLOCK_M=settings["block_m"],
         BLOCK_N=settings["block_n"],
         BLOCK_K=settings["block_k"],
         WIDE=needs_wide_offsets(*operands, out),
-        **constants,
+        **{"K": k} | constants,
     )

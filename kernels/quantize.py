@@ -39,7 +39,7 @@ def _scale_and_reciprocal(amax: tl.tensor, LARGEST: tl.constexpr) -> tuple[tl.te
 
 
 @triton.jit
-def _for_fp8(values: tl.tensor, TO_ODD: tl.constexpr) -> tl.tensor:
+def for_fp8(values: tl.tensor, TO_ODD: tl.constexpr) -> tl.tensor:
     """Where the conversion truncates to f16 first, round to odd, with five fraction bits.
 
     That fits an f16 over all of fp8's range, and stays on the same side of every fp8 tie.
@@ -80,7 +80,7 @@ def quantize_rows_kernel(
         column = block_range(block, BLOCK_COLUMNS, WIDE)[None, :]
         mask = (row < rows)[:, None] & (column < COLUMNS)
         values = tl.load(x + column * column_stride, mask, 0.0).to(tl.float32)
-        scaled = _for_fp8(values * reciprocal[:, None], TO_ODD)
+        scaled = for_fp8(values * reciprocal[:, None], TO_ODD)
         tl.store(codes + row[:, None] * COLUMNS + column, scaled, mask)
     tl.store(scales + row, scale, row < rows)
 
@@ -112,7 +112,7 @@ def quantize_blocks_kernel(
     else:
         scale, reciprocal = _scale_and_reciprocal(amax, LARGEST)
         tl.store(scales + row * groups + tl.program_id(0) % groups, scale, row < rows)
-    tl.store(codes + row * columns + column, _for_fp8(values * reciprocal, TO_ODD), mask)
+    tl.store(codes + row * columns + column, for_fp8(values * reciprocal, TO_ODD), mask)
 
 
 @triton.jit

@@ -81,6 +81,12 @@ TABLE: tuple[Row, ...] = (
     _row("matmul_int4", AMD, 16, block_n=64, num_stages=2),
     _row("matmul_int4", AMD, block_k=128, num_stages=2, matrix_instr_nonkdim=16),
 
+    _row("matmul_mx", DEFAULT, 16, block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=3),
+    _row("matmul_mx", DEFAULT, block_m=64, block_n=64, block_k=128, num_warps=4, num_stages=3),
+    # With fewer rows, Triton does not use the scaled instruction.
+    _row("matmul_mx", "sm_100", block_m=128, block_n=128, num_stages=4),
+    _row("matmul_mx", AMD, num_stages=2, matrix_instr_nonkdim=16),
+
     _row("combine_inputs", DEFAULT, tables=32, thread_elements=8, thread_unaligned=8, num_warps=4),
     _row("combine_inputs", AMD, thread_elements=32),
     _row("coalesce_batches", DEFAULT, tensors=32, thread_units=2, num_warps=4),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from opt_fuse.dialects_ext import expr, variables
-from opt_fuse.dialects_ext.bindings import erase, ir, walk
+from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.expr import Const, Expr, Param, Variable, Write
 from opt_fuse.dialects_ext.expr.group import Buffer
@@ -26,11 +26,6 @@ from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.gpus import gpu_named
 
-NATIVE_MX = Reason(
-    "native-mx",
-    "The GPU has an instruction for `tt.dot_scaled`, and a merged kernel would use a 16-bit dot.",
-    'Use `fusion="always"` to merge it anyway',
-)
 VARYING_INTEGER = Reason(
     "varying-integer",
     "A `do_not_specialize` integer changes between calls and decides which elements its kernel "
@@ -199,15 +194,7 @@ class RaiseKernels(HostPass):
     fusion: Policy = Policy.AUTO
 
     def run(self, host: HostFunction, report: Report) -> None:
-        read, gpu = LaunchReader(host, report), report.context.gpu
-        kernels = kernels_of(host.module)
-        native_mx = {
-            name: op
-            for name, kernel in kernels.items()
-            if gpu.arch.microscaling and self.fusion is Policy.AUTO
-            for op in walk(kernel)
-            if op.name == "tt.dot_scaled"
-        }
+        read = LaunchReader(host, report)
         for launch in triggering_launches(host):
             launch.op.attributes[WAS_FOLLOWED] = ir.UnitAttr.get()
         for launch in host.launches:
@@ -215,8 +202,6 @@ class RaiseKernels(HostPass):
             if emitted_under and (self.fusion is not Policy.ALWAYS or emitted_under == "always"):
                 continue
             try:
-                if (dot := native_mx.get(launch.kernel_name)) is not None:
-                    raise NATIVE_MX(f"{gpu.name} multiplies its MX operands directly", dot)
                 value_options(launch.options)  # It refuses an unknown option.
                 if launch.kernel_name in report.barred:
                     raise report.barred[launch.kernel_name]

@@ -33,7 +33,7 @@ class Format:
 
     @property
     def is_signed(self) -> bool:
-        return self.bits > 1 and not self.name.startswith("u")
+        return self.bits > 1 and not self.name.startswith("u") and self is not E2M1_PAIR
 
     @property
     def is_packed(self) -> bool:
@@ -55,7 +55,7 @@ class Format:
     @property
     def signless(self) -> Format:
         """The type that a kernel sees: only the host's memrefs tell unsigned from signed."""
-        return ALL_FORMATS[self.name.removeprefix("u")]
+        return I8 if self is E2M1_PAIR else ALL_FORMATS[self.name.removeprefix("u")]
 
     @property
     def type(self) -> ir.Type:
@@ -69,8 +69,12 @@ class Format:
         return format_named, (self.name, self.is_packed)
 
 
+def _numpy(name: str) -> np.dtype[Any]:
+    return np.dtype("uint8" if name.endswith("_x2") else getattr(ml_dtypes, name, name))
+
+
 ALL_FORMATS: dict[str, Format] = {
-    name: Format(name, dtype, bits, np.dtype(getattr(ml_dtypes, dtype, dtype)), mantissa, triton)
+    name: Format(name, dtype, bits, _numpy(dtype), mantissa, triton)
     for name, dtype, triton, bits, mantissa in [
         ("i1", "bool", "i1", 1, None),
         ("i4", "int4", None, 4, None),
@@ -83,6 +87,7 @@ ALL_FORMATS: dict[str, Format] = {
         ("ui16", "uint16", "u16", 16, None),
         ("ui32", "uint32", "u32", 32, None),
         ("ui64", "uint64", "u64", 64, None),
+        ("vector<2xf4E2M1FN>", "float4_e2m1fn_x2", None, 8, None),
         ("f4E2M1FN", "float4_e2m1fn", None, 4, 1),
         ("f6E2M3FN", "float6_e2m3fn", None, 6, 3),
         ("f6E3M2FN", "float6_e3m2fn", None, 6, 2),
@@ -105,6 +110,8 @@ I1, I8, I16, I32, I64, BF16, F16, F32, F64 = (
     FORMATS[name] for name in ("i1", "i8", "i16", "i32", "i64", "bf16", "f16", "f32", "f64")
 )
 E2M1, E8M0 = ALL_FORMATS["f4E2M1FN"], FORMATS["f8E8M0FNU"]
+E2M1_PAIR = FORMATS["vector<2xf4E2M1FN>"]
+"""Only the host has it. To a kernel and to NumPy it is a byte."""
 NIBBLES = {name: ALL_FORMATS[name] for name in ("i4", "ui4")}
 """The packed formats that a JAX array or a StableHLO tensor may have."""
 
@@ -119,7 +126,8 @@ def format_named(name: str, packed: bool = False) -> Format:
 
 def element_type(type_: ir.Type) -> ir.Type:
     """The element of a tensor or memref type, or a scalar type itself."""
-    return type_.element_type if isinstance(type_, ir.ShapedType) else type_
+    is_whole = isinstance(type_, ir.ShapedType) and not isinstance(type_, ir.VectorType)
+    return type_.element_type if is_whole else type_
 
 
 def shape_of(type_: ir.Type) -> tuple[int, ...]:

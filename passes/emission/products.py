@@ -9,7 +9,8 @@ from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, OVERFLOWING_TERMS
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import build, create
 from opt_fuse.dialects_ext.expr import Dot, Expr, Load
-from opt_fuse.dialects_ext.expr.index import Index
+from opt_fuse.dialects_ext.expr.index import Axis, Index
+from opt_fuse.dialects_ext.expr.scaled import scaled_sides
 from opt_fuse.dialects_ext.numerics.formats import F32
 from opt_fuse.dialects_ext.numerics.library_calls import BYTE_DOTS, call_attributes
 from opt_fuse.passes.analysis.back_end import SAFE_INT8_TERMS
@@ -17,7 +18,7 @@ from opt_fuse.passes.analysis.packed import WORD_BYTES, Packed, word_of
 from opt_fuse.passes.emission import words
 from opt_fuse.passes.emission.scopes import Dimensions, Tensor, spread, union
 from opt_fuse.passes.emission.totals import Carried, Total, Values
-from opt_fuse.passes.emission.views import with_bits_in_order
+from opt_fuse.passes.emission.views import transposed, with_bits_in_order
 from opt_fuse.passes.planning.plan import Lane
 from opt_fuse.targets.strategies import Role
 
@@ -81,6 +82,41 @@ class MatrixProduct(_Product):
             return [lhs, rhs]
         order = words.thread_order(in_pairs[0], self._lane.size, plan.operand_run)
         return [with_bits_in_order(lhs, 1, order), with_bits_in_order(rhs, 0, order)]
+
+
+class ScaledProduct(MatrixProduct):
+    """Codes and scales go to `tt.dot_scaled` as they are, each with only the lanes that differ."""
+
+    def step(self, carried: Carried) -> Carried:
+        (total,), (left, right) = carried or self.start(), self._total
+        sides = dict(zip((Role.ROW, Role.COLUMN), scaled_sides(self.node) or (), strict=True))
+        first, second = (sides[role] for role in self._values.plan.operands)
+        operands = [
+            self._once_in(first.per_code, first.code, left),
+            self._once_in(second.per_code, second.code, right),
+            total,
+        ]
+        if first.scale is not None:
+            operands.append(self._once_in(first.group, first.scale, left))
+        if second.scale is not None:
+            operands.append(transposed(self._once_in(second.group, second.scale, right), (1, 0)))
+        has_scales = [int(side.scale is not None) for side in (first, second)]
+        attributes = {
+            "a_elem_type": first.kind,
+            "b_elem_type": second.kind,
+            "fastMath": False,
+            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 1, 1, *has_scales]),
+        }
+        return [create("tt.dot_scaled", operands, [total.type], attributes).result]
+
+    def _once_in(self, run: int, node: Expr, outer: tuple[Axis, int]) -> ir.Value:
+        """A node's value at the start of each run along K. Beyond K it is zero."""
+        lane, axis = self._lane, self.node.axis
+        position = self._position.substitute({lane: lane.index // run * run})
+        term = expr.substitute(node, {axis: position})
+        if (live := expr.within([axis.size - 1 - position])) is not expr.TRUE:
+            term = expr.select(live, term, expr.const(0, term.format))
+        return self._values.operand(term, union((outer,), ((lane, lane.size // run),)))
 
 
 class LaneProduct(_Product):

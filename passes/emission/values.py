@@ -26,6 +26,7 @@ from opt_fuse.dialects_ext.expr import (
 )
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.scalar_ir import build_op, const_attribute
+from opt_fuse.dialects_ext.expr.scaled import scaled_sides
 from opt_fuse.dialects_ext.numerics.formats import I1, I32
 from opt_fuse.dialects_ext.numerics.library_calls import fence_symbol
 from opt_fuse.dialects_ext.numerics.scalar_ops import CHECKED, STORED
@@ -33,7 +34,7 @@ from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.emission import shields
 from opt_fuse.passes.emission.descriptors import descriptor_load
 from opt_fuse.passes.emission.indices import IndexEmitter
-from opt_fuse.passes.emission.products import LaneProduct, MatrixProduct
+from opt_fuse.passes.emission.products import LaneProduct, MatrixProduct, ScaledProduct
 from opt_fuse.passes.emission.scopes import (
     Dimensions,
     Scope,
@@ -210,6 +211,8 @@ class ValueEmitter:
 
     def _total(self, node: Reduce | Dot, position: Index, lane: Lane) -> Total:
         if isinstance(node, Dot):
+            if scaled_sides(node):
+                return ScaledProduct(self, node, position, lane)
             product = MatrixProduct if self.plan.dots.on_matrix_units else LaneProduct
             return product(self, node, position, lane)
         kind = PairwiseTotal if node.order is Order.PAIRWISE else Total

@@ -10,6 +10,7 @@ from dataclasses import replace
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.expr import Dot, Expr, Iota, Load, Op, Reduce
 from opt_fuse.dialects_ext.expr.index import Axis, Index
+from opt_fuse.dialects_ext.expr.scaled import Scaled, scaled_sides
 from opt_fuse.dialects_ext.numerics.formats import I32
 from opt_fuse.passes.planning.gathers import REPEATED
 from opt_fuse.passes.planning.schedule import Schedule, Store, sides_of
@@ -20,7 +21,7 @@ _ROW = Axis("row", 1)
 
 def has_scale_groups(schedule: Schedule) -> bool:
     sums = sums_over_k([store.write.value for store in schedule.stores])
-    return any(isinstance(each, Reduce) for each in sums)
+    return any(isinstance(it, Reduce) for it in sums) or any(map(scaled_sides, schedule.dots))
 
 
 def with_row_axis(schedule: Schedule) -> Schedule:
@@ -29,12 +30,18 @@ def with_row_axis(schedule: Schedule) -> Schedule:
         return schedule
     row = Index({_ROW: 1})
 
+    def in_rows(node: Expr) -> Expr:
+        if isinstance(node, Load):
+            return replace(node, guards=(*node.guards, -row))
+        return Op(node.format, REPEATED, (node, Iota(I32, row)))
+
     def rule(node: Expr) -> Expr:
         if not isinstance(node, Dot):
             return node
-        if isinstance(node.lhs, Load):
-            return replace(node, lhs=replace(node.lhs, guards=(*node.lhs.guards, -row)))
-        return replace(node, lhs=Op(node.lhs.format, REPEATED, (node.lhs, Iota(I32, row))))
+        if (lhs := Scaled.of(node.lhs, node.axis)) is None:
+            return replace(node, lhs=in_rows(node.lhs))
+        lhs = replace(lhs, code=in_rows(lhs.code), scale=lhs.scale and in_rows(lhs.scale))
+        return replace(node, lhs=lhs.at(node.axis.index))
 
     def padded(store: Store) -> Store:
         write = replace(store.write, value=expr.rewrite(store.write.value, rule))

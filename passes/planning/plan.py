@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache
 from opt_fuse.dialects_ext.expr import Dot, Expr, Order, Reduction
 from opt_fuse.dialects_ext.expr.group import Computation
 from opt_fuse.dialects_ext.expr.index import Axis, ceil_div
+from opt_fuse.dialects_ext.expr.scaled import scaled_sides
 from opt_fuse.passes.analysis.packed import Packed, packed_in
 from opt_fuse.passes.planning.buckets import Batch, bucketed
 from opt_fuse.passes.planning.lone_row import has_scale_groups, with_row_axis
@@ -164,7 +165,7 @@ class KernelPlan:
 
     def packed_in(self, dot: Dot) -> list[Packed]:
         """The parts of a dot's operands that are unpacked from words."""
-        sides = dot.children if self.unpacking.from_words else ()
+        sides = dot.children if self.unpacking.from_words and not scaled_sides(dot) else ()
         return [p for side in sides for p in packed_in(side, dot.axis, self.computation.buffers)]
 
     @cached_property
@@ -332,6 +333,8 @@ def _of_role(role: Role | None, tile: Tile, otherwise: int) -> Block:
 
 def _min_depth(dot: Dot) -> int:
     """The shortest K that Triton has a matrix instruction for."""
+    if sides := scaled_sides(dot):
+        return max(32, sides[0].group)
     return 32 if min(dot.lhs.format.bits, dot.rhs.format.bits) <= 8 else 16
 
 

@@ -14,6 +14,7 @@ from opt_fuse.dialects_ext.expr import Dot, Expr, Gather, Load, Reduce, Reductio
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.loaded import data_in
 from opt_fuse.dialects_ext.expr.ranges import Conditions, decide
+from opt_fuse.dialects_ext.expr.scaled import SCALED, scaled_sides
 from opt_fuse.dialects_ext.refusals import cached_with_refusals
 from opt_fuse.passes.analysis.normal_form import normalize, reindex, split_axis
 from opt_fuse.passes.analysis.overlap import locate, may_overlap
@@ -25,6 +26,11 @@ IN_PLACE = Reason(
     "in-place",
     "The merged kernel would overwrite memory that another of its programs still has to read.",
     "Write that result to a buffer of its own",
+)
+CUT_SCALE_GROUPS = Reason(
+    "cut-scale-groups",
+    "A `tt.dot_scaled` would get codes in other groups than those that share a scale.",
+    "Give each `tl.dot_scaled` whole groups, in the order of K",
 )
 SHUFFLED_DOT = Reason(
     "shuffled-dot",
@@ -180,7 +186,16 @@ def schedule(writes: tuple[Write, ...]) -> Schedule:
     grid = _grid(main, [store.write.value for store in stores])
     stores = [replace(s, loops=tuple(a for a in s.write.axes if a not in grid)) for s in stores]
     stores = list(map(_placed, stores))
-    return Schedule(grid, tuple(stores), _overwritten(grid, stores))
+    plan = Schedule(grid, tuple(stores), _overwritten(grid, stores))
+    _check_scaled(plan)
+    return plan
+
+
+def _check_scaled(plan: Schedule) -> None:
+    for node in plan.nodes:
+        is_scaled = any(isinstance(it, expr.Op) and it.name == SCALED for it in node.children)
+        if is_scaled and not (isinstance(node, Dot) and scaled_sides(node)):
+            raise CUT_SCALE_GROUPS("a scaled dot would not take its groups whole")
 
 
 def _placed(store: Store) -> Store:

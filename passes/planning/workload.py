@@ -15,6 +15,7 @@ from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Op, Reduce, Reduction
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
 from opt_fuse.dialects_ext.expr.loaded import Loaded, all_nodes
+from opt_fuse.dialects_ext.expr.scaled import SCALED, Scaled, scaled_sides
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.formats import F32, I32, Format
 from opt_fuse.passes.analysis.boundaries import is_boundary
@@ -110,7 +111,7 @@ def instructions_of(nodes: Iterable[Expr], values: Callable[[Expr], int] = _valu
             total += _SHUFFLE_INSTRUCTIONS * values(node)
         elif isinstance(node, Op) and scalar_ops.is_scalar_op(node.name):
             total += scalar_ops.cost(node.name, node.attributes.typed, node.format) * values(node)
-        elif isinstance(node, Op):
+        elif isinstance(node, Op) and node.name != SCALED:
             total += _ASSEMBLY_INSTRUCTIONS * values(node)
         elif isinstance(node, Reduce):
             total += values(node) * node.axis.size
@@ -277,7 +278,10 @@ class _DotWork:
         scaling = instructions_of(self.nodes["group"]) / (outputs * _size(self.groups))
         lhs, rhs = self._operand("lhs", dot.lhs, self.m), self._operand("rhs", dot.rhs, self.n)
         kind = "tf32" if dot.is_tf32 else dot_kind(dot.lhs.format.torch_name)
+        if scaled := scaled_sides(dot):
+            kind = f"float{max(side.bits for side in scaled)}"
         terms = dict(dot.attributes.typed).get(IMPRECISE_TERMS) or 1
+        is_fp8 = kind == "float8" and not scaled
         adds = not any(map(expr.is_ordered, [*self.sums, *self.plan.dots])) and all(
             node.combiner in ("arith.addf", "arith.addi")
             for node in self.sums
@@ -290,7 +294,7 @@ class _DotWork:
         # A write that was cut within each head has an axis of heads, which all share one input.
         runs = _size(dot.grains.keys() - dot.lhs.grains.keys() - self.groups) // n
         runs = runs if at_once > 1 and n >= _SHORTEST_RUN and not whole_rows else 1
-        experts = _choices(self.nodes["rhs"])
+        experts, reduced = _choices(self.nodes["rhs"]), max(self.reduced_groups, default=0)
         return Matmul(
             m,
             n * runs,
@@ -302,7 +306,8 @@ class _DotWork:
             experts=experts,
             n_run=n if runs > 1 else 0,
             dots=at_once,
-            k_group=dot.axis.size if self.groups else max(self.reduced_groups, default=0),
+            k_group=dot.axis.size if self.groups else 0 if scaled else reduced,
+            scaled_group=scaled[0].group if scaled else 0,
             group_instructions=scaling if self.groups else 0,
             epilogue_instructions=instructions_of(self.nodes["epilogue"]) / outputs,
             output_bytes=sum(access.bytes for access in epilogue) / outputs,
@@ -310,9 +315,9 @@ class _DotWork:
             splittable=adds and not whole_rows and {it.axis.size for it in self.sums} == {steps},
             fixed_depth=max(map(fixed_depth, self.plan.dots)),
             any_schedule=True,
-            exact_products=all(d.format in (F32, I32) and not d.is_tf32 for d in self.plan.dots),
-            is_precise_fp8=kind == "float8" and dot.attributes.typed.get(IMPRECISE_TERMS, 0) < 32,
-            promoted_after=terms if kind == "float8" and terms < dot.axis.size else 0,
+            exact_products=all(map(_is_plain_sum, self.plan.dots)),
+            is_precise_fp8=is_fp8 and dot.attributes.typed.get(IMPRECISE_TERMS, 0) < 32,
+            promoted_after=terms if is_fp8 and terms < dot.axis.size else 0,
             has_one_loop=len(self.plan.dots) == 1
             and not (lhs.sweeps or rhs.sweeps or self.plan.overwritten)
             and not any(store.loops for store in self.plan.stores),
@@ -356,18 +361,26 @@ class _DotWork:
         )
         if not loads:
             return operand
-        if operand.bits < side.format.bits:
+        scaled = scaled_sides(self.dot) or ()
+        own = Scaled.of(side, self.dot.axis)
+        if operand.bits < max((each.bits for each in scaled), default=side.format.bits) and not (
+            own and all(each.bits <= 8 for each in scaled)
+        ):
             operand = replace(
                 operand, instructions=max(operand.instructions, WIDENING_INSTRUCTIONS)
             )
-        if packed := packed_in(side, self.dot.axis, tuple(self.buffers)):
+        if not own and (packed := packed_in(side, self.dot.axis, tuple(self.buffers))):
             unpacking = instructions_of(expr.nodes(each.node for each in packed))
             after = max(0, instructions_of(self.nodes[place]) - unpacking) / elements
             operand = replace(operand, after_unpacking=self.scale * after)
         main = max(loads, key=lambda access: access.bytes)
         along_k = main.is_contiguous_along(self.dot.axis) or not main.is_contiguous_along(axis)
-        operand = replace(operand, is_strided=main.offset.is_affine)
+        operand = replace(operand, is_strided=main.offset.is_affine and not own)
         return replace(operand, along_k=along_k, vector_bytes=main.vector_bytes)
+
+
+def _is_plain_sum(dot: Dot) -> bool:
+    return dot.format in (F32, I32) and not dot.is_tf32 and not scaled_sides(dot)
 
 
 def _choices(nodes: Iterable[Expr]) -> int:
@@ -437,6 +450,8 @@ def _rowwise(plan: Schedule, computation: Computation) -> Rowwise:
     along = [0, 0, 0]
     for access in large:
         axes = [axis for axis in access.offset.grains if access.is_contiguous_along(axis)]
+        if not (axes or last):  # Such as the even elements of pairs that are packed.
+            axes = sorted(access.offset.grains, key=lambda a: abs(access.offset.terms.get(a, 0)))
         axis = axes[0] if axes and (depth > 1 or axes[0] in grid) else last
         along[0 if axis in grid else 1 if axis == last else 2] += access.bytes
     share = bytes_moved(computation) / sum(along)

@@ -12,12 +12,12 @@ from opt_fuse.dialects_ext.expr import Expr, Load, Op, const, op
 from opt_fuse.dialects_ext.expr.combiners import COMBINERS, combine, is_identity, selecting_combiner
 from opt_fuse.dialects_ext.expr.index import Index
 from opt_fuse.dialects_ext.expr.scalar_ir import attributes_of
+from opt_fuse.dialects_ext.expr.scaled import Scaled
 from opt_fuse.dialects_ext.numerics.formats import (
     BF16,
     E2M1,
     F16,
     F32,
-    F64,
     I8,
     I16,
     I32,
@@ -106,7 +106,8 @@ class _ScaledDot:
         self._walker, self._query = walker, query
         self._operands, given = list(dot.operands), list(dot.attributes["operandSegmentSizes"])
         self._scales = [self._operands[n] if given[m] else None for n, m in ((3, 3), (-1, 4))]
-        self._kinds = [get_attribute(dot, f"{side}_elem_type").format for side in "ab"]
+        self._tags = [get_attribute(dot, f"{side}_elem_type") for side in "ab"]
+        self._kinds = [tag.format for tag in self._tags]
         self._along_k = [get_attribute(dot, f"{side}_k_pack", True) for side in ("lhs", "rhs")]
         if any(kind.bits == 6 for kind in self._kinds):
             raise UNSUPPORTED_OP("it holds a 'tt.dot_scaled' of 6-bit elements")
@@ -114,62 +115,65 @@ class _ScaledDot:
         self._depth = shape_of(self._operands[0].type)[-1] * (2 if packed else 1)
         self._format = format_of(query.value.type)
 
-    @property
-    def suits_instruction(self) -> bool:
-        """Whether it has narrow elements and E8M0 scales. Other scales lose nothing in 16 bits."""
-        narrow = all(kind.bits <= 8 for kind in self._kinds)
-        return narrow and any(format_of(s.type) is I8 for s in self._scales if s is not None)
-
     def scaled_first(self) -> Expr:
         """As Triton does where there is no instruction: scale in 16 bits, then multiply."""
         axis, common = self._walker.new_axis(self._depth), F16 if F16 in self._kinds else BF16
         sides = []
         for number in (0, 1):
-            value, scale = self._element(number, axis.index), self._scale(number, axis.index)
-            scaled = value if scale is None else op("arith.mulf", [value, scale])
+            value, scale = self._element(number, axis.index), self._stored_scale(number, axis.index)
+            scaled = value if scale is None else op("arith.mulf", [value, _scale(scale)])
             sides.append(op("arith.truncf", [scaled], common))
         return expr.dot(sides[0], sides[1], axis, self._format)
 
-    def scaled_last(self) -> Expr:
-        """As the instruction does: sum each group's products, then apply both scales at once."""
-        count = max(shape_of(scale.type)[-1] for scale in self._scales if scale is not None)
-        group, term = self._walker.new_axis(count), self._walker.new_axis(self._depth // count)
-        first = group.index * term.size
+    def kept_apart(self) -> Expr:
+        """For the GPU's own instruction, which takes codes and scales as they are."""
+        axis = self._walker.new_axis(self._depth)
+        counts = [shape_of(scale.type)[-1] for scale in self._scales if scale is not None]
+        group, k = self._depth // counts[0] if counts else 2, axis.index
         lhs, rhs = (
-            op("arith.truncf", [self._element(n, first + term.index)], BF16) for n in (0, 1)
+            Scaled(self._tags[n], self._code(n, k), self._stored_scale(n, k), group).at(k)
+            for n in (0, 1)
         )
-        # In f32, one scale could overflow or flush a sum that the other brings back.
-        total = op("arith.extf", [expr.dot(lhs, rhs, term, F32)], F64)
-        for scale in filter(None, (self._scale(number, first) for number in (0, 1))):
-            total = op("arith.mulf", [total, op("arith.extf", [scale], F64)])
-        return expr.reduce("arith.addf", op("arith.truncf", [total], self._format), group)
+        return expr.dot(lhs, rhs, axis, self._format)
+
+    def _stored(self, number: int, outer: Index, k: Index) -> Expr:
+        batch = self._query.lanes[:-2]
+        lanes: Lanes = (*batch, k, outer) if number else (*batch, outer, k)
+        return self._walker.data(self._operands[number], lanes, self._query.scope)
+
+    def _code(self, number: int, k: Index) -> Expr:
+        """An element of the left or the right operand, or the byte of two that it is in."""
+        outer = self._query.lanes[number - 2]
+        if self._kinds[number] is not E2M1:
+            return self._stored(number, outer, k)
+        if self._along_k[number]:
+            return self._stored(number, outer, k // 2)
+        shift = expr.iota(outer % 2 * 4, I8)
+        pair = (self._stored(number, outer // 2, k // 2 * 2 + half) for half in (0, 1))
+        low, high = (op("arith.shrui", [byte, shift]) for byte in pair)
+        return op("arith.ori", [_bits("arith.andi", low, 15), _bits("arith.shli", high, 4)])
 
     def _element(self, number: int, k: Index) -> Expr:
         """An element of the left or the right operand, in f32."""
-        batch, outer = self._query.lanes[:-2], self._query.lanes[number - 2]
-
-        def stored(outer: Index, k: Index) -> Expr:
-            lanes: Lanes = (*batch, k, outer) if number else (*batch, outer, k)
-            return self._walker.data(self._operands[number], lanes, self._query.scope)
-
+        outer = self._query.lanes[number - 2]
         if (kind := self._kinds[number]) is not E2M1:
-            return _as_float(stored(outer, k), kind)
+            return _as_float(self._code(number, k), kind)
         if self._along_k[number]:
-            return _e2m1(stored(outer, k // 2), k % 2)
-        return _e2m1(stored(outer // 2, k), outer % 2)
+            return _e2m1(self._code(number, k), k % 2)
+        return _e2m1(self._stored(number, outer // 2, k), outer % 2)
 
-    def _scale(self, number: int, k: Index) -> Expr | None:
+    def _stored_scale(self, number: int, k: Index) -> Expr | None:
         if (scale := self._scales[number]) is None:
             return None
         batch, outer = self._query.lanes[:-2], self._query.lanes[number - 2]
         group = self._depth // shape_of(scale.type)[-1]
-        return _scale(self._walker.data(scale, (*batch, outer, k // group), self._query.scope))
+        return self._walker.data(scale, (*batch, outer, k // group), self._query.scope)
 
 
 def _dot_scaled(has_mx: bool, walker: Walker, dot: ir.Operation, query: Query) -> Expr:
     _require_data(query)
     parts = _ScaledDot(walker, dot, query)
-    product = parts.scaled_last() if has_mx and parts.suits_instruction else parts.scaled_first()
+    product = parts.kept_apart() if has_mx else parts.scaled_first()
     return combine("arith.addf", walker.data(dot.operands[2], query.lanes, query.scope), product)
 
 

@@ -20,7 +20,7 @@ LIMIT = 0.4
 
 def measured_class(problem: Matmul) -> str | None:
     """Which measurements resemble this problem, if any do."""
-    if problem.lhs.sweeps or problem.column_sweeps or problem.k_group or problem.dots > 1:
+    if problem.lhs.sweeps or problem.column_sweeps or problem.k_unit > 1 or problem.dots > 1:
         return None
     if problem.kind == "float16":
         return "mixed" if problem.rhs.bits < 16 else "16-bit"

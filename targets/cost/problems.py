@@ -65,7 +65,7 @@ class Matmul:
     lhs: Operand
     rhs: Operand
     kind: str
-    """Which matrix rate applies: one of `gpus.RATE_KINDS`."""
+    """Which matrix rate applies: one of `gpus.RATE_KINDS`, or float4."""
     batch: int = 1
     dots: int = 1
     k_group: int = 0
@@ -102,6 +102,8 @@ class Matmul:
     """What other programs of the launch move, beside the product."""
     experts: int = 0
     """If data picks each product's right operand, how many there are to pick from."""
+    scaled_group: int = 0
+    """If the matrix instruction applies scales itself, how many elements along K share one."""
 
     @property
     def lhs_rows(self) -> int:
@@ -121,6 +123,11 @@ class Matmul:
     @property
     def dot_bits(self) -> int:
         return _KIND_BITS[self.kind]
+
+    @property
+    def k_unit(self) -> int:
+        """A part of K is made of whole runs of this length."""
+        return max(self.k_group, self.scaled_group, 1)
 
     @property
     def has_few_rows(self) -> bool:
@@ -213,11 +220,11 @@ class Rowwise:
 
 Problem = Matmul | Rowwise
 
-_KIND_BITS = {"float64": 64, "float32": 32, "tf32": 32, "float16": 16, "int8": 8, "float8": 8}
+_KIND_BITS = {"tf32": 32, "int8": 8} | {f"float{bits}": bits for bits in (4, 8, 16, 32, 64)}
 _TYPES = {"tf32": (32, "tf32")} | {
     row.torch_name: (row.bits, f"float{row.bits}" if row.is_float else "int8")
     for row in (FORMATS | NIBBLES).values()
-    if row.mantissa_bits or (not row.is_float and row.bits in (4, 8))
+    if row.mantissa_bits or ("int" in row.torch_name and row.bits in (4, 8))
 }
 LAYOUTS = ("NN", "NT", "TN", "TT")
 

@@ -11,6 +11,7 @@ import numpy as np
 from opt_fuse.targets.cost import gemv
 from opt_fuse.targets.cost.fixed_instruction import FixedInstruction
 from opt_fuse.targets.cost.footprint import footprint, has_matrix_instruction
+from opt_fuse.targets.cost.multiplying import Multiplying
 from opt_fuse.targets.cost.problems import VECTOR_BYTES, Matmul
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.strategies import Dots, chosen, strategies
@@ -21,6 +22,9 @@ MAX_K_TILE_BYTES = 512
 MAX_SPLIT = 16
 MAX_ACCUMULATORS = 128
 """For each thread. AMD has registers for more, but kernels that use them tend to spill."""
+_SCALED_DEPTH = 128
+_SCALED_ROWS = 128
+"""With fewer on its left, Triton has no scaled instruction for a GPU with tensor memory."""
 
 
 def covering(size: int) -> int:
@@ -36,6 +40,8 @@ def powers(low: float, high: float) -> list[int]:
 
 def min_block_k(problem: Matmul, gpu: Gpu) -> int:
     """A K tile feeds at least one matrix instruction, and at least 16 bytes of each row."""
+    if problem.scaled_group:
+        return _SCALED_DEPTH
     instruction = gpu.arch.matrix_shapes.get(problem.dot_bits, (16, 16, 16))[2]
     return max(
         16, min(instruction, 32), covering(int(128 / min(problem.lhs.bits, problem.rhs.bits)))
@@ -62,9 +68,13 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     fewest_rows = arch.min_block_m if problem.lhs.instructions and problem.m > 1 else 16
     fixed = FixedInstruction.of(gpu) if problem.fixed_depth else None
     fewest_rows = fixed.fewest_rows if fixed else fewest_rows
-    fewest_warps = 64 // arch.warp_size if problem.has_few_rows else 2
+    is_tall = problem.scaled_group > 0 and problem.dot_bits <= 8 and arch.accumulator_columns > 0
+    # For one warp, Triton has no scaled instruction on AMD.
+    fewest_warps = 64 // arch.warp_size if problem.has_few_rows and not problem.scaled_group else 2
     all_rows = max(fewest_rows, min(covering(problem.m), MAX_BLOCK))
     all_columns = max(16, min(covering(problem.tiled_n), MAX_BLOCK))
+    if is_tall:
+        all_rows, all_columns = (max(each, _SCALED_ROWS) for each in (all_rows, all_columns))
     tiles = Tiles.product(
         block_m=powers(fewest_rows if fixed else min(16, all_rows), all_rows),
         block_n=powers(16, all_columns),
@@ -92,12 +102,15 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     wanted &= (tiles.split_k == 1) | (
         (programs < places)
         & (programs * tiles.split_k <= 4 * places)
-        & (problem.k % (tiles.split_k * np.maximum(tiles.block_k, problem.k_group)) == 0)
+        & (problem.k % (tiles.split_k * np.maximum(tiles.block_k, problem.k_unit)) == 0)
         & (trips >= 4)
     )
     sensible = tiles.where(wanted)
     for strategy in () if fixed else strategies(gpu):
         sensible = strategy.widen(sensible, problem, gpu)
+    if is_tall:
+        left = Multiplying.of(sensible, gpu).turned(sensible.block_m, sensible.block_n)[0]
+        sensible = sensible.where((left >= _SCALED_ROWS) & (sensible.num_warps >= 4))
     strain = pressure(problem, sensible, gpu)
     # Where nothing is expected to fit, the compiler gets to judge those that come nearest.
     return sensible.where(strain <= max(1, 1.2 * strain[sensible.split_k == 1].min()))
@@ -180,9 +193,9 @@ def check_tile(tile: Tile, problem: Matmul, gpu: Gpu) -> None:
     if tile.num_warps * arch.warp_size > arch.program_threads:
         valid = powers(1, arch.program_threads // arch.warp_size)
         raise refuse("it has too many threads", f"num_warps may be {_listed(valid)}")
-    unit = tile.split_k * max(problem.k_group, 1)
+    unit = tile.split_k * problem.k_unit
     if tile.split_k > 1 and (problem.k % unit or not problem.splittable):
-        parts = problem.k // max(problem.k_group, 1) if problem.splittable else 1
+        parts = problem.k // problem.k_unit if problem.splittable else 1
         valid = [split for split in range(1, MAX_SPLIT + 1) if parts % split == 0]
         what = f"K = {problem.k}" if problem.splittable else "a kernel with these sums"
         raise refuse(f"{what} does not split so", f"split_k may be {_listed(valid)}")

@@ -64,6 +64,8 @@ class Work:
 
 def matrix_teraops(problem: Matmul, gpu: Gpu) -> float:
     """The peak rate of the problem's dots. A kind that the GPU lacks runs on a wider one."""
+    if problem.kind == "float4":  # Every vendor's sheet gives twice fp8's rate.
+        return 2 * matrix_teraops(replace(problem, kind="float8"), gpu)
     wider = "float16" if problem.dot_bits == 8 else "float32"
     return gpu.teraops.get(problem.kind) or gpu.teraops[wider]
 

@@ -35,7 +35,7 @@ class SwappedDots(Dots):
         if (
             not problem.any_schedule
             or problem.column_sweeps
-            or not (problem.m < FEW_ROWS or is_widened)
+            or not (problem.m < FEW_ROWS * (1 + bool(problem.scaled_group)) or is_widened)
         ):
             return space
         wanted = is_grouped(space.block_n, space.num_warps, gpu) & (space.persistent == 0)

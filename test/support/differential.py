@@ -16,7 +16,7 @@ def to_numpy(tensor):
         .cpu()
         .view(bits)
         .numpy()
-        .view(getattr(ml_dtypes, name, None) or np.dtype(name))
+        .view(getattr(ml_dtypes, name, None) or np.dtype(name.replace("float4_e2m1fn_x2", "u1")))
     )
 
 

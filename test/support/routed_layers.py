@@ -180,7 +180,7 @@ def flag_gems(sizes, kind="fp8", pattern="random", is_sorted=True, target="h100"
 
 
 def liger(sizes, pattern="random", target="h100", device="cpu"):
-    """Its grouped matmuls, whose rows lie between offsets, with its norm before and an add after."""
+    """Its grouped matmuls, whose rows lie between offsets, between its norm and an add."""
     with importing_for("h100"):
         from liger_kernel.ops import fused_moe as moe
         from liger_kernel.ops.rms_norm import rms_norm_forward

@@ -12,6 +12,7 @@ from opt_fuse.dialects_ext.attributes import FloatPredicate, IntPredicate, Trito
 from opt_fuse.dialects_ext.expr import Const, Expr, Op, const, op, select
 from opt_fuse.dialects_ext.numerics.formats import (
     BF16,
+    E2M1_PAIR,
     E8M0,
     F32,
     F64,
@@ -77,7 +78,7 @@ class Element:
 ELEMENTS = {
     name: Element(I8 if row.is_packed else row, row.bits, row.is_signed)
     for name, row in (FORMATS | NIBBLES).items()
-    if row is not E8M0
+    if row not in (E8M0, E2M1_PAIR)
 }
 FLOAT32, INT32 = ELEMENTS["f32"], ELEMENTS["i32"]
 
