@@ -76,6 +76,7 @@ def _as_one_product(problems: Sequence[Matmul]) -> Matmul:
             p.splittable and (p.k, p.k_unit) == (lead.k, lead.k_unit) for p in problems
         ),
         fixed_depth=max(problem.fixed_depth for problem in problems),
+        scaled_group=max(problem.scaled_group for problem in problems),
         exact_products=all(problem.exact_products for problem in problems),
         is_precise_fp8=any(problem.is_precise_fp8 for problem in problems),
         has_one_loop=all(problem.has_one_loop for problem in problems),

@@ -5,13 +5,14 @@ optimized)`, `is_checked_in_eager`, and `arguments` and `results` whose `buffer`
 values depend on.
 """
 
-from fuzzer import chains, grammar, mixed, projections
+from fuzzer import chains, grammar, mixed, projections, routing
 
 GENERATORS = {
     "layers": chains.generate,
     "grammar": grammar.generate,
     "mixed": mixed.generate,
     "projections": projections.generate,
+    "routing": routing.generate,
 }
 
 

@@ -10,11 +10,11 @@ from fuzzer.source import Buffer, Matrix
 _NAMES = {"torch": torch, "F": torch.nn.functional}
 
 
-def run(program, template, reorders=False, sums=False, writes=None, **operands):
+def run(program, template, reorders=False, sums=False, writes=None, indices=None, **operands):
     """Add a line that gives a matrix, and return that. None if eager refuses the operands.
 
     `reorders` says that eager's bits cannot be matched, and `sums` that they can be only because
-    of the data. `writes` is the matrix that the line changes in place.
+    of the data. `writes` is the matrix that the line changes in place, and `indices` one of indices.
     """
     used = {name: operands[name] for name in re.findall(r"{(\w+)}", template)}
     matrices = [each for each in used.values() if isinstance(each, Matrix)]
@@ -22,6 +22,8 @@ def run(program, template, reorders=False, sums=False, writes=None, **operands):
     memories = {
         each.buffer: torch.ones(8 * each.buffer.size, dtype=torch.uint8) for each in matrices
     }
+    if indices:
+        memories[indices.buffer].zero_()
     stand_ins = {each.name: _stand_in(each, memories[each.buffer]) for each in matrices}
     try:
         with warnings.catch_warnings():
