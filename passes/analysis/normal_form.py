@@ -54,7 +54,11 @@ def normalize(write: Write) -> Write:
     over_dots = [node for node in reductions if not set(dots).isdisjoint(expr.nodes(node.children))]
     deciding = [*over_dots, *(side for dot in dots for side in dot.children)] or reductions
 
+    strides = write.scatter.offset.terms if write.scatter else {}
+
     def alike(outer: Axis, inner: Axis) -> bool:
+        if outer in strides and inner in strides and strides[outer] != strides[inner] * inner.size:
+            return False
         packed = inner.size <= _PACKED and inner.size & inner.size - 1 == 0
         same_role = all((outer in node.grains) == (inner in node.grains) for node in deciding)
         return same_role and (bool(dots) or packed or shuffled)

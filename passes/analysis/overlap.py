@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -64,3 +66,18 @@ def covers(outer: Write, inner: Write) -> bool:
         return False
     found = locate(outer.axes, outer.offset, inner.reach, ())
     return found is not None and not found.conditions
+
+
+def box_of(parts: Sequence[Write], whole: Write) -> dict[Axis, range] | None:
+    """The span of each axis of a write that some others replace, if they fill just that box."""
+    found = [locate(whole.axes, whole.offset, part.offset, ()) for part in parts]
+    positions = [each.position for each in found if each and not each.conditions]
+    pairs = itertools.combinations(parts, 2)
+    if len(positions) < len(parts) or any(may_overlap(a, as_load(b)) for a, b in pairs):
+        return None
+    box = {}
+    for axis in whole.axes:
+        lows, highs = zip(*(extent(each[axis], ()) for each in positions), strict=True)
+        box[axis] = range(max(0, min(lows)), min(axis.size, max(highs) + 1))
+    count = sum(math.prod(axis.size for axis in part.axes) for part in parts)
+    return box if count == math.prod(map(len, box.values())) else None

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.expr import Expr, Load, Op, Write
+from opt_fuse.dialects_ext.expr.index import Axis
 from opt_fuse.dialects_ext.expr.ranges import lies_in
 from opt_fuse.dialects_ext.numerics.scalar_ops import CHECKED
 from opt_fuse.dialects_ext.refusals import cached_with_refusals
 from opt_fuse.passes.analysis import boundaries
-from opt_fuse.passes.analysis.normal_form import normalize
-from opt_fuse.passes.analysis.overlap import as_load, covers, locate, may_overlap
+from opt_fuse.passes.analysis.normal_form import normalize, reindex
+from opt_fuse.passes.analysis.overlap import as_load, box_of, covers, locate, may_overlap
 from opt_fuse.passes.fusion.unfolding import unfold
 from opt_fuse.passes.planning.gathers import without_gathers
 from opt_fuse.passes.planning.schedule import check_indices, check_size, dots_in
@@ -70,14 +71,31 @@ def merge(
     for write, used in zip(first, needed, strict=False):
         clashes = [w for w in later if w.buffer == write.buffer and may_overlap(w, as_load(write))]
         if used and not any(covers(other, write) for other in clashes):
-            if clashes:
-                raise OVERLAPPING_WRITES("the second overwrites only a part of the first's result")
-            merged.append(write)
+            merged += _left_by(clashes, write) if clashes else [write]
     check_dots(merged)
     check_size(merged)
     if (count := _batch_size(merged)) > _MOST_BATCH_GROWTH * _batch_size([*first, *second]):
         raise TANGLED_DOT(f"the dot would fall apart into {count:,} small ones")
     return tuple(merged)
+
+
+def _left_by(clashes: Sequence[Write], write: Write) -> list[Write]:
+    """The rest of a product, one box of which is overwritten, as q and k are beside v."""
+    is_plain = all(
+        not it.scatter and it.value.format.bytes == write.value.format.bytes
+        for it in (write, *clashes)
+    )
+    if not (is_plain and dots_in([write.value]) and (box := box_of(clashes, write))):
+        raise OVERLAPPING_WRITES("the second overwrites only a part of the first's result")
+    pieces, spans = [], {axis: range(axis.size) for axis in write.axes}
+    for axis, inside in box.items():
+        for span in filter(None, (range(inside.start), range(inside.stop, axis.size))):
+            part = spans | {axis: span}
+            axes = {old: Axis(old.name, len(part[old])) for old in write.axes}
+            moved = {old: new.index + part[old].start for old, new in axes.items()}
+            pieces.append(normalize(reindex(write, list(axes.values()), moved)))
+        spans[axis] = inside
+    return pieces
 
 
 def check_dots(writes: Sequence[Write]) -> None:

@@ -12,6 +12,7 @@ from opt_fuse.dialects_ext.expr import Dot, Load, Reduce, Write
 from opt_fuse.dialects_ext.expr.group import Computation
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import may_overlap
+from opt_fuse.passes.planning.gathers import without_gathers
 from opt_fuse.passes.planning.schedule import dots_in, schedule
 
 Section = tuple[Write, ...]
@@ -79,7 +80,7 @@ def _by_inputs(writes: Section) -> list[Section]:
 
 
 def _main_loads(write: Write) -> set[Hashable]:
-    nodes = list(expr.nodes([write.value]))
+    nodes = list(expr.nodes([without_gathers(write.value)]))
     sizes = {load: math.prod(axis.size for axis in load.grains) for load in _loads(nodes)}
     large = [load for load, size in sizes.items() if size == max(sizes.values())]
     reduced = _loads([node for node in nodes if isinstance(node, Reduce)])

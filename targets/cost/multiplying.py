@@ -36,7 +36,9 @@ class Multiplying:
 
     def pads(self, problem: Matmul) -> Array:
         """Whether a lone row is loaded as a whole tile, whose other rows are masked."""
-        return np.logical_not(self.is_plain) | (problem.group_instructions + problem.scaled_group > 0)
+        return np.logical_not(self.is_plain) | (
+            problem.group_instructions + problem.scaled_group > 0
+        )
 
     def turned(self, first: Array, second: Array) -> tuple[Array, Array]:
         """From rows and columns to the instruction's left and right, and back."""

@@ -72,9 +72,7 @@ def _as_one_product(problems: Sequence[Matmul]) -> Matmul:
     return replace(
         lead,
         lhs=max([lead.lhs, *operands], key=lambda lhs: lhs.instructions + lhs.sweep_instructions),
-        splittable=all(
-            p.splittable and (p.k, p.k_unit) == (lead.k, lead.k_unit) for p in problems
-        ),
+        splittable=all(p.splittable and (p.k, p.k_unit) == (lead.k, lead.k_unit) for p in problems),
         fixed_depth=max(problem.fixed_depth for problem in problems),
         scaled_group=max(problem.scaled_group for problem in problems),
         exact_products=all(problem.exact_products for problem in problems),
