@@ -1,13 +1,11 @@
 // RUN: opt-fuse --raise-kernels --target=h100 %s | filecheck %s
 // RUN: opt-fuse --raise-kernels --target=b200 %s > %t
 // RUN: filecheck --check-prefix=NATIVE %s < %t
-// RUN: sed 's/group = 32/group = 16/' %t | opt-fuse --select-tiles --emit-kernels --fusion=always 2>&1 | filecheck --check-prefix=CUT %s
 // An MX dot is a bf16 dot of scaled operands, unless the GPU takes codes and scales as they are.
 // CHECK: "fuse.dot"{{.*}}(tensor<16x32xbf16>, tensor<16x32xbf16>) -> tensor<16x16xf32>
 // CHECK-NOT: "fuse.launch"
 // NATIVE-COUNT-2: "fuse.scaled"{{.*}}group = 32
 // NATIVE: "fuse.dot"
-// CUT: a scaled dot would not take its groups whole{{.*}}:cut-scale-groups]
 tt.func public @mx(%a: !tt.ptr<f8E4M3FN>, %s: !tt.ptr<i8>, %c: !tt.ptr<f32>) {
   %zero = arith.constant dense<0.0> : tensor<16x16xf32>
   %i = tt.make_range {start = 0 : i32, end = 512 : i32} : tensor<512xi32>

@@ -1,7 +1,7 @@
 // RUN: opt-fuse --raise-kernels --split-input-file --verify-diagnostics %s | filecheck %s
 // A launch that cannot be raised stays as it was, with a remark at the op that is the cause.
 
-// A gather.
+// A loop whose bound is data.
 // CHECK: "fuse.launch"
 // CHECK-NOT: "fuse.group"
 tt.func public @k(%x: !tt.ptr<i32>, %y: !tt.ptr<i32>) {
@@ -9,8 +9,13 @@ tt.func public @k(%x: !tt.ptr<i32>, %y: !tt.ptr<i32>) {
   %to = tt.addptr %y, %i : !tt.ptr<i32>, i32
   // expected-remark @below {{depends on a load}}
   %where = tt.load %to : !tt.ptr<i32>
-  %from = tt.addptr %x, %where : !tt.ptr<i32>, i32
-  %value = tt.load %from : !tt.ptr<i32>
+  %one = arith.constant 1 : i32
+  %value = scf.for %k = %one to %where step %one iter_args(%sum = %one) -> i32 : i32 {
+    %from = tt.addptr %x, %k : !tt.ptr<i32>, i32
+    %term = tt.load %from : !tt.ptr<i32>
+    %next = arith.addi %sum, %term : i32
+    scf.yield %next : i32
+  }
   tt.store %to, %value : !tt.ptr<i32>
   tt.return
 }
