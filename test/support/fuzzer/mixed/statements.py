@@ -14,7 +14,8 @@ def run(program, template, reorders=False, sums=False, writes=None, indices=None
     """Add a line that gives a matrix, and return that. None if eager refuses the operands.
 
     `reorders` says that eager's bits cannot be matched, and `sums` that they can be only because
-    of the data. `writes` is the matrix that the line changes in place, and `indices` one of indices.
+    of the data. `writes` is the matrix that the line changes in place, and `indices` is one that
+    it indexes by.
     """
     used = {name: operands[name] for name in re.findall(r"{(\w+)}", template)}
     matrices = [each for each in used.values() if isinstance(each, Matrix)]
