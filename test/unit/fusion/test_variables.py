@@ -147,7 +147,7 @@ def test_a_variable_survives_another_tile(monkeypatch):
     def compiled(*arguments):
         found = real(*arguments)
         facts = {name: getattr(found, name) for name in ("gpu", "excess", "shared_bytes")}
-        return SimpleNamespace(**facts, spill_bytes=next(spills, 0))
+        return SimpleNamespace(**facts, asm={"ttgir": ""}, spill_bytes=next(spills, 0))
 
     monkeypatch.setattr(fit_tiles, "compile_kernel", compiled)
     fitted = after(program, "fit-tiles")

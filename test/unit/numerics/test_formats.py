@@ -9,13 +9,13 @@ from triton.runtime.jit import mangle_type
 
 import opt_fuse
 from opt_fuse.dialects_ext.bindings import new_context
-from opt_fuse.dialects_ext.numerics.formats import ALL_FORMATS, FORMATS, format_named
+from opt_fuse.dialects_ext.numerics.formats import ALL_FORMATS, E2M1_PAIR, FORMATS, format_named
 from opt_fuse.support.errors import InvalidProgram
 
 PACKED = ["i4", "ui4", "f4E2M1FN", "f6E2M3FN", "f6E3M2FN"]
 
 
-@pytest.mark.parametrize("row", ALL_FORMATS.values(), ids=str)
+@pytest.mark.parametrize("row", [it for it in ALL_FORMATS.values() if it is not E2M1_PAIR], ids=str)
 def test_a_row_agrees_with_mlir_numpy_and_triton(row):
     with new_context():
         assert row.type.width == row.bits

@@ -57,7 +57,9 @@ def refitted(program, target=None):
 
     def compile_kernel(kernel, gpu, options):
         spills = kernel.attributes["sym_name"].value in first
-        return mock.Mock(gpu=gpu, excess=None, shared_bytes=0, spill_bytes=8 * spills)
+        return mock.Mock(
+            gpu=gpu, excess=None, asm={"ttgir": ""}, shared_bytes=0, spill_bytes=8 * spills
+        )
 
     with mock.patch.object(fit_tiles, "compile_kernel", compile_kernel):
         return program.fitted(target)

@@ -350,7 +350,9 @@ def test_tiles_are_fitted_once_for_a_bucket(monkeypatch):
         """The first kernel spills."""
         seen.append(kernel.get_asm(use_local_scope=True))
         spills = 8 * (seen[-1] == seen[0])
-        return SimpleNamespace(gpu=gpu, excess=None, spill_bytes=spills, shared_bytes=0)
+        return SimpleNamespace(
+            gpu=gpu, excess=None, asm={"ttgir": ""}, spill_bytes=spills, shared_bytes=0
+        )
 
     monkeypatch.setattr(fit_tiles, "compile_kernel", compile_kernel)
     counts = []
