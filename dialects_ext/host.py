@@ -6,6 +6,7 @@ views. Arguments may carry these attributes:
 - `fuse.storage`: arguments with the same number share memory.
 - `fuse.offset`: bytes from the start of that shared memory to the first element.
 - `fuse.alignment`: the bytes to which the first element is aligned, where that is under 16.
+- `fuse.part`: at capture, its tensor's storage went on beyond all the arguments in it.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ PLAN = "fuse.plan"
 BATCH_INVARIANT = "fuse.batch_invariant"
 """On a module: no pass may make a row's bits depend on the size of its batch."""
 ALIGNMENT = 16
+PART = "fuse.part"
 """The alignment in bytes of an allocation, and of an argument that states no other."""
 
 PACKED = "fuse.packed"

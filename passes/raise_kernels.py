@@ -10,7 +10,15 @@ from opt_fuse.dialects_ext.builder import defining_op, get_attribute
 from opt_fuse.dialects_ext.expr import Const, Expr, Param, Variable, Write
 from opt_fuse.dialects_ext.expr.group import Buffer
 from opt_fuse.dialects_ext.expr.group_builder import create_group
-from opt_fuse.dialects_ext.host import GATHERS, PLAN, HostFunction, Launch, Storage, kernels_of
+from opt_fuse.dialects_ext.host import (
+    GATHERS,
+    PART,
+    PLAN,
+    HostFunction,
+    Launch,
+    Storage,
+    kernels_of,
+)
 from opt_fuse.dialects_ext.launch_options import value_options
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.dialects_ext.numerics.formats import I32, I64, Format, format_of
@@ -21,11 +29,18 @@ from opt_fuse.passes.analysis.invariance import check_replaceable
 from opt_fuse.passes.analysis.launch_order import WAS_FOLLOWED, triggering_launches
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
+from opt_fuse.passes.planning.gathers import unbounded_buffers
 from opt_fuse.passes.raising.launch import Address, HostDescriptor, LaunchShape, raise_launch
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.gpus import gpu_named
 
+PART_OF_A_TENSOR = Reason(
+    "part-of-a-tensor",
+    "A kernel indexes an argument by data, and that argument is a view of a larger tensor. The "
+    "index may rightly reach the rest, where a merged kernel would not follow.",
+    "Pass the whole tensor, and take the view inside the function",
+)
 VARYING_INTEGER = Reason(
     "varying-integer",
     "A `do_not_specialize` integer changes between calls and decides which elements its kernel "
@@ -207,6 +222,8 @@ class RaiseKernels(HostPass):
                     raise report.barred[launch.kernel_name]
                 with contained(InvalidProgram):
                     storages, writes, _ = read(launch)
+                    if not emitted_under:
+                        _check_parts(host, storages, writes)
                     if host.is_batch_invariant:
                         check_replaceable(writes)
                     if writes:
@@ -215,6 +232,18 @@ class RaiseKernels(HostPass):
                         variables.pin(host, relied_on)
             except Refusal as refusal:
                 report.missed(launch.op, refusal, f"@{launch.kernel_name} runs as it was")
+
+
+def _check_parts(host: HostFunction, storages: Sequence[Storage], writes: Sequence[Write]) -> None:
+    given = get_attribute(host.op, "arg_attrs") or ()
+    parts = {
+        value: n
+        for n, (value, own) in enumerate(zip(host.arguments, given, strict=False))
+        if PART in own
+    }
+    for slot in unbounded_buffers(writes) if parts else ():
+        if (position := parts.get(storages[slot].root)) is not None:
+            raise PART_OF_A_TENSOR(f"a loaded index may lead beyond argument {position}")
 
 
 def _replace(

@@ -11,7 +11,7 @@ from typing import Any
 from opt_fuse.dialects_ext import host_ops
 from opt_fuse.dialects_ext.bindings import ir, new_context, ops_in
 from opt_fuse.dialects_ext.builder import attribute, build, constant, create, i64_attribute
-from opt_fuse.dialects_ext.host import ALIGNMENT, FORMAT_VERSION, Launch, symbol_name
+from opt_fuse.dialects_ext.host import ALIGNMENT, FORMAT_VERSION, PART, Launch, symbol_name
 from opt_fuse.dialects_ext.numerics.formats import Format, format_named, format_of
 from opt_fuse.dialects_ext.variables import VARIABLE, VARIES
 from opt_fuse.frontends import collectives
@@ -30,6 +30,7 @@ from opt_fuse.frontends.capture.trace import (
     Variable,
     operands,
 )
+from opt_fuse.frontends.torch_internals import storage_id
 from opt_fuse.support import nesting
 from opt_fuse.support.errors import SourceLine
 
@@ -232,9 +233,21 @@ def _input_attributes(trace: Trace) -> list[dict[str, Any]]:
     for position, start in enumerate(starts):
         if start % ALIGNMENT:
             attributes[position]["fuse.alignment"] = math.gcd(start, ALIGNMENT)
+        if _is_part(trace.inputs[position], trace.inputs):
+            attributes[position][PART] = ir.UnitAttr.get()
         if position >= trace.argument_count:
             attributes[position]["fuse.captured"] = ir.UnitAttr.get()
     return attributes
+
+
+def _is_part(buffer: Buffer, inputs: Collection[Buffer]) -> bool:
+    if buffer.whole.bytes in (0, buffer.size):
+        return False
+    views = [
+        each.whole for each in inputs if storage_id(each.storage) == storage_id(buffer.storage)
+    ]
+    start = min(view.address for view in views)
+    return max(view.address + view.bytes for view in views) - start < buffer.size
 
 
 def _result_structure(result: Any, returned: list[Ref]) -> str | None:

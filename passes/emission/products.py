@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import cached_property, partial
 
 from opt_fuse.dialects_ext import expr
-from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, OVERFLOWING_TERMS
+from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS, OVERFLOWING_TERMS, IntPredicate
 from opt_fuse.dialects_ext.bindings import ir
 from opt_fuse.dialects_ext.builder import build, create
 from opt_fuse.dialects_ext.expr import Dot, Expr, Load
 from opt_fuse.dialects_ext.expr.index import Axis, Index
 from opt_fuse.dialects_ext.expr.scaled import scaled_sides
-from opt_fuse.dialects_ext.numerics.formats import F32
+from opt_fuse.dialects_ext.numerics.formats import F32, I1, I32
 from opt_fuse.dialects_ext.numerics.library_calls import BYTE_DOTS, call_attributes
 from opt_fuse.passes.analysis.back_end import SAFE_INT8_TERMS
 from opt_fuse.passes.analysis.packed import WORD_BYTES, Packed, word_of
@@ -116,7 +116,18 @@ class ScaledProduct(MatrixProduct):
         term = expr.substitute(node, {axis: position})
         if (live := expr.within([axis.size - 1 - position])) is not expr.TRUE:
             term = expr.select(live, term, expr.const(0, term.format))
-        return self._values.operand(term, union((outer,), ((lane, lane.size // run),)))
+        whole = union((outer,), ((lane, lane.size // run),))
+        if (
+            self._values.plan.gpu.arch.backend == "hip"
+            and self._values.dimensions_of(term) != whole
+        ):
+            # Triton crashes if it follows a scale through a broadcast to its load.
+            each = expr.iota(outer[0].index + lane.index // run, I32)
+            is_true = expr.op(
+                "arith.cmpi", [each, expr.const(0, I32)], I1, {"predicate": IntPredicate.SGE}
+            )
+            term = expr.select(is_true, term, expr.const(0, term.format))
+        return self._values.operand(term, whole)
 
 
 class LaneProduct(_Product):

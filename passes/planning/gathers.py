@@ -49,6 +49,15 @@ def positions_in(nodes: Sequence[Expr]) -> list[Expr]:
     return gathered + [it for n in nodes if isinstance(n, Scatter) for it in (n.row, n.mask)]
 
 
+def unbounded_buffers(writes: Sequence[Write]) -> set[int]:
+    """The slots for which only the data says whether each index stays inside."""
+    found = {write.buffer for write in writes if write.scatter and write.scatter.stride}
+    for node in expr.nodes(write.value for write in writes):
+        if isinstance(node, Gather) and _on_axis(node.position, node.axis.size)[1] is not TRUE:
+            found |= {each.buffer for each in expr.nodes([node.body]) if isinstance(each, Load)}
+    return found
+
+
 def _conditions(mask: Expr) -> Conditions:
     parts = expr.conjuncts(mask)
     known = [each for part in parts if isinstance(part, expr.Within) for each in part.conditions]

@@ -23,7 +23,7 @@ from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.movement import may_flatten
 from opt_fuse.targets.cost.problems import Matmul, Problem, Rowwise
 from opt_fuse.targets.cost.ranking import predict
-from opt_fuse.targets.cost.search_space import MAX_BLOCK, covering
+from opt_fuse.targets.cost.search_space import MAX_BLOCK, SCALED_DEPTH, covering
 from opt_fuse.targets.cost.sections import tile_beside
 from opt_fuse.targets.gpus import Gpu
 from opt_fuse.targets.strategies import (
@@ -334,7 +334,7 @@ def _of_role(role: Role | None, tile: Tile, otherwise: int) -> Block:
 def _min_depth(dot: Dot) -> int:
     """The shortest K that Triton has a matrix instruction for."""
     if sides := scaled_sides(dot):
-        return max(32, sides[0].group)
+        return max(SCALED_DEPTH, sides[0].group)
     return 32 if min(dot.lhs.format.bits, dot.rhs.format.bits) <= 8 else 16
 
 

@@ -14,8 +14,15 @@ from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import may_overlap
 from opt_fuse.passes.planning.gathers import without_gathers
 from opt_fuse.passes.planning.schedule import dots_in, schedule
+from opt_fuse.passes.remarks import Reason
 
 Section = tuple[Write, ...]
+
+EQUAL_ATOMICS = Reason(
+    "equal-atomics",
+    "A kernel would hold one atomic scatter twice, and a plan holds equal stores once.",
+    "Add twice the value, once",
+)
 
 
 def sections_of(computation: Computation) -> list[Computation]:
@@ -36,6 +43,9 @@ def sections(writes: tuple[Write, ...]) -> tuple[Section, ...]:
     """Writes of one shape stay together, since one loop then loads what they share once."""
     if len(writes) < 2:
         return (writes,)
+    added = [write for write in writes if write.scatter and write.scatter.combiner]
+    if len(set(added)) < len(added):
+        raise EQUAL_ATOMICS("it adds the same values to the same elements twice")
     products = {write: dots_in([normalize(write).value]) for write in writes}
     found = _by_products(products) if any(products.values()) else _by_inputs(writes)
     return (writes,) if len(found) == 1 or _race(found) else tuple(found)

@@ -56,8 +56,6 @@ def linear_op(name: str, operands: Sequence[Index], bits: int, facts: Conditions
             return first + last
         case "subi":
             return first - last
-        case "trunci":
-            return first
         case "extsi" if bits >= 32:
             return observed(first, bits, facts)
         case "muli" if first.value is not None or last.value is not None:

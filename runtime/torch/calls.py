@@ -102,8 +102,8 @@ def run_torch_step(step: TorchStep, arrays: Sequence[np.ndarray[Any, Any]]) -> N
     """Run on NumPy arrays, one for each operand, and change those that the step writes."""
     operator = operator_of(step)
     operands = [
-        torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
-        for array in arrays
+        torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(view.format))
+        for array, view in zip(arrays, step.views.values(), strict=True)
     ]
 
     def decoded(data: Any) -> Any:

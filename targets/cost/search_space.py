@@ -22,7 +22,7 @@ MAX_K_TILE_BYTES = 512
 MAX_SPLIT = 16
 MAX_ACCUMULATORS = 128
 """For each thread. AMD has registers for more, but kernels that use them tend to spill."""
-_SCALED_DEPTH = 128
+SCALED_DEPTH = 128
 _SCALED_ROWS = 128
 """With fewer on its left, Triton has no scaled instruction for a GPU with tensor memory."""
 
@@ -41,7 +41,7 @@ def powers(low: float, high: float) -> list[int]:
 def min_block_k(problem: Matmul, gpu: Gpu) -> int:
     """A K tile feeds at least one matrix instruction, and at least 16 bytes of each row."""
     if problem.scaled_group:
-        return _SCALED_DEPTH
+        return SCALED_DEPTH
     instruction = gpu.arch.matrix_shapes.get(problem.dot_bits, (16, 16, 16))[2]
     return max(
         16, min(instruction, 32), covering(int(128 / min(problem.lhs.bits, problem.rhs.bits)))

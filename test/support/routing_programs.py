@@ -26,6 +26,18 @@ def first_rows(x, count, out):
         tl.store(out + row, tl.load(x + row))
 
 
+@triton.jit
+def degrees(sources, targets, counts):
+    edges = tl.arange(0, 8)
+    tl.atomic_add(counts + tl.load(sources + edges), 1)
+    tl.atomic_add(counts + tl.load(targets + edges), 1)
+
+
+def counted_twice(x, ids):
+    degrees[(1,)](kept := ids.abs(), kept, counts := ids.new_zeros(8))
+    return counts
+
+
 def moved(x, ids, scatters=False, out=None):
     move[(len(ids),)](x, ids, out := torch.empty_like(x) if out is None else out, scatters)
     return out
@@ -41,6 +53,7 @@ CHAINS = {
     "computed-index": lambda x, ids: x[ids - 1],
     "costly-index": lambda x, ids: moved(x, (x.repeat(1, 64) > 0).sum(1) % 8),
     "in-place": lambda x, ids: moved(moved(x, ids), ids, out=x),
+    "equal-atomics": counted_twice,
     "data-dependent": loaded_bound,
 }
 
@@ -48,6 +61,7 @@ if __name__ == "__main__":
     arguments = torch.ones(8, 128), torch.arange(8)
     programs = {name: opt_fuse.capture(f, *arguments, target="h100") for name, f in CHAINS.items()}
     programs |= {
+        "part": opt_fuse.capture(moved, arguments[0][:4], arguments[1][:4], target="h100"),
         "sorted": library(Sizes()).capture(),
         "unsorted": library(Sizes(), is_sorted=False).capture(),
         "cache": cache_write("torch").capture(),

@@ -5,6 +5,8 @@ import re
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import opt_fuse
 from compiled import compiled_mismatches
@@ -16,6 +18,7 @@ from fuzzer.choices import Choices
 from indexed_layers import cache_write, nf4
 from opt_fuse.runtime.emulator import CORNERS
 from opt_fuse.runtime.torch.eager import evaluate_launches
+from routing_programs import counted_twice, moved
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 OPERATORS = {
@@ -56,6 +59,40 @@ def test_an_accumulating_write_stays_with_torch():
 
     program = opt_fuse.capture(function, torch.randn(6, 5), torch.tensor([1, 1])).optimize("always")
     assert any("index_put" in name for name in operators_of(program))
+
+
+@triton.jit
+def by_low_bits(table, keys, out, TYPE: tl.constexpr):
+    at = tl.arange(0, 4)
+    tl.store(out + at, tl.load(table + tl.load(keys + at).to(TYPE)))
+
+
+@pytest.mark.parametrize("type_", [tl.int32, tl.int16, tl.uint8])
+def test_a_truncated_index_loses_its_high_bits(type_):
+    def function(table, keys):
+        by_low_bits[(1,)](table, keys, out := table.new_empty(4), type_)
+        return out + 1
+
+    table, rows = torch.arange(32.0), torch.tensor([3, 9, 20, 5])
+    keys = rows + (7 << type_.primitive_bitwidth)
+    fused = opt_fuse.capture(function, table, keys).optimize()
+    assert (fused.launch_count, fused.operator_count) == (1, 0)
+    assert torch.equal(fused.run(table, keys), rows + 1.0)
+
+
+def test_equal_atomics_both_count():
+    arguments = torch.ones(1), torch.arange(8)
+    fused = opt_fuse.capture(counted_twice, *arguments).optimize("always")
+    assert fused.run(*arguments).tolist() == [2] * 8
+
+
+def test_an_index_may_lead_beyond_a_view_into_its_tensor():
+    def function(x, slots, cache):
+        moved(x * 2, slots, scatters=True, out=cache)
+
+    cache = torch.zeros(2, 4, 128)
+    opt_fuse.fuse(function, strict=True)(torch.ones(2, 128), torch.tensor([1, 6]), cache[0])
+    assert cache[..., 0].flatten().tolist() == [0, 2, 0, 0, 0, 0, 2, 0]
 
 
 def layer_of(style, *sizes):

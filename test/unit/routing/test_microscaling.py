@@ -123,3 +123,15 @@ def test_a_program_with_torchs_packed_type_reads_back():
     torch.testing.assert_close(program.run(*layer.arguments), layer.function(*layer.arguments))
     with pytest.raises(opt_fuse.OptFuseError, match="float4_e2m1fn_x2"):
         program.run(layer.arguments[0], layer.arguments[1].view(torch.uint8), *layer.arguments[2:])
+
+
+def test_torch_copies_the_packed_type():
+    codes = kernels.quantize_mx(torch.randn(2, 32))[0]
+    joined = opt_fuse.capture(lambda it: torch.cat([it, it]), codes).optimize().run(codes)
+    assert torch.equal(joined.view(torch.uint8), codes.view(torch.uint8).repeat(2, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [(4, 1, 256), (1, 24, 32)])
+def test_a_scale_that_is_broadcast_compiles_on_amd(sizes):
+    assert microscaled("mxfp4", *sizes, "meta").capture("mi350x").optimize().compile()

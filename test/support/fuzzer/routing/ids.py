@@ -31,6 +31,8 @@ def loaded(kernel, ids, at, size, may_stray):
     row = load(kernel, ids, Span(at.index, at.mask), None, 0)
     if kernel.chance("widen", 3):
         row = kernel.let("row", f"{row}.to(tl.int64)")
+    elif ids.dtype == "int64" and kernel.chance("packed", 3):  # As the low half of a sort key.
+        row = kernel.let("row", f"({row} + (5 << 32)).to(tl.int32)")
     if not may_stray:
         return Span(row, at.mask)
     limit = kernel.number("size", size)

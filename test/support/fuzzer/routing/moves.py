@@ -85,7 +85,7 @@ def scatter(program, matrix):
             else:
                 store(kernel, out, slot, column, f"{x}.to(tl.float32) * {1 + len(label)}")
         kernel.launch()
-    return out
+    return run(program, "{x}.float()", x=out) if dtype == "int32" else out
 
 
 _GATHERS = (
