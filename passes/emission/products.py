@@ -19,6 +19,7 @@ from opt_fuse.passes.emission import words
 from opt_fuse.passes.emission.scopes import Dimensions, Tensor, spread, union
 from opt_fuse.passes.emission.totals import Carried, Total, Values
 from opt_fuse.passes.emission.views import transposed, with_bits_in_order
+from opt_fuse.passes.planning.gathers import REPEATED
 from opt_fuse.passes.planning.plan import Lane
 from opt_fuse.targets.strategies import Role
 
@@ -117,10 +118,9 @@ class ScaledProduct(MatrixProduct):
         if (live := expr.within([axis.size - 1 - position])) is not expr.TRUE:
             term = expr.select(live, term, expr.const(0, term.format))
         whole = union((outer,), ((lane, lane.size // run),))
-        if (
-            self._values.plan.gpu.arch.backend == "hip"
-            and self._values.dimensions_of(term) != whole
-        ):
+        is_repeated = isinstance(node, expr.Op) and node.name == REPEATED
+        is_spread = is_repeated or self._values.dimensions_of(term) != whole
+        if is_spread and self._values.plan.gpu.arch.backend == "hip":
             # Triton crashes if it follows a scale through a broadcast to its load.
             each = expr.iota(outer[0].index + lane.index // run, I32)
             is_true = expr.op(
