@@ -15,6 +15,8 @@ from opt_fuse.support.errors import InvalidProgram
 
 XLA_OP = "fuse.xla"
 
+K_MINOR = "fuse.k_minor"
+"""On an argument of a StableHLO function: its last axis but one is to be contiguous."""
 PLACEHOLDER = "opt_fuse.stays_with_xla"
 """The custom call that stands for an equation of a traced function, numbered by its `step`."""
 
@@ -61,8 +63,9 @@ def _module_of_exported(data: bytes) -> bytes:
 
 
 def pack_nibbles(array: Any) -> Any:
-    """The bytes in which XLA holds an array of 4-bit integers."""
-    nibbles = np.pad(array.astype(np.int8).ravel(), (0, array.size % 2))
+    """The bytes in which XLA holds an array of 4-bit elements."""
+    codes = array.view(np.int8) if array.itemsize == 1 else array.astype(np.int8)
+    nibbles = np.pad(codes.ravel(), (0, array.size % 2))
     return nibbles[::2] & 15 | nibbles[1::2] << 4
 
 

@@ -8,15 +8,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from opt_fuse.dialects_ext.numerics.formats import E8M0, FORMATS, NIBBLES
 from opt_fuse.dialects_ext.stablehlo import PLACEHOLDER
+from opt_fuse.frontends.equations import (
+    IDENTITIES,
+    LEFT_TO_XLA,
+    MAPS,
+    REDUCTIONS,
+    REINDEXING,
+    Equation,
+    Variable,
+)
+from opt_fuse.frontends.xla_share import leave_the_best_to_xla
 
 FUSED_PRIMITIVE = "opt_fuse"
 
@@ -24,67 +32,18 @@ _CALLS = {
     *("jit", "pjit", "closed_call", "core_call", "checkpoint", "remat2"),
     *("custom_jvp_call", "custom_vjp_call", FUSED_PRIMITIVE),
 }
-_IDENTITIES = {"pvary", "copy", "stop_gradient", "name"}
-_REINDEXING = {
-    *("broadcast_in_dim", "concatenate", "iota", "pad", "reshape", "rev", "slice", "split"),
-    *("squeeze", "stack", "tile", "transpose", "unstack", *_IDENTITIES),
-}
-_REDUCTIONS = {
-    *("dot_general", "reduce_sum", "reduce_max", "reduce_min"),
-    *("reduce_and", "reduce_or", "reduce_xor"),
-}
-_MAP_NAMES = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
-    convert_element_type cos cosh div eq erf erfc exp exp2 expm1 floor fma ge gt integer_pow
-    is_finite le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
-"""
-_MAPS = set(_MAP_NAMES.split())
-_DTYPES = {row.numpy.name for row in (FORMATS | NIBBLES).values() if row is not E8M0}
-
-
-@dataclass(eq=False)
-class Variable:
-    aval: Any
-    value: Any = None
-    """A constant's value."""
-
-    @property
-    def is_storable(self) -> bool:
-        """Whether a program's buffer can hold it."""
-        shape = getattr(self.aval, "shape", None)
-        return (
-            isinstance(self.aval, jax.core.ShapedArray)
-            and str(self.aval.dtype) in _DTYPES
-            and all(isinstance(size, int) and size > 0 for size in shape or ())
-        )
-
-    @property
-    def spec(self) -> Any:
-        return jax.ShapeDtypeStruct(self.aval.shape, self.aval.dtype)
-
-
-@dataclass(eq=False)
-class Equation:
-    """A jaxpr's equation at one place where it is inlined."""
-
-    original: Any
-    inputs: list[Variable]
-    outputs: list[Variable]
-    frames: Any
-    """Where in the user's code it is."""
-    refusal: str = ""
-    """Why XLA keeps it, or nothing if it is imported."""
-
-    @property
-    def name(self) -> str:
-        return str(self.original.primitive.name)
+_CHECKPOINT = "`jax.checkpoint` asks that nothing be shared across it"
+_SYMBOLIC = "its shape is symbolic; export the function once for each size"
+_SHARDED = (
+    "it may be sharded, and a kernel would gather it; call the function inside `jax.shard_map`"
+)
 
 
 class Partition:
     """The equations of a jaxpr with its calls inlined, each either imported or left with XLA."""
 
-    def __init__(self, closed: Any, import_all: bool) -> None:
+    def __init__(self, closed: Any, import_all: bool, may_be_sharded: bool = False) -> None:
+        self._may_be_sharded = may_be_sharded
         self.inputs = [Variable(variable.aval) for variable in closed.jaxpr.invars]
         self.equations: list[Equation] = []
         self.known: set[Variable] = set()
@@ -92,9 +51,19 @@ class Partition:
         self._arrays: list[Variable] = []
         self.outputs = self._inline(closed, self.inputs)
         self._drop_unused()
+        if not import_all:
+            leave_the_best_to_xla(self.equations)
         self._leave_fringes(import_all)
         self.arguments = [each for each in self.inputs + self._arrays if each.is_storable]
         self.results = [each for each in self.outputs if each.is_storable]
+
+    @property
+    def loss(self) -> str:
+        """Why a dot or a reduction stays with XLA, if the way of the call is the cause."""
+        lost = (eqn for eqn in self.equations if eqn.refusal in (_SHARDED, _SYMBOLIC))
+        return next(
+            (f"'{it.name}', since {it.refusal}" for it in lost if it.name in REDUCTIONS), ""
+        )
 
     def crossing(self, variables: Sequence[Variable]) -> list[Variable]:
         """An equation's inputs or outputs that are operands or results of its placeholder."""
@@ -114,7 +83,9 @@ class Partition:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(lower).result()
 
-    def _inline(self, closed: Any, arguments: Sequence[Variable]) -> list[Variable]:
+    def _inline(
+        self, closed: Any, arguments: Sequence[Variable], around: tuple[str, ...] = ()
+    ) -> list[Variable]:
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         variables = dict(zip(jaxpr.invars, arguments, strict=True))
         for variable, value in zip(jaxpr.constvars, consts, strict=True):
@@ -126,22 +97,35 @@ class Partition:
 
         for original in jaxpr.eqns:
             inputs = [read(atom) for atom in original.invars]
+            scopes = (*around, *_scopes_of(original))
             if original.primitive.name in _CALLS:
                 body = original.params.get("jaxpr") or original.params["call_jaxpr"]
                 first = len(self.equations)
-                outputs = self._inline(body, inputs)
+                outputs = self._inline(body, self._kept_apart(original, inputs), scopes)
                 # JAX traces a library function once, so only its call knows the present caller.
                 for eqn in self.equations[first:] if _is_library(body) else ():
                     eqn.frames = original.source_info.traceback
             else:
                 outputs = [Variable(variable.aval) for variable in original.outvars]
-                eqn = Equation(original, inputs, outputs, original.source_info.traceback)
-                eqn.refusal = _refusal(eqn)
-                if not eqn.refusal and eqn.name not in _REDUCTIONS and self.known >= {*inputs}:
+                eqn = Equation(original, inputs, outputs, original.source_info.traceback, scopes)
+                eqn.refusal = _refusal(eqn, self._may_be_sharded)
+                if not eqn.refusal and eqn.name not in REDUCTIONS and self.known >= {*inputs}:
                     self.known.update(outputs)
                 self.equations.append(eqn)
             variables.update(zip(original.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def _kept_apart(self, call: Any, inputs: list[Variable]) -> list[Variable]:
+        """The inputs of a recomputation go through a barrier, as when JAX lowers it."""
+        if not (call.params.get("differentiated") and (wanted := call.params["prevent_cse"])):
+            return inputs
+        pairs = zip(inputs, np.broadcast_to(wanted, len(inputs)), strict=True)
+        new = {each: Variable(each.aval) for each, flag in pairs if flag and each not in self.known}
+        given, results = ([core.Var(each.aval) for each in new] for _ in range(2))
+        barrier = core.new_jaxpr_eqn(given, results, jax.lax.optimization_barrier_p, {}, set())
+        frames = call.source_info.traceback
+        self.equations.append(Equation(barrier, [*new], [*new.values()], frames, (), _CHECKPOINT))
+        return [new.get(each, each) for each in inputs]
 
     def _constant(self, aval: Any, value: Any) -> Variable:
         variable = Variable(aval, value)
@@ -169,7 +153,7 @@ class Partition:
             for source in (producer[each] for each in eqn.inputs if each in producer):
                 neighbours[eqn].append(source)
                 neighbours[source].append(eqn)
-        worthwhile = _REDUCTIONS | (_MAPS - {"convert_element_type"} if import_all else set())
+        worthwhile = REDUCTIONS | (MAPS - {"convert_element_type"} if import_all else set())
         seen: set[Equation] = set()
         for start in equations:
             if start.refusal or start in seen:
@@ -194,7 +178,8 @@ class Partition:
             return values[variable]
 
         for number, eqn in enumerate(self.equations):
-            with source_info_util.user_context(eqn.frames):
+            scope = source_info_util.new_name_stack("/".join(eqn.scopes))
+            with source_info_util.user_context(eqn.frames, name_stack=scope):
                 if eqn.refusal:
                     inputs, outputs = self.crossing(eqn.inputs), self.crossing(eqn.outputs)
                     specs = [variable.spec for variable in outputs]
@@ -216,18 +201,31 @@ def _is_library(body: Any) -> bool:
     return "-packages/" in source
 
 
-def _refusal(eqn: Equation) -> str:
-    if eqn.name not in _MAPS | _REDUCTIONS | _REINDEXING:
+def _scopes_of(original: Any) -> list[str]:
+    entries = original.source_info.name_stack.stack
+    return [str(each.name) for each in entries if type(each).__name__ == "Scope"]
+
+
+def _refusal(eqn: Equation, may_be_sharded: bool) -> str:
+    if LEFT_TO_XLA in eqn.scopes:
+        return "it is inside `leave_to_xla`"
+    if eqn.bodies:
+        return "its body is fused on its own"
+    if eqn.name not in MAPS | REDUCTIONS | REINDEXING:
         return "it has no counterpart"
     for variable in (*eqn.inputs, *eqn.outputs):
+        if not all(isinstance(size, int) for size in getattr(variable.aval, "shape", ())):
+            return _SYMBOLIC
         if not variable.is_storable:
             return f"no kernel can hold a {variable.aval.str_short()}"
+    if may_be_sharded or any(each.is_sharded for each in (*eqn.inputs, *eqn.outputs)):
+        return _SHARDED
     return ""
 
 
 def _bind(eqn: Equation, inputs: list[Any]) -> list[Any]:
     """Apply an imported equation to arrays that belong to no mesh."""
-    if eqn.name in _IDENTITIES:
+    if eqn.name in IDENTITIES:
         return inputs
     primitive, parameters = eqn.original.primitive, eqn.original.params
     unsharded = {key: None if "sharding" in key else value for key, value in parameters.items()}

@@ -28,7 +28,7 @@ from opt_fuse.targets.tiles import ImpossibleTile, Tile
 CROSSWISE_OPERAND = Reason(
     "crosswise-operand",
     "An 8-bit operand of a dot is not contiguous along K, so it is transposed byte by byte.",
-    "Store it with unit stride along K: weights as [N, K]",
+    "Store it with unit stride along K: weights as [N, K], or in JAX by `opt_fuse.jax.k_minor`",
 )
 EMULATED_FP8 = Reason(
     "emulated-fp8",

@@ -63,7 +63,7 @@ def _unpacked(array: Any, spec: Any) -> Any:
     if not is_packed(spec.dtype):
         return array
     nibbles = np.stack([array, array >> 4], -1).ravel()
-    return nibbles[: spec.size].astype(spec.dtype).reshape(spec.shape)
+    return (nibbles[: spec.size] & 15).view(spec.dtype).reshape(spec.shape)
 
 
 def _lower(context: Any, *operands: ir.Value, text: str, avals: Any) -> Sequence[ir.Value]:

@@ -107,13 +107,15 @@ def _loops(
 
 
 def registers_and_spills(asm: Mapping[str, Any]) -> tuple[int, int]:
-    """A thread's registers, and its bytes of stack."""
+    """A thread's registers, and its bytes of stack, less the arrays that its code declares."""
     if "amdgcn" in asm:
         text, keys = asm["amdgcn"], (r"\.vgpr_count:", r"\.private_segment_fixed_size:")
     else:
         text, keys = _cuobjdump(asm["cubin"], "--dump-resource-usage"), ("REG:", "STACK:")
     registers, stack = (max(map(int, re.findall(rf"{key}\s*(\d+)", text))) for key in keys)
-    return registers, stack
+    # libdevice's `sin` has one, for arguments that it seldom sees.
+    declared = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", asm.get("ptx", ""))))
+    return registers, max(0, stack - (declared + 7) // 8 * 8)
 
 
 def _cuobjdump(cubin: bytes, option: str) -> str:

@@ -112,7 +112,7 @@ I1, I8, I16, I32, I64, BF16, F16, F32, F64 = (
 E2M1, E8M0 = ALL_FORMATS["f4E2M1FN"], FORMATS["f8E8M0FNU"]
 E2M1_PAIR = FORMATS["vector<2xf4E2M1FN>"]
 """Only the host has it. To a kernel and to NumPy it is a byte."""
-NIBBLES = {name: ALL_FORMATS[name] for name in ("i4", "ui4")}
+NIBBLES = {name: ALL_FORMATS[name] for name in ("i4", "ui4", "f4E2M1FN")}
 """The packed formats that a JAX array or a StableHLO tensor may have."""
 
 

@@ -30,6 +30,22 @@ class Buffers:
         """The contents of each storage that has been written."""
         self.wanted: dict[Storage, Any] = {}
         """The shape and type as which a storage will be read, where its memref does not say."""
+        self._turned: dict[Storage, tuple[Any, Any, list[int]]] = {}
+
+    def offer_in_place(self, view: View, array: Any) -> None:
+        """Until a storage is written, a launch can ask XLA for its layout, with no transpose."""
+        order = _dense_order(view)
+        if order and order != sorted(order) and view.end - view.offset == view.storage.bytes:
+            self._turned[view.storage] = self.arrays[view.storage], array, order
+
+    def operand(self, storage: Storage, is_written: bool) -> tuple[Any, list[int] | None]:
+        """An array, and its axes from slowest to fastest unless it is row-major."""
+        then, array, order = self._turned.get(storage, (None, None, None))
+        return (
+            (array, order)
+            if then is self.whole(storage) and not is_written
+            else (self.whole(storage), None)
+        )
 
     def spec(self, storage: Storage) -> Any:
         """The shape and type for a new array that holds a storage."""
@@ -99,6 +115,7 @@ def _flat(array: Any, dtype: Any) -> Any:
     if array.dtype == dtype:
         return flat
     if is_packed(array.dtype):
+        flat = lax.bitcast_convert_type(flat, jnp.uint4)
         flat = lax.bitcast_convert_type(jnp.pad(flat, (0, flat.size % 2)).reshape(-1, 2), np.uint8)
     flat = flat.view(np.uint8)
     if is_packed(dtype):

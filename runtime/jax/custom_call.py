@@ -44,6 +44,8 @@ class Call:
     aliases: dict[int, int]
     """The result that takes over each operand whose old contents matter."""
     buffers: Sequence[int]
+    layouts: Sequence[Sequence[int] | None] | None = None
+    """For each operand that is not row-major, its axes from slowest to fastest."""
 
     def evaluate(self) -> Sequence[Any]:
         """Trace the call for the CPU."""
@@ -108,7 +110,10 @@ class Call:
 
     def _trace(self, handler: str, scratch: Sequence[Any], /, **attributes: Any) -> Sequence[Any]:
         call = jax.ffi.ffi_call(
-            handler, [*self.results, *scratch], input_output_aliases=self.aliases
+            handler,
+            [*self.results, *scratch],
+            input_layouts=self.layouts,
+            input_output_aliases=self.aliases,
         )
         return list(call(*self.operands, **attributes))[: len(self.results)]
 

@@ -12,10 +12,10 @@ import numpy as np
 from opt_fuse.dialects_ext.stablehlo import is_stablehlo
 from opt_fuse.runtime.arguments import ArgumentError, to_numpy
 from opt_fuse.runtime.jax.host_tracer import HostTracer
+from opt_fuse.runtime.jax.overview import FunctionProgram
 from opt_fuse.runtime.jax.plan import Options
 from opt_fuse.runtime.jax.primitives import (
     fused_p,
-    plan_for,
     program_p,
     target_for,
     without_constants,
@@ -56,7 +56,7 @@ class FusedFunction:
         It takes the arguments' arrays in order, and then those that the function closed over.
         """
         jaxpr, _, _ = self._trace(*_split(args, kwargs))
-        return plan_for(jaxpr, target_for("cpu", self._options.target), self._options).program
+        return FunctionProgram(jaxpr, target_for("cpu", self._options.target), self._options)
 
     def _trace(self, static: Any, arrays: Sequence[Any]) -> tuple[Any, list[Any], Any]:
         structure, leaves = static

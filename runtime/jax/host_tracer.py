@@ -80,6 +80,7 @@ class HostTracer:
         with self._program.lock, self._plan.module.context, ir.Location.unknown():
             for view, array in zip(self._arguments, arrays, strict=True):
                 buffers.write(view, array)
+                buffers.offer_in_place(view, array)
             outputs = list(zip(self._outputs, self.output_specs, strict=True))
             steps = self._plan.steps
             typed = {step: _typed_views(step) for step in steps if not isinstance(step, LaunchStep)}
@@ -110,12 +111,14 @@ def _launch(launch: LaunchStep, gpu: Gpu | None, buffers: Buffers) -> None:
     given = [storage for storage in used if storage in buffers.arrays or storage not in written]
     # A storage that is both an operand and a result is reached through the result.
     slots: dict[Storage, int] = {storage: n for n, storage in enumerate(given + written)}
+    operands = [buffers.operand(storage, storage in written) for storage in given]
     call = Call(
         launch,
-        [buffers.whole(storage) for storage in given],
+        [array for array, _ in operands],
         [buffers.spec(storage) for storage in written],
         {given.index(storage): n for n, storage in enumerate(written) if storage in given},
         [slots[each.storage] if isinstance(each, View) else NUMBER for each in launch.arguments],
+        [order for _, order in operands],
     )
     results = call.launch_on(gpu) if gpu else call.evaluate()
     buffers.arrays.update(zip(written, results, strict=True))

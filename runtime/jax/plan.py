@@ -10,12 +10,20 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
+from opt_fuse.dialects_ext.bindings import ir
+from opt_fuse.dialects_ext.builder import attribute
+from opt_fuse.dialects_ext.host import HostFunction
+from opt_fuse.dialects_ext.stablehlo import K_MINOR
 from opt_fuse.dialects_ext.text.reader import parse_module
-from opt_fuse.frontends.jaxpr import Equation, Partition, Variable
+from opt_fuse.frontends.equations import BODIES, Equation, Variable
+from opt_fuse.frontends.jaxpr import Partition
 from opt_fuse.passes.framework import Policy
 from opt_fuse.passes.pipeline import default_pipeline, run_pipeline
+from opt_fuse.passes.remarks import Remark
+from opt_fuse.passes.select_tiles import CROSSWISE_OPERAND
 from opt_fuse.runtime.host_plan import XlaStep
 from opt_fuse.runtime.jax.host_tracer import HostTracer
+from opt_fuse.runtime.jax.layouts import worth_transposing
 from opt_fuse.runtime.program import Program
 from opt_fuse.runtime.xla_calls import trace_xla_step
 from opt_fuse.targets.gpus import Gpu
@@ -32,20 +40,39 @@ class Options:
     batch_invariant: bool = False
 
 
+@dataclass(frozen=True)
+class Placement:
+    """What is known of where a function's arguments lie, beyond their types."""
+
+    k_minor: frozenset[int] = frozenset()
+    may_be_sharded: bool = False
+
+
 class Plan:
-    def __init__(self, closed: Any, gpu: Gpu, options: Options) -> None:
-        self._partition = Partition(closed, import_all=options.fusion == Policy.ALWAYS)
-        module = parse_module(self._partition.stablehlo(), "<traced function>", trusted=True)
+    def __init__(self, closed: Any, gpu: Gpu, options: Options, placement: Placement) -> None:
+        is_always = options.fusion == Policy.ALWAYS
+        self.partition = partition = Partition(closed, is_always, placement.may_be_sharded)
+        module = parse_module(partition.stablehlo(), "<traced function>", trusted=True)
+        stored = {partition.inputs[n] for n in placement.k_minor}
+        paid = {} if options.fusion == Policy.NEVER else worth_transposing(partition, gpu)
+        with module.context:
+            main = HostFunction.find(module)
+            assert main is not None
+            wanted = {K_MINOR: ir.UnitAttr.get()}
+            asked = [wanted if it in {*stored, *paid} else {} for it in partition.arguments]
+            main.op.attributes["arg_attrs"] = attribute(asked)
         passes = default_pipeline(
             options.fusion, options.fold_qdq, options.batch_invariant, inline_asm=options.inline_asm
         )
-        self.program = Program(module, run_pipeline(module, passes, gpu.name).remarks)
+        remarks = run_pipeline(module, passes, gpu.name).remarks
+        remarks += [_transposed(it, dot) for it, dot in paid.items() if it not in stored]
+        self.program = Program(module, remarks)
 
     def trace(
         self, gpu: Gpu | None, arrays: Sequence[Any], fuse_body: Callable[[Any], Any]
     ) -> list[Any]:
         """The function's outputs. `fuse_body` gives the jaxpr to run in place of a loop's body."""
-        partition = self._partition
+        partition = self.partition
         values: dict[Variable, Any] = dict(zip(partition.inputs, arrays, strict=True))
         producers = {each: eqn for eqn in partition.equations for each in eqn.outputs}
 
@@ -59,7 +86,7 @@ class Plan:
 
         def run(eqn: Equation) -> None:
             inputs = [with_type(read(each), each.aval) for each in eqn.inputs]
-            values.update(zip(eqn.outputs, _apply(eqn.original, inputs, fuse_body), strict=True))
+            values.update(zip(eqn.outputs, _apply(eqn, inputs, fuse_body), strict=True))
 
         def run_xla_step(step: XlaStep, inputs: Sequence[Any]) -> Sequence[Any]:
             if step.equation is None:
@@ -75,17 +102,19 @@ class Plan:
         return [read(variable) for variable in partition.outputs]
 
 
-_BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches", "shard_map": "jaxpr"}
+def _transposed(weights: Variable, dot: Equation) -> Remark:
+    name = "/".join([*dot.scopes, dot.name])
+    message = f"XLA transposes the {weights.aval.str_short()} weights of '{name}' on every call"
+    reason = CROSSWISE_OPERAND
+    return Remark("missed", "import-stablehlo", reason.name, message, None, reason.remedy)
 
 
-def _apply(equation: Any, inputs: Sequence[Any], fuse_body: Callable[[Any], Any]) -> Sequence[Any]:
+def _apply(eqn: Equation, inputs: Sequence[Any], fuse_body: Callable[[Any], Any]) -> Sequence[Any]:
     """Run one equation as JAX would, with what is inside a loop or a branch fused in turn."""
-    parameters = dict(equation.params)
-    if name := _BODIES.get(equation.primitive.name):
-        body = parameters[name]
-        parameters[name] = (
-            tuple(map(fuse_body, body)) if isinstance(body, tuple) else fuse_body(body)
-        )
+    equation, parameters = eqn.original, dict(eqn.original.params)
+    if bodies := tuple(map(fuse_body, eqn.bodies)):
+        name = BODIES[eqn.name]
+        parameters[name] = bodies if isinstance(parameters[name], tuple) else bodies[0]
     variables = [core.Var(atom.aval) for atom in equation.invars]
     results = [core.Var(variable.aval) for variable in equation.outvars]
     alone = equation.replace(invars=variables, outvars=results, params=parameters)

@@ -19,7 +19,8 @@ from jax.interpreters import ad, batching, mlir
 
 from opt_fuse.frontends.jaxpr import FUSED_PRIMITIVE
 from opt_fuse.runtime.jax.host_tracer import HostTracer, UnsupportedInJax
-from opt_fuse.runtime.jax.plan import Options, Plan, plain
+from opt_fuse.runtime.jax.layouts import stored_k_minor
+from opt_fuse.runtime.jax.plan import Options, Placement, Plan, plain
 from opt_fuse.runtime.jax.registration import is_present, register
 from opt_fuse.support.errors import OptFuseError
 from opt_fuse.targets.detection import present_gpu
@@ -29,7 +30,7 @@ _DEFAULT_TARGETS = {"cuda": DEFAULT_TARGET, "rocm": "mi300x"}
 
 
 class FusionWarning(UserWarning):
-    """A whole function stays with XLA, because its kernels could not be made."""
+    """A function, or its dots and reductions, stay with XLA because no kernel can be made."""
 
 
 def target_for(platform: str, target: str | None) -> Gpu:
@@ -46,7 +47,7 @@ def target_for(platform: str, target: str | None) -> Gpu:
 
 
 def _primitive(name: str, lower: Callable[..., Any]) -> Any:
-    """A primitive whose `lower(platform, *arrays, **parameters)` traces its custom calls."""
+    """`lower(platform, context, *arrays, **parameters)` traces the primitive's custom calls."""
     primitive = core.Primitive(name)
     primitive.multiple_results = True
 
@@ -57,7 +58,7 @@ def _primitive(name: str, lower: Callable[..., Any]) -> Any:
     def lower_for(platform: str, context: Any, *operands: Any, **parameters: Any) -> Any:
         if is_present(platform):
             register(platform)
-        trace = functools.partial(lower, platform, **parameters)
+        trace = functools.partial(lower, platform, context, **parameters)
         return mlir.lower_fun(lambda *arrays: trace(*arrays))(context, *operands)
 
     primitive.def_impl(run_eagerly)
@@ -66,16 +67,37 @@ def _primitive(name: str, lower: Callable[..., Any]) -> Any:
     return primitive
 
 
-_plans: weakref.WeakKeyDictionary[Any, dict[tuple[Gpu, Options], Plan]] = (
+_plans: weakref.WeakKeyDictionary[Any, dict[tuple[Gpu, Options, Placement], Plan]] = (
     weakref.WeakKeyDictionary()
 )
 
 
-def plan_for(jaxpr: Any, gpu: Gpu, options: Options) -> Plan:
+def plan_for(jaxpr: Any, gpu: Gpu, options: Options, may_be_sharded: bool = False) -> Plan:
     plans = _plans.setdefault(jaxpr, {})
-    if (gpu, options) not in plans:
-        plans[gpu, options] = Plan(jaxpr, gpu, options)
-    return plans[gpu, options]
+    key = gpu, options, Placement(stored_k_minor(jaxpr.in_avals), may_be_sharded)
+    if key not in plans:
+        plans[key] = Plan(jaxpr, *key)
+    return plans[key]
+
+
+def _may_be_sharded(context: Any) -> bool:
+    """Whether XLA will spread the operands over devices in a way that their types do not show."""
+    axes = context.module_context.axis_context
+    if mesh := getattr(axes, "mesh", None):
+        kinds = zip(mesh.shape.items(), mesh.axis_types, strict=True)
+        free = [
+            size
+            for (name, size), kind in kinds
+            if kind == jax.sharding.AxisType.Auto and name not in axes.manual_axes
+        ]
+        return max(free, default=1) > 1
+    meshes = [aval.sharding.mesh for aval in context.avals_in]
+    is_typed = any(not mesh.empty and mesh.are_all_axes_explicit for mesh in meshes)
+    return getattr(axes, "num_devices", 1) > 1 and not is_typed
+
+
+def closed_body(body: Any) -> Any:
+    return body if isinstance(body, core.ClosedJaxpr) else core.ClosedJaxpr(body, ())
 
 
 def without_constants(closed: Any) -> tuple[Any, list[Any]]:
@@ -87,9 +109,9 @@ def without_constants(closed: Any) -> tuple[Any, list[Any]]:
     return core.ClosedJaxpr(flat, ()), list(closed.consts)
 
 
-def _lower_fused(platform: str, *arrays: Any, jaxpr: Any, options: Options) -> Any:
+def _lower_fused(platform: str, context: Any, *arrays: Any, jaxpr: Any, options: Options) -> Any:
     def fuse_body(body: Any) -> Any:
-        closed = body if isinstance(body, core.ClosedJaxpr) else core.ClosedJaxpr(body, ())
+        closed = closed_body(body)
         inner, old = without_constants(closed)[0], closed.jaxpr
         results = [core.Var(aval) for aval in closed.out_avals]
         parameters = {"jaxpr": inner, "options": options}
@@ -99,12 +121,14 @@ def _lower_fused(platform: str, *arrays: Any, jaxpr: Any, options: Options) -> A
 
     gpu = target_for(platform, options.target)
     try:
-        plan = plan_for(jaxpr, gpu, options)
+        plan = plan_for(jaxpr, gpu, options, _may_be_sharded(context))
         if platform != "cpu":
             plan.program.compile()
     except (OptFuseError, RecursionError) as error:
         warnings.warn(f"the function stays with XLA: {error}", FusionWarning, stacklevel=1)
         return core.jaxpr_as_fun(jaxpr)(*arrays)
+    if why := plan.partition.loss:
+        warnings.warn(f"a part of the function stays with XLA: {why}", FusionWarning, stacklevel=1)
     return plan.trace(None if platform == "cpu" else gpu, arrays, fuse_body)
 
 
@@ -133,11 +157,18 @@ def _batch_fused(axis: Any, arrays: Any, axes: Any, *, jaxpr: Any, options: Opti
 
 
 def _differentiate_fused(primals: Any, tangents: Any, *, jaxpr: Any, options: Options) -> Any:
-    """The values come from the kernels, and the derivatives from the original."""
+    """The kernels give the values and the residuals, and XLA the derivatives from those."""
     moving = [n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    original = _of_some(jaxpr, primals, moving)
-    _, derivatives = jax.jvp(original, [primals[n] for n in moving], [tangents[n] for n in moving])
-    return fused_p.bind(*primals, jaxpr=jaxpr, options=options), [
+
+    def forward(*arrays: Any) -> Any:
+        return jax.linearize(_of_some(jaxpr, arrays, moving), *(arrays[n] for n in moving))
+
+    closed, shapes = jax.make_jaxpr(forward, return_shape=True)(*primals)
+    linearized, constants = without_constants(closed)
+    results = fused_p.bind(*primals, *constants, jaxpr=linearized, options=options)
+    values, linear = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    derivatives = linear(*(tangents[n] for n in moving))
+    return values, [
         ad.Zero(aval.to_tangent_aval()) if derivative.dtype == jax.dtypes.float0 else derivative
         for aval, derivative in zip(jaxpr.out_avals, derivatives, strict=True)
     ]
@@ -167,8 +198,11 @@ batching.fancy_primitive_batchers[fused_p] = _batch_fused
 ad.primitive_jvps[fused_p] = _differentiate_fused
 
 
-def _lower_program(platform: str, *arrays: Any, tracer: HostTracer, target: str) -> Any:
-    gpu = None if platform == "cpu" else target_for(platform, target)
+def _lower_program(platform: str, _: Any, *arrays: Any, tracer: HostTracer, target: str) -> Any:
+    """A saved program's target says what it was tiled for, and not where it runs."""
+    present, gpu = present_gpu(), None if platform == "cpu" else target_for(platform, target)
+    if gpu and present and present.arch.backend == gpu.arch.backend:
+        gpu = present
     return tracer.trace(gpu, [plain(array) for array in arrays])
 
 

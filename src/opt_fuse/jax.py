@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 try:
-    import jax  # noqa: F401
+    import jax
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         'opt_fuse.jax needs JAX, which the [jax] extra installs: pip install "opt-fuse[jax]"'
     ) from error
 
+from opt_fuse.frontends.equations import LEFT_TO_XLA
 from opt_fuse.passes.framework import Policy
-from opt_fuse.runtime.jax import registration
+from opt_fuse.runtime.jax import layouts, registration
 from opt_fuse.runtime.jax.custom_call import EVALUATE_CALL, LAUNCH_CALL
 from opt_fuse.runtime.jax.functions import FusedFunction, program_function
 from opt_fuse.runtime.jax.host_tracer import UnsupportedInJax
@@ -31,6 +33,8 @@ __all__ = [
     "UnsupportedInJax",
     "call",
     "fuse",
+    "k_minor",
+    "leave_to_xla",
     "register",
 ]
 
@@ -62,6 +66,27 @@ def fuse(
         )
 
     return decorate if fn is None else decorate(fn)
+
+
+def leave_to_xla(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with nothing inside it imported when a fused function calls it."""
+    if not callable(fn):
+        raise TypeError(f"leave_to_xla takes a function, not a {type(fn).__name__}")
+
+    @functools.wraps(fn, updated=())
+    def left(*args: Any, **kwargs: Any) -> Any:
+        with jax.named_scope(LEFT_TO_XLA):
+            return fn(*args, **kwargs)
+
+    return left
+
+
+def k_minor(tree: Any) -> Any:
+    """A tree whose int8 and fp8 `[..., K, N]` arrays have K contiguous, with the same shapes.
+
+    From then on, fused functions ask XLA for that layout for every array of such a type and size.
+    """
+    return layouts.k_minor(tree)
 
 
 def call(program: Program) -> Callable[..., Any]:

@@ -224,7 +224,7 @@ _KIND_BITS = {"tf32": 32, "int8": 8} | {f"float{bits}": bits for bits in (4, 8, 
 _TYPES = {"tf32": (32, "tf32")} | {
     row.torch_name: (row.bits, f"float{row.bits}" if row.is_float else "int8")
     for row in (FORMATS | NIBBLES).values()
-    if row.mantissa_bits or ("int" in row.torch_name and row.bits in (4, 8))
+    if (row.mantissa_bits and row.bits > 4) or ("int" in row.torch_name and row.bits in (4, 8))
 }
 LAYOUTS = ("NN", "NT", "TN", "TT")
 

@@ -12,13 +12,16 @@ from opt_fuse.dialects_ext.attributes import FloatPredicate, IntPredicate, Trito
 from opt_fuse.dialects_ext.expr import Const, Expr, Op, const, op, select
 from opt_fuse.dialects_ext.numerics.formats import (
     BF16,
+    E2M1,
     E2M1_PAIR,
     E8M0,
+    F16,
     F32,
     F64,
     FORMATS,
     I1,
     I8,
+    I16,
     I32,
     NIBBLES,
     Format,
@@ -42,6 +45,8 @@ class Element:
     """The type of a memref that holds one such element in each of its own."""
     bits: int
     signed: bool
+    is_e2m1: bool = False
+    """Whether it is a 4-bit float, whose code the i8 holds. It is only moved and converted."""
 
     @property
     def format(self) -> Format:
@@ -67,6 +72,8 @@ class Element:
 
     def holds(self, other: Element) -> bool:
         """Whether every value of `other` is one of this type's."""
+        if self.is_e2m1 or other.is_e2m1:
+            return self == other or self.is_float
         if not other.is_float:
             low, high = other.limits
             if self.is_float:
@@ -79,7 +86,7 @@ ELEMENTS = {
     name: Element(I8 if row.is_packed else row, row.bits, row.is_signed)
     for name, row in (FORMATS | NIBBLES).items()
     if row not in (E8M0, E2M1_PAIR)
-}
+} | {E2M1.name: Element(I8, 4, signed=False, is_e2m1=True)}
 FLOAT32, INT32 = ELEMENTS["f32"], ELEMENTS["i32"]
 
 
@@ -112,6 +119,12 @@ def convert(value: Expr, source: Element, result: Element) -> Expr:
     """Floats saturate to integers, integers wrap, and anything rounds to a float once."""
     if source == result:
         return value
+    if source.is_e2m1:
+        return convert(_from_e2m1(value), ELEMENTS["f16"], result)
+    if result.is_e2m1:
+        if source.format is F64:
+            raise NotImported("it would round twice from f64 to a 4-bit float")
+        return _to_e2m1(convert(value, source, FLOAT32))
     if source.is_fp8:
         wide = FLOAT32 if result.bits < 16 or not result.is_float or result.bits > 32 else result
         return convert(op("tt.fp_to_fp", [value], wide.format), wide, result)
@@ -136,6 +149,25 @@ def convert(value: Expr, source: Element, result: Element) -> Expr:
     if result.format.bits < source.format.bits:
         value = op("arith.trunci", [value], result.format)
     return wrap(value, result)
+
+
+def _from_e2m1(code: Expr) -> Expr:
+    """Its exponent and fraction bits, shifted into an f16's, give the value times 2^-14."""
+    wide = op("arith.extui", [code], I16)
+    size, sign = arith("shli", arith("andi", wide, 7), 9), arith("shli", arith("andi", wide, 8), 12)
+    return arith("mulf", bitcast(arith("ori", size, sign), F16), 1 << 14)
+
+
+def _to_e2m1(value: Expr) -> Expr:
+    """To nearest even, by an add at the spacing of its exponent. NaN gives -0, as in XLA."""
+    bits = bitcast(value, I32)
+    size = arith("minsi", arith("andi", bits, 0x7FFFFFFF), const(6, F32).bits)
+    exponent = arith("maxsi", arith("shrui", size, 23), 127)
+    rounder = bitcast(arith("shli", arith("addi", exponent, 22), 23), F32)
+    steps = arith("andi", bitcast(arith("addf", bitcast(size, F32), rounder), I32), 7)
+    code = arith("addi", steps, arith("shli", arith("subi", exponent, 127), 1))
+    code = arith("ori", code, arith("andi", arith("shrui", bits, 28), 8))
+    return op("arith.trunci", [select(compare("uno", value, value), const(8, I32), code)], I8)
 
 
 def _round_to_odd(bits: Expr, dropped: int) -> Expr:

@@ -92,6 +92,8 @@ class Graph:
         self.arguments = [Tensor(type_) for type_ in arguments]
         self.nodes: list[Node] = []
         self.results: list[Tensor] = []
+        self.k_minor: set[Tensor] = set()
+        """The arguments whose last axis but one is asked to be contiguous."""
         self._known: dict[Hashable, Node] = {}
 
     def apply(self, primitive: Primitive, operands: Sequence[Tensor], result: ir.Type) -> Tensor:

@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 
 from opt_fuse.dialects_ext.expr import Expr, load, nodes
 from opt_fuse.passes.importing.common.elements import NotImported
-from opt_fuse.passes.importing.common.graph import Graph, Node, Tensor
+from opt_fuse.passes.importing.common.graph import Graph, Node, Primitive, Tensor
 from opt_fuse.passes.importing.common.primitives import (
+    Bitcast,
     Broadcast,
     Concatenate,
     Convert,
     Dot,
     Indexing,
+    Iota,
     Pad,
     Reduce,
     Reshape,
@@ -82,6 +84,8 @@ class Grouping:
         for part in (tensor, *node.operands):
             if part.element.is_fp8 and not has_fp8(gpu, part.element.format.torch_name):
                 raise NotImported(f"{gpu.name} has no {part.element.format.torch_name}")
+            if part.element.is_e2m1 and not _moves_or_converts(primitive):
+                raise NotImported("it computes with 4-bit floats")
             if part.size == 0:
                 raise NotImported("it works on an empty tensor")
         operands = [
@@ -157,6 +161,10 @@ class Grouping:
 def has_fp8(gpu: Gpu, name: str) -> bool:
     """Where the hardware's kind is `fnuz`, Triton converts the OCP kind in software."""
     return name in gpu.arch.fp8_formats or gpu.arch.fp8 == "fnuz"
+
+
+def _moves_or_converts(primitive: Primitive) -> bool:
+    return isinstance(primitive, Indexing | Convert | Bitcast) and not isinstance(primitive, Iota)
 
 
 def _keeps_order(tensor: Tensor) -> bool:

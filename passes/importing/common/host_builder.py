@@ -26,14 +26,21 @@ from opt_fuse.dialects_ext.expr import (
 )
 from opt_fuse.dialects_ext.expr.combiners import identity
 from opt_fuse.dialects_ext.expr.group_builder import create_group
-from opt_fuse.dialects_ext.expr.index import Axis, ceil_div, split_digits
+from opt_fuse.dialects_ext.expr.index import ZERO, Axis, ceil_div, split_digits
 from opt_fuse.dialects_ext.host import PACKED, HostFunction, Storage
 from opt_fuse.dialects_ext.numerics.formats import I1, I8
 from opt_fuse.passes.importing.common.elements import byte_of, compare, nibble
 from opt_fuse.passes.importing.common.graph import Graph, Node, Tensor
 from opt_fuse.passes.importing.common.grouping import Cluster, Grouping
 from opt_fuse.passes.importing.common.ordering import in_fixed_order
-from opt_fuse.passes.importing.common.primitives import Literal, at, axes_of, is_odd, offset_in
+from opt_fuse.passes.importing.common.primitives import (
+    Literal,
+    at,
+    axes_of,
+    is_odd,
+    offset_in,
+    position_in,
+)
 from opt_fuse.passes.remarks import Report
 from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.gpus import Gpu
@@ -54,6 +61,7 @@ class HostBuilder:
                 )
                 raise InvalidProgram(message, source_line(ir.Location.current))
         self._grouping = Grouping(graph, gpu)
+        self._turned = graph.k_minor - self._grouping.shared
         self._buffers: dict[Tensor, ir.Value] = {}
         self._slots: dict[Storage, int] = {}
         """The storages of the group that is being built."""
@@ -99,7 +107,8 @@ class HostBuilder:
         if self._is_packed(tensor):
             in_rows = shape and shape[-1] % 2 == 0
             shape = [*shape[:-1], shape[-1] // 2] if in_rows else [ceil_div(tensor.size, 2)]
-        return ir.MemRefType.get(shape, tensor.element.host.type)
+        layout = ir.StridedLayoutAttr.get(0, _turned(shape)) if tensor in self._turned else None
+        return ir.MemRefType.get(shape, tensor.element.host.type, layout)
 
     def _allocate(self, tensor: Tensor) -> ir.Value:
         self._buffers[tensor] = host_ops.create_alloc(self._memref(tensor))
@@ -119,6 +128,9 @@ class HostBuilder:
     def _read(self, tensor: Tensor) -> Expr:
         slot = self._slot(self._buffers[tensor])
         offset = offset_in(tensor.shape)
+        if tensor in self._turned:
+            steps = zip(position_in(tensor.shape), _turned(tensor.shape), strict=True)
+            offset = sum((index * stride for index, stride in steps), ZERO)
         if self._is_packed(tensor):
             return nibble(load(I8, slot, offset // 2), is_odd(offset), tensor.element)
         if tensor.element.format is I1:
@@ -191,6 +203,11 @@ class HostBuilder:
             reads = [(tensor, self._view(tensor)) for tensor in node.reads(grouping.constants)]
             writes = [(tensor, self._allocate(tensor)) for tensor in written]
             node.leave(grouping.refusals[node], reads, writes, self._report)
+
+
+def _turned(shape: Sequence[int]) -> list[int]:
+    """The strides with which the last two axes have changed places in memory."""
+    return [*host_ops.contiguous_strides(shape)[:-2], 1, shape[-2]]
 
 
 def _packing(tensor: Tensor) -> dict[str, Any]:

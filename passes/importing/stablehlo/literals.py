@@ -19,6 +19,8 @@ def constant_of(literal: ir.Attribute, tensor: Tensor) -> Primitive:
     element = tensor.element
     if not isinstance(literal, ir.DenseElementsAttr) or not tensor.size:
         return Unknown("its elements differ")
+    if element.is_e2m1:
+        return Unknown("it is a constant of 4-bit floats")
     if literal.is_splat:
         number, low = literal.get_splat_value().value, element.limits[0]
         number = (number - low) % 16 + low if element.is_nibble else number

@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opt_fuse.dialects_ext.bindings import ir, ops_in, source_line, source_lines, walk
+from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.host import HostFunction, symbol_name
+from opt_fuse.dialects_ext.stablehlo import K_MINOR
 from opt_fuse.passes.importing.common.graph import Graph, Tensor
+from opt_fuse.passes.importing.common.primitives import Reduce
 from opt_fuse.passes.importing.stablehlo.table import primitive_of, short_name
 from opt_fuse.passes.importing.stablehlo.xla_node import XlaNode
 from opt_fuse.support.errors import InvalidProgram
 
 _IDENTITIES = ("sdy.sharding_constraint",)
 _EFFECTFUL = ("custom_call", "rng", "infeed", "outfeed", "send", "recv")
+_MOST_MODULES = 3
+_JAXS_OWN = ("checkpoint", "rematted_computation")
 _INSTALLED = ("/site-packages/", "/dist-packages/")
 
 
@@ -24,6 +29,8 @@ class StablehloGraph(Graph):
         self._functions = {
             symbol_name(op): op for op in ops_in(main.module.body) if op.name == "func.func"
         }
+        given = get_attribute(main.op, "arg_attrs") or ()
+        self.k_minor = {t for t, own in zip(self.arguments, given, strict=False) if K_MINOR in own}
         self.results = self._inline(main.op, self.arguments, [])
 
     def _inline(
@@ -43,22 +50,35 @@ class StablehloGraph(Graph):
             elif op.name in _IDENTITIES:
                 results = operands
             else:
-                results = self._add_op(op, tensors, _users_location([op, *calls]))
+                results = self._add_op(op, tensors, [op, *calls])
             tensors.update(zip(op.results, results, strict=True))
         return [tensors[value] for value in last.operands]
 
     def _add_op(
-        self, op: ir.Operation, tensors: dict[ir.Value, Tensor], location: ir.Location
+        self, op: ir.Operation, tensors: dict[ir.Value, Tensor], stack: list[ir.Operation]
     ) -> list[Tensor]:
         used = (value for user in (op, *walk(op)) for value in user.operands)
         inputs = {value: tensors[value] for value in used if value in tensors}
         name, operands = short_name(op), [tensors[value] for value in op.operands]
-        node = XlaNode(name, operands, location, op=op, inputs=inputs, functions=self._functions)
+        label, location = "/".join([*_modules(stack), name]), _users_location(stack)
+        node = XlaNode(label, operands, location, op=op, inputs=inputs, functions=self._functions)
         node.results = [Tensor(value.type, node) for value in op.results]
         node.primitive = primitive_of(op, node.results)
         attributes = tuple((each, op.attributes[each]) for each in op.attributes)
         key = (op.name, *operands, attributes, *(value.type for value in op.results))
-        return self.add(node, None if len(op.regions) or name in _EFFECTFUL else key).results
+        is_known = isinstance(node.primitive, Reduce) and node.primitive.combiner is not None
+        is_opaque = name in _EFFECTFUL or (len(op.regions) and not is_known)
+        return self.add(node, None if is_opaque else (*key, node.primitive)).results
+
+
+def _modules(ops: Sequence[ir.Operation]) -> list[str]:
+    """The innermost scopes that JAX puts in an op's location, such as Flax's modules."""
+    places = [op.location for op in reversed(ops)]
+    paths = [each.name_str for each in places if isinstance(each, ir.NameLoc)]
+    scopes = [part for path in paths for part in path.split("/")[:-1]]
+    return [each for each in scopes if each.isidentifier() and each not in _JAXS_OWN][
+        -_MOST_MODULES:
+    ]
 
 
 def _users_location(ops: Sequence[ir.Operation]) -> ir.Location:

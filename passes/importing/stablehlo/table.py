@@ -10,6 +10,7 @@ from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.passes.importing.common import maps, primitives
 from opt_fuse.passes.importing.common.graph import Primitive, Tensor
 from opt_fuse.passes.importing.common.primitives import Unknown
+from opt_fuse.passes.importing.stablehlo.gather import Gather
 from opt_fuse.passes.importing.stablehlo.literals import constant_of
 
 _SAME_NAME = """
@@ -62,13 +63,32 @@ def _compare(op: ir.Operation, _: Tensor) -> Primitive:
 
 
 def _dot(op: ir.Operation, _: Tensor) -> Primitive:
-    if get_attribute(op, "algorithm") is not None:
-        return Unknown("it names an algorithm")
+    tf32 = str(get_attribute(op, "precision_config")).count("HIGH>") == 2
+    if (given := get_attribute(op, "algorithm")) is not None:
+        algorithm = stablehlo.DotAlgorithm(given)
+        named = [str(algorithm.lhs_precision_type), str(algorithm.rhs_precision_type)]
+        own = [str(value.type.element_type) for value in op.operands]
+        tf32 = (named, own) == (["tf32"] * 2, ["f32"] * 2)
+        is_one_f32_sum = (algorithm.num_primitive_operations, str(algorithm.accumulation_type))
+        if is_one_f32_sum != (1, "f32") or not (tf32 or named == own):
+            return Unknown("its algorithm is not one product of its operands, summed in f32")
     axes = stablehlo.DotDimensionNumbers(get_attribute(op, "dot_dimension_numbers"))
     return primitives.Dot(
         (tuple(axes.lhs_contracting_dimensions), tuple(axes.rhs_contracting_dimensions)),
         (tuple(axes.lhs_batching_dimensions), tuple(axes.rhs_batching_dimensions)),
-        tf32=str(get_attribute(op, "precision_config")).count("HIGH>") == 2,
+        tf32,
+    )
+
+
+def _gather(op: ir.Operation, _: Tensor) -> Primitive:
+    axes = stablehlo.GatherDimensionNumbers(get_attribute(op, "dimension_numbers"))
+    return Gather(
+        _list(op, "slice_sizes"),
+        tuple(axes.offset_dims),
+        (*axes.collapsed_slice_dims, *axes.operand_batching_dims),
+        tuple(zip(axes.operand_batching_dims, axes.start_indices_batching_dims, strict=True)),
+        tuple(axes.start_index_map),
+        axes.index_vector_dim,
     )
 
 
@@ -105,6 +125,7 @@ _OTHERS: dict[str, Callable[[ir.Operation, Tensor], Primitive]] = {
     "constant": lambda op, result: constant_of(get_attribute(op, "value"), result),
     "convert": lambda op, _: primitives.Convert(),
     "dot_general": _dot,
+    "gather": _gather,
     "iota": lambda op, _: primitives.Iota(get_attribute(op, "iota_dimension")),
     "pad": _pad,
     "reduce": _reduce,

@@ -49,7 +49,7 @@ class XlaNode(Node):
         if self.is_placeholder:
             step = get_attribute(self.op, "mhlo.backend_config")
             left.attributes["step"] = self.op.attributes["mhlo.backend_config"]["step"]
-            name, why = step["name"], step["reason"]
+            name, why = "".join([*name.rpartition("/")[:2], step["name"]]), step["reason"]
         report.missed(left, STAYS_WITH_XLA(why), f"'{name}' stays with XLA")
 
 

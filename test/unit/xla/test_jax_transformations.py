@@ -165,9 +165,11 @@ def test_under_a_mesh_with_explicit_axes():
     with jax.set_mesh(jax.make_mesh((8,), ("data",))):
         x = jax.device_put(X, P("data"))
         by_rows = jax.shard_map(always(lambda x: x.max(1)), out_specs=P("data"))
-        for function in (by_rows, always(lambda x: x.max(1))):
-            assert launches(function, x) == 1
-            assert_same_bits(function(x), np.asarray(X).max(1))
+        assert launches(by_rows, x) == 1
+        assert_same_bits(by_rows(x), np.asarray(X).max(1))
+        with pytest.warns(opt_fuse.jax.FusionWarning, match="shard_map"):
+            assert_same_bits(always(lambda x: x.max(1))(x), np.asarray(X).max(1))
+        assert launches(always(lambda x: x.max(1)), jax.device_put(X, P())) == 1
 
 
 def test_what_cannot_be_imported_stays_with_xla_and_says_where():

@@ -1,0 +1,56 @@
+"""`stablehlo.gather`, which clamps each start so that its slice lies inside the operand."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opt_fuse.dialects_ext import expr
+from opt_fuse.dialects_ext.expr import Expr
+from opt_fuse.dialects_ext.expr.index import ZERO, Axis, Index
+from opt_fuse.passes.importing.common.elements import ELEMENTS, Element, arith, convert
+from opt_fuse.passes.importing.common.graph import Primitive, Tensor
+from opt_fuse.passes.importing.common.primitives import Ints, at, position_in
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    sizes: Ints
+    offset_axes: Ints
+    """The result's axes that run along the slice. The others run along the indices."""
+    dropped: Ints
+    """The operand's axes that the slice does not have."""
+    batched: tuple[tuple[int, int], ...]
+    """Pairs of an axis of the operand and one of the indices."""
+    started: Ints
+    """The operand's axis for each component of an index."""
+    vector_axis: int
+
+    def expression(self, tensor: Tensor, values: Sequence[Expr]) -> Expr:
+        (operand, indices), position = tensor.operands, position_in(tensor.shape)
+        inside = iter(position[axis] for axis in self.offset_axes)
+        source = [ZERO if n in self.dropped else next(inside) for n in range(len(operand.shape))]
+        place = [index for n, index in enumerate(position) if n not in self.offset_axes]
+        place.insert(self.vector_axis, ZERO)
+        for own, theirs in self.batched:
+            source[own] = place[theirs]
+        starts = {}
+        for component, n in enumerate(self.started):
+            if (last := operand.shape[n] - self.sizes[n]) > 0:
+                place[self.vector_axis] = Index.of(component)
+                given = at(values[1], indices.shape, place[: len(indices.shape)])
+                starts[axis := Axis(f"start{n}", last + 1)] = _clamped(given, indices.element, last)
+                source[n] += axis.index
+        value = at(values[0], operand.shape, source)
+        for axis, start in starts.items():
+            value = expr.gather(value, axis, start)
+        return value
+
+
+def _clamped(index: Expr, element: Element, last: int) -> Expr:
+    low, high = element.limits
+    if low < 0:
+        index = arith("maxsi", index, 0)
+    if high > last:
+        index = arith("minui", index, last)
+    return convert(index, element, ELEMENTS["i32" if last < 1 << 31 else "i64"])
