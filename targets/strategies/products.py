@@ -12,6 +12,7 @@ from opt_fuse.targets.strategies import Dots, Knob, Role
 from opt_fuse.targets.tiles import Array, Tile, Tiles
 
 _LONGEST_GEMV_BLOCK = 1 << 15
+_LARGEST_TENSOR = 1 << 20
 
 
 class DotsAsWritten(Dots):
@@ -62,6 +63,8 @@ class Gemv(Dots):
     def misfit(self, tile: Tile, problem: Matmul, gpu: Gpu) -> str | None:
         if not problem.exact_products:
             return "only a matrix instruction rounds as this dot does"
+        if tile.block_m * tile.block_n * tile.block_k > _LARGEST_TENSOR:
+            return "its products are more than a Triton tensor may hold"
         return None
 
     def widen(self, space: Tiles, problem: Matmul, gpu: Gpu) -> Tiles:

@@ -13,7 +13,7 @@ import opt_fuse
 from corpus import CHAINS
 from corpus.inputs import Inputs
 from corpus.measure import capture
-from layer_kernels import optimized
+from layer_kernels import capture_w8a8, optimized
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.dialects_ext.expr.index import Index
@@ -21,6 +21,7 @@ from opt_fuse.dialects_ext.expr.scalar_ir import evaluate_op
 from opt_fuse.dialects_ext.numerics.formats import BF16, F16, F32, I32
 from opt_fuse.kernels import w8a8
 from opt_fuse.passes.planning.fields import without_conversion
+from opt_fuse.targets.tiles import ImpossibleTile
 from vector_products import CASES, between, gemv_kernel
 
 _EMULATED = {"bytes-in-chunks": "h100", "nibbles": "mi300x", "nibbles-in-words": "h100"}
@@ -107,3 +108,8 @@ def test_a_tile_whose_reduction_triton_compiles_wrongly_gives_way():
     program = opt_fuse.capture(w8a8.linear, x, weights, torch.ones(8), target="mi300x")
     fused = optimized(program, "always", retile=True, tile="2x4x64:gemv=1")
     assert torch.equal(fused.run(x, weights, torch.ones(8), executor="emulator"), expected)
+
+
+def test_a_gemv_tile_too_large_for_a_tensor_is_impossible():
+    with pytest.raises(ImpossibleTile, match="more than a Triton tensor"):
+        optimized(capture_w8a8(128, 128, 128, "h100"), "always", tile="128x128x128:gemv=1")
