@@ -90,7 +90,7 @@ def search_space(problem: Matmul, gpu: Gpu) -> Tiles:
     trips = np.ceil(problem.k / tiles.split_k / tiles.block_k)
     # Square-ish, unless the tile already covers the short side.
     wanted = (columns <= 2 * rows) | (rows >= problem.m)
-    wanted &= (rows <= 2 * columns) | (columns >= problem.tiled_n)
+    wanted &= (rows <= 2 * columns) | (columns >= problem.tiled_n) | is_tall
     # Each warp has a matrix instruction of its own.
     wanted &= (warp_outputs >= 16 * arch.matrix_shapes[16][1]) | (warps == fewest_warps)
     wanted &= warp_outputs <= MAX_ACCUMULATORS * arch.warp_size

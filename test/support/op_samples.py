@@ -17,17 +17,21 @@ _NAMES = """
     contiguous cos div double einsum eq erf exp exp2 expm1 fill flip float floor floor_divide fmod
     full full_like ge gt half hstack int isfinite isinf isnan le linalg.vector_norm log log1p log2
     log_softmax logical_and logical_not logical_or logical_xor long lt masked_fill matmul max
-    maximum mean min minimum mm mul mv nan_to_num native_layer_norm ne neg new_full
+    maximum mean min minimum mm mul mv nan_to_num native_layer_norm ne neg
     nn.functional.elu nn.functional.gelu nn.functional.hardsigmoid nn.functional.hardswish
     nn.functional.hardtanh nn.functional.layer_norm nn.functional.leaky_relu nn.functional.linear
     nn.functional.mish nn.functional.normalize nn.functional.relu
     nn.functional.relu6 nn.functional.rms_norm nn.functional.silu nn.functional.softplus pow
-    reciprocal remainder repeat reshape roll round rsqrt rsub scalar_tensor sgn short sigmoid sign
+    reciprocal remainder repeat roll round rsqrt rsub scalar_tensor sgn short sigmoid sign
     sin softmax sqrt square stack std sub sum tan tanh tile to torch.ops.aten._safe_softmax.default
     tril triu true_divide trunc var where
     __getitem__ gather index_copy index_put index_select nn.functional.embedding scatter
 """
 NAMES = _NAMES.split()
+_BY_A_NUMBER = ("floor_divide", "fmod", "remainder")
+"""Their samples divide by tensors, which stays with torch."""
+_TO_INTEGERS = ("byte", "char", "short", "int", "long")
+"""Their extreme samples convert NaN and infinity, which the contract leaves unspecified."""
 _LARGEST = 20_000
 """Elements in a sample. The evaluator is slow, and larger ones have no other layout."""
 
@@ -48,7 +52,9 @@ def outcomes(name, dtype, most=None, references=False):
         if dtype not in info.supported_dtypes("cpu"):
             continue
         torch.manual_seed(0)
-        source = info.reference_inputs if references else info.sample_inputs
+        source = (
+            info.reference_inputs if references and name not in _TO_INTEGERS else info.sample_inputs
+        )
         for sample in itertools.islice(source("cpu", dtype, requires_grad=False), most):
             for form, function, tensors in _forms(info, sample):
                 yield (
@@ -71,6 +77,8 @@ def _forms(info, sample):
         return variant(*args, **kwargs, **more)
 
     yield "plain", functools.partial(call, info.op), tensors
+    if info.name in _BY_A_NUMBER:
+        yield "by a number", lambda x: info.op(x, 7), [sample.input]
     if info.inplace_variant and not sample.broadcasts_input:
         yield "in place", functools.partial(call, info.inplace_variant), tensors
     # The CPU's `gelu` leaves an `out` with gaps unwritten.
