@@ -31,7 +31,7 @@ from opt_fuse.targets.gpus import gpu_named
 
 WIDTH = 4096
 # Instructions that only name memory. XLA launches at least one kernel for any other.
-FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
+FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "while", "opt-barrier"}
 
 
 def h100_description() -> str:
@@ -82,19 +82,28 @@ def find_device() -> Any:
     return described.devices[0]
 
 
-def compile_for(device: Any, function: Any, arguments: Any) -> Any:
+def compile_for(
+    device: Any, function: Any, arguments: Any, donated: Any = (), stored: bool = False
+) -> Any:
+    """With `stored`, the first argument is as `k_minor` leaves it."""
     place = jax.sharding.SingleDeviceSharding(device)
     specs = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), arguments
     )
+    specs = (opt_fuse.jax.k_minor(specs[0]), *specs[1:]) if stored else specs
     options = {} if jax.default_backend() == "gpu" else {"xla_gpu_autotune_level": 0}
-    return jax.jit(function).lower(*specs).compile(options)
+    return jax.jit(function, donate_argnums=donated).lower(*specs).compile(options)
 
 
 def kernel_count(compiled: Any) -> int:
-    entry = compiled.as_text().split("\nENTRY ")[1].split("\n}")[0]
-    opcodes = re.findall(r"^ +(?:ROOT )?\S+ = .*? ([a-z][a-z-]*)\(", entry, re.MULTILINE)
-    return sum(opcode not in FREE for opcode in opcodes)
+    """A loop's body counts once."""
+    text, count = compiled.as_text(), 0
+    for start in (heads := ["ENTRY "]):
+        body = text.split(f"\n{start}")[1].split("\n}")[0]
+        heads += [f"{name} " for name in re.findall(r" while\(.*body=(%[\w.-]+)", body)]
+        opcodes = re.findall(r"^ +(?:ROOT )?\S+ = .*? ([a-z][a-z-]*)\(", body, re.MULTILINE)
+        count += sum(opcode not in FREE for opcode in opcodes)
+    return count
 
 
 def microseconds(compiled: Any, arguments: Any, calls: int = 200) -> float:
