@@ -24,13 +24,16 @@ import jax
 import opt_fuse.jax
 
 
-def row(label: str, device: Any, function: Any, arguments: Any, **options: Any) -> None:
+def row(label: str, device: Any, function: Any, arguments: Any, donated: int | None = None) -> None:
+    """A decoder's cache is donated. Each side gets the layout of weights that suits it."""
     cells = []
     for each in (function, opt_fuse.jax.fuse(function)):
-        compiled = compile_for(device, each, arguments, **options)
+        compiled = compile_for(
+            device, each, arguments, donated, donated is not None and each is not function
+        )
         cells += [
             kernel_count(compiled),
-            f"{compiled.memory_analysis().temp_size_in_bytes / 1e6:,.0f}",
+            f"{compiled.memory_analysis().temp_size_in_bytes / 1e6:,.1f}",
         ]
     print(f"| {label} | {cells[0]} | {cells[2]} | {cells[1]} | {cells[3]} |", flush=True)
 
@@ -57,7 +60,7 @@ def main() -> None:
         arguments = jax.eval_shape(
             lambda model=model, rows=rows: flax_decoder.arguments(model, rows)
         )
-        row(f"{format}, M = {rows}", device, model.apply, arguments, donated=2, stored=True)
+        row(f"{format}, M = {rows}", device, model.apply, arguments, donated=2)
 
 
 if __name__ == "__main__":

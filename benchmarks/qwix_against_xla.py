@@ -83,7 +83,7 @@ def find_device() -> Any:
 
 
 def compile_for(
-    device: Any, function: Any, arguments: Any, donated: Any = (), stored: bool = False
+    device: Any, function: Any, arguments: Any, donated: int | None = None, stored: bool = False
 ) -> Any:
     """With `stored`, the first argument is as `k_minor` leaves it."""
     place = jax.sharding.SingleDeviceSharding(device)

@@ -15,7 +15,17 @@ BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches", "shard_map
 """The primitives whose bodies are fused on their own, and the parameter that holds those."""
 IDENTITIES = {"pvary", "copy", "stop_gradient", "name"}
 REINDEXING = {
-    *("broadcast_in_dim", "concatenate", "iota", "pad", "reshape", "rev", "slice", "split"),
+    *(
+        "broadcast_in_dim",
+        "concatenate",
+        "dynamic_slice",
+        "iota",
+        "pad",
+        "reshape",
+        "rev",
+        "slice",
+        "split",
+    ),
     *("squeeze", "stack", "tile", "transpose", "unstack", *IDENTITIES),
 }
 REDUCTIONS = {

@@ -6,7 +6,7 @@ it. So those equations are never lowered here: they run later, where the functio
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -24,6 +24,7 @@ from opt_fuse.frontends.equations import (
     Equation,
     Variable,
 )
+from opt_fuse.frontends.scans import with_stacks_indexed
 from opt_fuse.frontends.xla_share import leave_the_best_to_xla
 
 FUSED_PRIMITIVE = "opt_fuse"
@@ -42,8 +43,14 @@ _SHARDED = (
 class Partition:
     """The equations of a jaxpr with its calls inlined, each either imported or left with XLA."""
 
-    def __init__(self, closed: Any, import_all: bool, may_be_sharded: bool = False) -> None:
-        self._may_be_sharded = may_be_sharded
+    def __init__(
+        self,
+        closed: Any,
+        import_all: bool,
+        may_be_sharded: bool,
+        stays_sliced: Callable[[Any], bool],
+    ) -> None:
+        self._may_be_sharded, self._stays_sliced = may_be_sharded, stays_sliced
         self.inputs = [Variable(variable.aval) for variable in closed.jaxpr.invars]
         self.equations: list[Equation] = []
         self.known: set[Variable] = set()
@@ -105,6 +112,8 @@ class Partition:
                 # JAX traces a library function once, so only its call knows the present caller.
                 for eqn in self.equations[first:] if _is_library(body) else ():
                     eqn.frames = original.source_info.traceback
+            elif (indexed := self._indexed(original, scopes)) is not None:
+                outputs = self._inline(indexed, inputs, scopes)
             else:
                 outputs = [Variable(variable.aval) for variable in original.outvars]
                 eqn = Equation(original, inputs, outputs, original.source_info.traceback, scopes)
@@ -114,6 +123,14 @@ class Partition:
                 self.equations.append(eqn)
             variables.update(zip(original.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def _indexed(self, original: Any, scopes: tuple[str, ...]) -> Any:
+        if original.primitive.name != "scan" or LEFT_TO_XLA in scopes or self._may_be_sharded:
+            return None
+        variables = [Variable(atom.aval) for atom in original.invars]
+        if not all(each.is_storable and not each.is_sharded for each in variables):
+            return None
+        return with_stacks_indexed(original, self._stays_sliced)
 
     def _kept_apart(self, call: Any, inputs: list[Variable]) -> list[Variable]:
         """The inputs of a recomputation go through a barrier, as when JAX lowers it."""

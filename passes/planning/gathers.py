@@ -148,6 +148,8 @@ def _span(value: Expr) -> tuple[int, int]:
         ):
             low, high = _span(whole)
             return 0, (high if low >= 0 else 2 * half - 1) >> count.bits
+        case Op(name="arith.minui", operands=[_, Const() as limit]) if limit.number >= 0:
+            return 0, int(limit.number)
         case Op(name="arith.select", operands=[_, *sides]):
             lows, highs = zip(*map(_span, sides), strict=True)
             return min(lows), max(highs)

@@ -53,6 +53,11 @@ def stored_k_minor(avals: Any) -> frozenset[int]:
     return frozenset(n for n, aval in enumerate(avals) if _kind(aval) in _stored)
 
 
+def is_crosswise(aval: Any) -> bool:
+    """Whether these may be weights that would have to be transposed."""
+    return (kind := _kind(aval)) is not None and kind not in _stored
+
+
 def worth_transposing(partition: Partition, gpu: Gpu) -> dict[Variable, Equation]:
     """The weights whose dot gains clearly more than a transpose on each call would take."""
     producers = {variable: eqn for eqn in partition.equations for variable in eqn.outputs}
@@ -61,11 +66,11 @@ def worth_transposing(partition: Partition, gpu: Gpu) -> dict[Variable, Equation
         if dot.name != "dot_general" or dot.refusal or not all(map(_is_narrow, dot.inputs)):
             continue
         weights, (_, contracted) = dot.inputs[1], dot.original.params["dimension_numbers"][0]
-        is_crosswise = weights.aval.ndim - 1 not in contracted
+        is_across = weights.aval.ndim - 1 not in contracted
         while (eqn := producers.get(weights)) and _keeps_columns(eqn):
             weights = eqn.inputs[0]
         is_given = weights in partition.arguments and _kind(weights.aval)
-        if is_crosswise and is_given and _gains(dot, gpu):
+        if is_across and is_given and _gains(dot, gpu):
             found[weights] = dot
     return found
 

@@ -23,7 +23,7 @@ from opt_fuse.passes.remarks import Remark
 from opt_fuse.passes.select_tiles import CROSSWISE_OPERAND
 from opt_fuse.runtime.host_plan import XlaStep
 from opt_fuse.runtime.jax.host_tracer import HostTracer
-from opt_fuse.runtime.jax.layouts import worth_transposing
+from opt_fuse.runtime.jax.layouts import is_crosswise, worth_transposing
 from opt_fuse.runtime.program import Program
 from opt_fuse.runtime.xla_calls import trace_xla_step
 from opt_fuse.targets.gpus import Gpu
@@ -51,7 +51,9 @@ class Placement:
 class Plan:
     def __init__(self, closed: Any, gpu: Gpu, options: Options, placement: Placement) -> None:
         is_always = options.fusion == Policy.ALWAYS
-        self.partition = partition = Partition(closed, is_always, placement.may_be_sharded)
+        self.partition = partition = Partition(
+            closed, is_always, placement.may_be_sharded, is_crosswise
+        )
         module = parse_module(partition.stablehlo(), "<traced function>", trusted=True)
         stored = {partition.inputs[n] for n in placement.k_minor}
         paid = {} if options.fusion == Policy.NEVER else worth_transposing(partition, gpu)

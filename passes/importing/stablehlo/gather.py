@@ -1,8 +1,8 @@
-"""`stablehlo.gather`, which clamps each start so that its slice lies inside the operand."""
+"""`gather` and `dynamic_slice`, which clamp each start so that its slice lies in the operand."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from opt_fuse.dialects_ext import expr
@@ -10,7 +10,7 @@ from opt_fuse.dialects_ext.expr import Expr
 from opt_fuse.dialects_ext.expr.index import ZERO, Axis, Index
 from opt_fuse.passes.importing.common.elements import ELEMENTS, Element, arith, convert
 from opt_fuse.passes.importing.common.graph import Primitive, Tensor
-from opt_fuse.passes.importing.common.primitives import Ints, at, position_in
+from opt_fuse.passes.importing.common.primitives import Indexing, Ints, at, position_in
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,27 @@ class Gather(Primitive):
                 given = at(values[1], indices.shape, place[: len(indices.shape)])
                 starts[axis := Axis(f"start{n}", last + 1)] = _clamped(given, indices.element, last)
                 source[n] += axis.index
-        value = at(values[0], operand.shape, source)
-        for axis, start in starts.items():
-            value = expr.gather(value, axis, start)
-        return value
+        return _started(at(values[0], operand.shape, source), starts)
+
+
+@dataclass(frozen=True)
+class DynamicSlice(Indexing):
+    """The operands after the first are the starts, one scalar for each axis."""
+
+    def expression(self, tensor: Tensor, values: Sequence[Expr]) -> Expr:
+        operand, source, starts = tensor.operands[0], position_in(tensor.shape), {}
+        for n, start in enumerate(values[1:]):
+            if (last := operand.shape[n] - tensor.shape[n]) > 0:
+                axis = Axis(f"start{n}", last + 1)
+                starts[axis] = _clamped(start, tensor.operands[n + 1].element, last)
+                source[n] += axis.index
+        return _started(at(values[0], operand.shape, source), starts)
+
+
+def _started(value: Expr, starts: Mapping[Axis, Expr]) -> Expr:
+    for axis, start in starts.items():
+        value = expr.gather(value, axis, start)
+    return value
 
 
 def _clamped(index: Expr, element: Element, last: int) -> Expr:

@@ -10,7 +10,7 @@ from opt_fuse.dialects_ext.builder import get_attribute
 from opt_fuse.passes.importing.common import maps, primitives
 from opt_fuse.passes.importing.common.graph import Primitive, Tensor
 from opt_fuse.passes.importing.common.primitives import Unknown
-from opt_fuse.passes.importing.stablehlo.gather import Gather
+from opt_fuse.passes.importing.stablehlo.gather import DynamicSlice, Gather
 from opt_fuse.passes.importing.stablehlo.literals import constant_of
 
 _SAME_NAME = """
@@ -125,6 +125,7 @@ _OTHERS: dict[str, Callable[[ir.Operation, Tensor], Primitive]] = {
     "constant": lambda op, result: constant_of(get_attribute(op, "value"), result),
     "convert": lambda op, _: primitives.Convert(),
     "dot_general": _dot,
+    "dynamic_slice": lambda op, _: DynamicSlice(),
     "gather": _gather,
     "iota": lambda op, _: primitives.Iota(get_attribute(op, "iota_dimension")),
     "pad": _pad,

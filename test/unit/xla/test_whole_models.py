@@ -1,6 +1,7 @@
 """What a whole model needs: what stays with XLA, layouts, checkpoints, and what is reported."""
 
 import re
+import runpy
 
 import jax
 import jax.numpy as jnp
@@ -173,6 +174,7 @@ GATHERS = {
     "pairs": lambda x, i: x[i, :, i[::-1]],
     "batched": lambda x, i: jnp.take_along_axis(x, i[:, None, None], 1, mode="clip"),
     "windows": lambda x, i: jax.vmap(lambda at: lax.dynamic_slice(x, (at, 1, at), (2, 3, 2)))(i),
+    "slice": lambda x, i: lax.dynamic_slice(x, (i[2], i[1], i[0]), (2, 6, 1)),
     "unsigned": lambda x, i: jnp.take(x, i.astype(jnp.uint8), 0, mode="clip"),
 }
 
@@ -251,6 +253,37 @@ def test_the_program_shows_the_body_of_a_scan():
     assert [(name, body.launch_count) for name, body in program.bodies] == [("scan", 1)]
     assert program.launch_count == 1
     assert "tt.dot" in str(program) and opt_fuse.parse(str(program))
+
+
+@pytest.mark.usefixtures("no_stored_layouts")
+@pytest.mark.parametrize("options", [{}, {"reverse": True, "unroll": 2}])
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_a_scans_kernels_read_stored_weights_from_the_stack(is_stored, options):
+    def function(ws, x):
+        return lax.scan(lambda x, w: (w8a8(x, w), x.max(1)), x, ws, **options)
+
+    ws, x = jax.vmap(int8)(normal(3, 64, 64) / 8), normal(4, 64)
+    fused, given = fuse(function), k_minor(ws) if is_stored else ws
+    ((_, body),) = fused.program(given, x).bodies
+    assert any(view.shape == (3, 64, 64) for view in body.parameters.views) == is_stored
+    with jax.disable_jit():
+        expected = function(ws, x)
+    assert jax.tree.all(jax.tree.map(lambda a, b: (a == b).all(), fused(given, x), expected))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_stored_layouts")
+@pytest.mark.parametrize("format", ["int8", "fp8", "w4a16", "nf4", "mxfp4"])
+def test_the_decoder_of_the_example(root, format):
+    example = runpy.run_path(root / "examples" / "flax_decoder.py")
+    model = example["decoder"](format, example["SMALL"])
+    parameters, *inputs = example["arguments"](model, 3)
+    with jax.disable_jit():
+        expected = model.apply(parameters, *inputs)
+    result = fuse(model.apply)(k_minor(parameters), *inputs)
+    for got, wanted in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
+        error = (got - wanted).astype("float32")
+        assert jnp.linalg.norm(error) < 0.05 * jnp.linalg.norm(wanted.astype("float32"))
 
 
 def test_a_library_functions_array_is_no_spill():
