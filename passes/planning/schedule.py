@@ -211,6 +211,10 @@ def _check_gathers(writes: Sequence[Write]) -> None:
         terms_of(each) > _CHEAP_REDUCTION for each in outermost_reductions(positions)
     ):
         raise COSTLY_INDEX("an index would come from a dot or a long reduction")
+    for dot in dots_in(without_gathers(write.value) for write in writes):
+        sweeps = (it for it in outermost_reductions(dot.children) if it.grains.get(dot.axis) == 1)
+        if any(terms_of(each) > _CHEAP_REDUCTION for each in sweeps):
+            raise COSTLY_INDEX("by its index, each element of an operand would repeat a reduction")
     routed = set(expr.nodes([*positions, *(node for node in nodes if isinstance(node, Gather))]))
     for write, load in itertools.product(writes, (n for n in nodes if isinstance(n, Load))):
         is_routed = load.buffer == write.buffer and (write.scatter or load in routed)

@@ -86,6 +86,21 @@ def test_packed_int4_weights(emulated):
     check(routed_int4(Sizes(), "other rank"), 1, emulated=emulated)
 
 
+def test_column_major_codes_do_not_make_each_element_find_its_rows_maximum():
+    def function(x, weight, scales, ids):
+        codes, x_scales = kernels.quantize_fp8_rowwise(x)
+        return kernels.routed_matmul_fp8(
+            codes.t().contiguous().t(), x_scales, weight, scales, ids, order
+        )
+
+    with torch.device("meta"):
+        x, ids = torch.empty(3, 8192), torch.empty(3, 2, dtype=torch.int32)
+        order = kernels.sort_by_expert(ids, 4)
+        weights = kernels.quantize_fp8_rowwise(torch.empty(4, 64, 8192))
+    fused = opt_fuse.capture(function, x, *weights, ids, target="h100").optimize("always")
+    assert any(remark.name == "costly-index" for remark in fused.remarks)
+
+
 DECODING = Sizes(m=1, top_k=8, experts=128, width=2048, hidden=768)
 
 
