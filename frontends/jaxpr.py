@@ -127,8 +127,10 @@ class Partition:
     def _indexed(self, original: Any, scopes: tuple[str, ...]) -> Any:
         if original.primitive.name != "scan" or LEFT_TO_XLA in scopes or self._may_be_sharded:
             return None
-        variables = [Variable(atom.aval) for atom in original.invars]
-        if not all(each.is_storable and not each.is_sharded for each in variables):
+        # It is traced again, which needs its mesh and the names of its axes if it has any.
+        variables = [Variable(atom.aval) for atom in (*original.invars, *original.outvars)]
+        is_plain = all(each.is_storable and each.aval.sharding.mesh.empty for each in variables)
+        if original.effects or not is_plain:
             return None
         return with_stacks_indexed(original, self._stays_sliced)
 

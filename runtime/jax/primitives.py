@@ -160,18 +160,34 @@ def _differentiate_fused(primals: Any, tangents: Any, *, jaxpr: Any, options: Op
     """The kernels give the values and the residuals, and XLA the derivatives from those."""
     moving = [n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
-    def forward(*arrays: Any) -> Any:
-        return jax.linearize(_of_some(jaxpr, arrays, moving), *(arrays[n] for n in moving))
-
-    closed, shapes = jax.make_jaxpr(forward, return_shape=True)(*primals)
-    linearized, constants = without_constants(closed)
-    results = fused_p.bind(*primals, *constants, jaxpr=linearized, options=options)
-    values, linear = jax.tree.unflatten(jax.tree.structure(shapes), results)
-    derivatives = linear(*(tangents[n] for n in moving))
+    given = [tangents[n] for n in moving]
+    if (found := _linearized(jaxpr, primals, moving, options)) is None:
+        original = _of_some(jaxpr, primals, moving)
+        values, derivatives = jax.jvp(original, [primals[n] for n in moving], given)
+    else:
+        values, derivatives = found[0], found[1](*given)
     return values, [
         ad.Zero(aval.to_tangent_aval()) if derivative.dtype == jax.dtypes.float0 else derivative
         for aval, derivative in zip(jaxpr.out_avals, derivatives, strict=True)
     ]
+
+
+def _linearized(jaxpr: Any, primals: Any, moving: Sequence[int], options: Options) -> Any:
+    """The values and their linear map. None if the two cannot be computed apart."""
+
+    def forward(*arrays: Any) -> Any:
+        return jax.linearize(_of_some(jaxpr, arrays, moving), *(arrays[n] for n in moving))
+
+    # The linear map may run a loop or a checkpoint again, and with it a callback.
+    if any(type(effect).__name__ != "NamedAxisEffect" for effect in jaxpr.effects):
+        return None
+    try:
+        closed, shapes = jax.make_jaxpr(forward, return_shape=True)(*primals)
+    except ValueError:  # A custom rule computes a value from a tangent.
+        return None
+    linearized, constants = without_constants(closed)
+    results = fused_p.bind(*primals, *constants, jaxpr=linearized, options=options)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _transpose_fused(cotangents: Any, *arrays: Any, jaxpr: Any, options: Options) -> Any:

@@ -168,6 +168,34 @@ def test_sharded_weights_are_not_gathered(kind):
     assert (np.asarray(compiled(x, w)) == np.asarray(x @ w)).all()
 
 
+def test_a_scan_inside_a_shard_map():
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("d",))
+    specs = {"in_specs": (jax.P("d"), jax.P()), "out_specs": jax.P("d")}
+    function = jax.shard_map(lambda x, w: lax.map(lambda it: it @ w, x), mesh=mesh, **specs)
+    arguments = normal(4, 2, 16), normal(16, 16)
+    assert (fuse(function)(*arguments) == function(*arguments)).all()
+
+
+def test_a_rule_that_computes_a_value_with_its_tangent():
+    double = jax.custom_jvp(lambda x: 2 * x)
+    double.defjvp(lambda x, t: tuple(2 * jnp.stack([x[0], t[0]])))
+    results = jax.jvp(fuse(double), [jnp.ones(2)], [jnp.full(2, 3.0)])
+    assert [each.tolist() for each in results] == [[2, 2], [6, 6]]
+
+
+def test_a_callback_runs_as_often_as_in_jax_under_a_derivative():
+    seen = []
+
+    @jax.checkpoint
+    def function(x):
+        jax.debug.callback(lambda: seen.append(1))
+        return jnp.sin(x)
+
+    jax.block_until_ready(jax.jvp(fuse(function), [jnp.ones(2)], [jnp.ones(2)]))
+    jax.effects_barrier()
+    assert seen == [1]
+
+
 GATHERS = {
     "rows": lambda x, i: x[i],
     "filled": lambda x, i: jnp.take(x, i, 1, fill_value=7),
