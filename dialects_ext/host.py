@@ -6,6 +6,7 @@ views. Arguments may carry these attributes:
 - `fuse.storage`: arguments with the same number share memory.
 - `fuse.offset`: bytes from the start of that shared memory to the first element.
 - `fuse.alignment`: the bytes to which the first element is aligned, where that is under 16.
+- `fuse.part`: at capture, its tensor's storage went on beyond all the arguments in it.
 """
 
 from __future__ import annotations
@@ -29,11 +30,14 @@ from opt_fuse.dialects_ext.traits import TRAITS
 from opt_fuse.support.errors import InvalidProgram
 
 FORMAT_VERSION = 2
+GATHERS = "fuse.gathers"
+"""On a launch that was raised or emitted, and takes indices from its data."""
 PLAN = "fuse.plan"
 """The op that stores what an emitted launch computes, and the launch's attribute that names it."""
 BATCH_INVARIANT = "fuse.batch_invariant"
 """On a module: no pass may make a row's bits depend on the size of its batch."""
 ALIGNMENT = 16
+PART = "fuse.part"
 """The alignment in bytes of an allocation, and of an argument that states no other."""
 
 PACKED = "fuse.packed"

@@ -1,33 +1,45 @@
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from opt_fuse.dialects_ext import expr, variables
-from opt_fuse.dialects_ext.bindings import erase, ir, walk
+from opt_fuse.dialects_ext.bindings import erase, ir
 from opt_fuse.dialects_ext.builder import defining_op, get_attribute
-from opt_fuse.dialects_ext.expr import Expr, Param, Variable, Write
+from opt_fuse.dialects_ext.expr import Const, Expr, Param, Variable, Write
 from opt_fuse.dialects_ext.expr.group import Buffer
 from opt_fuse.dialects_ext.expr.group_builder import create_group
-from opt_fuse.dialects_ext.host import PLAN, HostFunction, Launch, Storage, kernels_of
+from opt_fuse.dialects_ext.host import (
+    GATHERS,
+    PART,
+    PLAN,
+    HostFunction,
+    Launch,
+    Storage,
+    kernels_of,
+)
 from opt_fuse.dialects_ext.launch_options import value_options
 from opt_fuse.dialects_ext.numerics import bounds
-from opt_fuse.dialects_ext.numerics.formats import I32, I64, format_of
+from opt_fuse.dialects_ext.numerics.formats import I32, I64, Format, format_of
 from opt_fuse.dialects_ext.stored_plans import StoredPlans
+from opt_fuse.passes.analysis.accesses import Accesses
 from opt_fuse.passes.analysis.back_end import as_compiled
 from opt_fuse.passes.analysis.invariance import check_replaceable
 from opt_fuse.passes.analysis.launch_order import WAS_FOLLOWED, triggering_launches
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
+from opt_fuse.passes.planning.gathers import unbounded_buffers
 from opt_fuse.passes.raising.launch import Address, HostDescriptor, LaunchShape, raise_launch
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.errors import InvalidProgram
 from opt_fuse.targets.gpus import gpu_named
 
-NATIVE_MX = Reason(
-    "native-mx",
-    "The GPU has an instruction for `tt.dot_scaled`, and a merged kernel would use a 16-bit dot.",
-    'Use `fusion="always"` to merge it anyway',
+PART_OF_A_TENSOR = Reason(
+    "part-of-a-tensor",
+    "A kernel indexes an argument by data, and that argument is a view of a larger tensor. The "
+    "index may rightly reach the rest, where a merged kernel would not follow.",
+    "Pass the whole tensor, and take the view inside the function",
 )
 VARYING_INTEGER = Reason(
     "varying-integer",
@@ -106,7 +118,20 @@ class LaunchRaiser:
         )
         may_contract = launch.options.get("enable_fp_fusion", True)
         buffers = tuple(map(Buffer.of, storages))
-        return storages, LaunchShape(launch.grid, buffers, arguments, may_contract, self._has_mx)
+        shape = LaunchShape(launch.grid, buffers, arguments, may_contract, self._has_mx)
+        return storages, replace(shape, constants=tuple(self._constants(storages)))
+
+    def _constants(self, storages: Sequence[Storage]) -> Iterator[tuple[int, Const]]:
+        """A kernel may load a count that its caller has only filled in."""
+        for slot, storage in enumerate(storages):
+            format = format_of(storage.root.type)
+            is_one = format in (I32, I64) and storage.bytes == format.bytes
+            if is_one and (number := self._filled.get((storage, format))) is not None:
+                yield slot, number
+
+    @cached_property
+    def _filled(self) -> dict[tuple[Storage, Format], Const]:
+        return Accesses(self._host).filled()
 
     def _raise(self, launch: Launch, fixed: Set[int]) -> tuple[list[Storage], tuple[Write, ...]]:
         storages, shape = self.shape(launch, fixed)
@@ -184,15 +209,7 @@ class RaiseKernels(HostPass):
     fusion: Policy = Policy.AUTO
 
     def run(self, host: HostFunction, report: Report) -> None:
-        read, gpu = LaunchReader(host, report), report.context.gpu
-        kernels = kernels_of(host.module)
-        native_mx = {
-            name: op
-            for name, kernel in kernels.items()
-            if gpu.arch.microscaling and self.fusion is Policy.AUTO
-            for op in walk(kernel)
-            if op.name == "tt.dot_scaled"
-        }
+        read = LaunchReader(host, report)
         for launch in triggering_launches(host):
             launch.op.attributes[WAS_FOLLOWED] = ir.UnitAttr.get()
         for launch in host.launches:
@@ -200,13 +217,13 @@ class RaiseKernels(HostPass):
             if emitted_under and (self.fusion is not Policy.ALWAYS or emitted_under == "always"):
                 continue
             try:
-                if (dot := native_mx.get(launch.kernel_name)) is not None:
-                    raise NATIVE_MX(f"{gpu.name} multiplies its MX operands directly", dot)
                 value_options(launch.options)  # It refuses an unknown option.
                 if launch.kernel_name in report.barred:
                     raise report.barred[launch.kernel_name]
                 with contained(InvalidProgram):
                     storages, writes, _ = read(launch)
+                    if not emitted_under:
+                        _check_parts(host, storages, writes)
                     if host.is_batch_invariant:
                         check_replaceable(writes)
                     if writes:
@@ -217,12 +234,26 @@ class RaiseKernels(HostPass):
                 report.missed(launch.op, refusal, f"@{launch.kernel_name} runs as it was")
 
 
+def _check_parts(host: HostFunction, storages: Sequence[Storage], writes: Sequence[Write]) -> None:
+    given = get_attribute(host.op, "arg_attrs") or ()
+    parts = {
+        value: n
+        for n, (value, own) in enumerate(zip(host.arguments, given, strict=False))
+        if PART in own
+    }
+    for slot in unbounded_buffers(writes) if parts else ():
+        if (position := parts.get(storages[slot].root)) is not None:
+            raise PART_OF_A_TENSOR(f"a loaded index may lead beyond argument {position}")
+
+
 def _replace(
     launch: Launch,
     storages: list[Storage],
     writes: tuple[Write, ...],
     report: Report,
 ) -> None:
+    if any(write.value.gathers for write in writes):
+        launch.op.attributes[GATHERS] = ir.UnitAttr.get()
     with ir.InsertionPoint(launch.op), launch.op.location:
         group = create_group(storages, writes, [launch.kernel_name], launch.op)
     if bounds.ATTRIBUTE in launch.op.attributes:

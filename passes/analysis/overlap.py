@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -46,21 +48,36 @@ def ranges_meet(first: range, second: range) -> bool:
 
 
 def as_load(write: Write) -> Load:
-    """The elements that a write covers, as a load of them."""
-    return Load(write.value.format, write.buffer, write.offset)
+    """The elements that a write may store, as a load of them."""
+    return Load(write.value.format, write.buffer, write.reach)
 
 
 def may_overlap(write: Write, load: Load) -> bool:
     """Whether a load may touch a byte of a write, given that both are of one buffer."""
-    if write.value.format.bytes == load.format.bytes:
+    if write.value.format.bytes == load.format.bytes and not write.scatter:
         return locate(write.axes, write.offset, load.offset, load.guards) is not None
     read = byte_range(load.offset, load.format, load.guards)
-    return ranges_meet(byte_range(write.offset, write.value.format), read)
+    return ranges_meet(byte_range(write.reach, write.value.format), read)
 
 
 def covers(outer: Write, inner: Write) -> bool:
     """Whether one write replaces every element of another, given that both are of one buffer."""
-    if outer.value.format.bytes != inner.value.format.bytes:
+    if outer.value.format.bytes != inner.value.format.bytes or outer.scatter:
         return False
-    found = locate(outer.axes, outer.offset, inner.offset, ())
+    found = locate(outer.axes, outer.offset, inner.reach, ())
     return found is not None and not found.conditions
+
+
+def box_of(parts: Sequence[Write], whole: Write) -> dict[Axis, range] | None:
+    """The span of each axis of a write that some others replace, if they fill just that box."""
+    found = [locate(whole.axes, whole.offset, part.offset, ()) for part in parts]
+    positions = [each.position for each in found if each and not each.conditions]
+    pairs = itertools.combinations(parts, 2)
+    if len(positions) < len(parts) or any(may_overlap(a, as_load(b)) for a, b in pairs):
+        return None
+    box = {}
+    for axis in whole.axes:
+        lows, highs = zip(*(extent(each[axis], ()) for each in positions), strict=True)
+        box[axis] = range(max(0, min(lows)), min(axis.size, max(highs) + 1))
+    count = sum(math.prod(axis.size for axis in part.axes) for part in parts)
+    return box if count == math.prod(map(len, box.values())) else None

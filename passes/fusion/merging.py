@@ -6,13 +6,16 @@ import math
 from collections.abc import Sequence
 
 from opt_fuse.dialects_ext import expr
-from opt_fuse.dialects_ext.expr import Expr, Load, Write
+from opt_fuse.dialects_ext.expr import Expr, Load, Op, Write
+from opt_fuse.dialects_ext.expr.index import Axis
 from opt_fuse.dialects_ext.expr.ranges import lies_in
+from opt_fuse.dialects_ext.numerics.scalar_ops import CHECKED
 from opt_fuse.dialects_ext.refusals import cached_with_refusals
 from opt_fuse.passes.analysis import boundaries
-from opt_fuse.passes.analysis.normal_form import normalize
-from opt_fuse.passes.analysis.overlap import as_load, covers, locate, may_overlap
+from opt_fuse.passes.analysis.normal_form import normalize, reindex
+from opt_fuse.passes.analysis.overlap import as_load, box_of, covers, locate, may_overlap
 from opt_fuse.passes.fusion.unfolding import unfold
+from opt_fuse.passes.planning.gathers import without_gathers
 from opt_fuse.passes.planning.schedule import check_indices, check_size, dots_in
 from opt_fuse.passes.raising.reductions import simplify_reductions
 from opt_fuse.passes.remarks import Reason
@@ -39,6 +42,18 @@ OVERLAPPING_WRITES = Reason(
     "The second kernel overwrites a part of what the first writes, and the rest is used later.",
     "Write the two results to separate buffers",
 )
+SCATTERED = Reason(
+    "scattered",
+    "The consumer reads what the producer scatters. Which elements that stores is data, so the "
+    "consumer cannot compute them instead.",
+    "Have the producer store its rows in order, and gather them in the consumer",
+)
+COMPUTED_INDEX = Reason(
+    "computed-index",
+    "A torch operator checks its indices. Were they computed in its kernel, the padding of a tile "
+    "could fail that check.",
+    "Compute the indices earlier, for all that use them",
+)
 
 
 @cached_with_refusals
@@ -56,14 +71,31 @@ def merge(
     for write, used in zip(first, needed, strict=False):
         clashes = [w for w in later if w.buffer == write.buffer and may_overlap(w, as_load(write))]
         if used and not any(covers(other, write) for other in clashes):
-            if clashes:
-                raise OVERLAPPING_WRITES("the second overwrites only a part of the first's result")
-            merged.append(write)
+            merged += _left_by(clashes, write) if clashes else [write]
     check_dots(merged)
     check_size(merged)
     if (count := _batch_size(merged)) > _MOST_BATCH_GROWTH * _batch_size([*first, *second]):
         raise TANGLED_DOT(f"the dot would fall apart into {count:,} small ones")
     return tuple(merged)
+
+
+def _left_by(clashes: Sequence[Write], write: Write) -> list[Write]:
+    """The rest of a product, one box of which is overwritten, as q and k are beside v."""
+    is_plain = all(
+        not it.scatter and it.value.format.bytes == write.value.format.bytes
+        for it in (write, *clashes)
+    )
+    if not (is_plain and dots_in([write.value]) and (box := box_of(clashes, write))):
+        raise OVERLAPPING_WRITES("the second overwrites only a part of the first's result")
+    pieces, spans = [], {axis: range(axis.size) for axis in write.axes}
+    for axis, inside in box.items():
+        for span in filter(None, (range(inside.start), range(inside.stop, axis.size))):
+            part = spans | {axis: span}
+            axes = {old: Axis(old.name, len(part[old])) for old in write.axes}
+            moved = {old: new.index + part[old].start for old, new in axes.items()}
+            pieces.append(normalize(reindex(write, list(axes.values()), moved)))
+        spans[axis] = inside
+    return pieces
 
 
 def check_dots(writes: Sequence[Write]) -> None:
@@ -74,7 +106,7 @@ def check_dots(writes: Sequence[Write]) -> None:
 
 def _batch_size(writes: Sequence[Write]) -> int:
     """The most products that any dot stands for: an axis of both operands cannot be tiled."""
-    dots = dots_in(write.value for write in writes)
+    dots = dots_in(without_gathers(write.value) for write in writes)
     shared = (
         [a for a in dot.grains if a in dot.lhs.grains and a in dot.rhs.grains] for dot in dots
     )
@@ -91,15 +123,27 @@ def forward(value: Expr, writes: Sequence[Write]) -> Expr:
                 done[node] = _stored(node, [w for w in writes if w.buffer == node.buffer])
             else:
                 done[node] = expr.rebuild(node, [visit(child) for child in node.children])
+            is_check = isinstance(node, Op) and node.name == CHECKED and done[node] is not node
+            if is_check and not _is_loaded(done[node].children[0]):
+                raise COMPUTED_INDEX("torch checks each index that the first computes")
         return done[node]
 
     forwarded = visit(value)
     return value if forwarded is value else simplify_reductions(forwarded)
 
 
+def _is_loaded(index: Expr) -> bool:
+    """Whether an index is sure to be 0 in the padding of a tile."""
+    is_cast = isinstance(index, Op) and index.name in ("arith.extsi", "arith.extui", "arith.trunci")
+    return _is_loaded(index.children[0]) if is_cast else isinstance(index, Load)
+
+
 def _stored(load: Load, writes: Sequence[Write]) -> Expr:
     value: Expr = load
+    writes = [write for write in writes if not write.scatter or may_overlap(write, load)]
     for write in writes:
+        if write.scatter:
+            raise SCATTERED("it reads what a scatter may write")
         if write.value.format.bytes != load.format.bytes:
             if may_overlap(write, load):
                 raise REINTERPRETED(f"{write.value.format} elements are read back as {load.format}")

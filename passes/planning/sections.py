@@ -12,9 +12,17 @@ from opt_fuse.dialects_ext.expr import Dot, Load, Reduce, Write
 from opt_fuse.dialects_ext.expr.group import Computation
 from opt_fuse.passes.analysis.normal_form import normalize
 from opt_fuse.passes.analysis.overlap import may_overlap
+from opt_fuse.passes.planning.gathers import without_gathers
 from opt_fuse.passes.planning.schedule import dots_in, schedule
+from opt_fuse.passes.remarks import Reason
 
 Section = tuple[Write, ...]
+
+EQUAL_ATOMICS = Reason(
+    "equal-atomics",
+    "A kernel would hold one atomic scatter twice, and a plan holds equal stores once.",
+    "Add twice the value, once",
+)
 
 
 def sections_of(computation: Computation) -> list[Computation]:
@@ -35,6 +43,9 @@ def sections(writes: tuple[Write, ...]) -> tuple[Section, ...]:
     """Writes of one shape stay together, since one loop then loads what they share once."""
     if len(writes) < 2:
         return (writes,)
+    added = [write for write in writes if write.scatter and write.scatter.combiner]
+    if len(set(added)) < len(added):
+        raise EQUAL_ATOMICS("it adds the same values to the same elements twice")
     products = {write: dots_in([normalize(write).value]) for write in writes}
     found = _by_products(products) if any(products.values()) else _by_inputs(writes)
     return (writes,) if len(found) == 1 or _race(found) else tuple(found)
@@ -79,7 +90,7 @@ def _by_inputs(writes: Section) -> list[Section]:
 
 
 def _main_loads(write: Write) -> set[Hashable]:
-    nodes = list(expr.nodes([write.value]))
+    nodes = list(expr.nodes([without_gathers(write.value)]))
     sizes = {load: math.prod(axis.size for axis in load.grains) for load in _loads(nodes)}
     large = [load for load, size in sizes.items() if size == max(sizes.values())]
     reduced = _loads([node for node in nodes if isinstance(node, Reduce)])

@@ -14,12 +14,15 @@ from opt_fuse.dialects_ext.attributes import IMPRECISE_TERMS
 from opt_fuse.dialects_ext.expr import Dot, Expr, Load, Op, Reduce, Reduction
 from opt_fuse.dialects_ext.expr.group import Buffer, Computation
 from opt_fuse.dialects_ext.expr.index import Axis, Index, ceil_div
+from opt_fuse.dialects_ext.expr.loaded import Loaded, all_nodes
+from opt_fuse.dialects_ext.expr.scaled import SCALED, Scaled, scaled_sides
 from opt_fuse.dialects_ext.numerics import scalar_ops
 from opt_fuse.dialects_ext.numerics.formats import F32, I32, Format
 from opt_fuse.passes.analysis.boundaries import is_boundary
 from opt_fuse.passes.analysis.packed import packed_in
 from opt_fuse.passes.analysis.shuffles import as_shuffle
 from opt_fuse.passes.planning.buckets import bucketed
+from opt_fuse.passes.planning.gathers import REPEATED, without_gathers
 from opt_fuse.passes.planning.schedule import (
     Schedule,
     dots_in,
@@ -29,6 +32,7 @@ from opt_fuse.passes.planning.schedule import (
     sides_of,
 )
 from opt_fuse.passes.planning.sections import sections_of
+from opt_fuse.passes.planning.skipping import stores_if
 from opt_fuse.passes.planning.vector_product import VectorProduct, as_vector_product, weights_of
 from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.problems import (
@@ -107,7 +111,7 @@ def instructions_of(nodes: Iterable[Expr], values: Callable[[Expr], int] = _valu
             total += _SHUFFLE_INSTRUCTIONS * values(node)
         elif isinstance(node, Op) and scalar_ops.is_scalar_op(node.name):
             total += scalar_ops.cost(node.name, node.attributes.typed, node.format) * values(node)
-        elif isinstance(node, Op):
+        elif isinstance(node, Op) and node.name != SCALED:
             total += _ASSEMBLY_INSTRUCTIONS * values(node)
         elif isinstance(node, Reduce):
             total += values(node) * node.axis.size
@@ -133,9 +137,13 @@ def _stores(plan: Schedule, buffers: Sequence[Buffer]) -> list[Access]:
 def bytes_moved(computation: Computation) -> int:
     """The least traffic: what it writes, and what it reads of each buffer, counted once."""
     read: dict[int, int] = defaultdict(int)
-    for load in computation.loads:
-        read[load.buffer] += _values(load) * load.format.bytes
-    written = sum(_size(write.axes) * write.value.format.bytes for write in computation.writes)
+    for load in all_nodes(without_gathers(write.value) for write in computation.writes):
+        if isinstance(load, Load):
+            read[load.buffer] += _values(load) * load.format.bytes
+    written = sum(
+        min(_size(write.axes) * write.value.format.bytes, computation.buffers[write.buffer].bytes)
+        for write in computation.writes
+    )
     return written + sum(min(size, computation.buffers[slot].bytes) for slot, size in read.items())
 
 
@@ -270,17 +278,23 @@ class _DotWork:
         scaling = instructions_of(self.nodes["group"]) / (outputs * _size(self.groups))
         lhs, rhs = self._operand("lhs", dot.lhs, self.m), self._operand("rhs", dot.rhs, self.n)
         kind = "tf32" if dot.is_tf32 else dot_kind(dot.lhs.format.torch_name)
+        if scaled := scaled_sides(dot):
+            kind = f"float{max(side.bits for side in scaled)}"
         terms = dict(dot.attributes.typed).get(IMPRECISE_TERMS) or 1
+        is_fp8 = kind == "float8" and not scaled
         adds = not any(map(expr.is_ordered, [*self.sums, *self.plan.dots])) and all(
             node.combiner in ("arith.addf", "arith.addi")
             for node in self.sums
             if isinstance(node, Reduce)
         )
+        # A second launch would not know which parts a scatter's mask had left out.
+        adds &= not any(store.original.scatter for store in self.plan.stores)
         # A sum of one column is round its dot too, but does not run along K.
         steps = _size(self.groups) if self.groups else dot.axis.size
         # A write that was cut within each head has an axis of heads, which all share one input.
         runs = _size(dot.grains.keys() - dot.lhs.grains.keys() - self.groups) // n
         runs = runs if at_once > 1 and n >= _SHORTEST_RUN and not whole_rows else 1
+        experts, reduced = _choices(self.nodes["rhs"]), max(self.reduced_groups, default=0)
         return Matmul(
             m,
             n * runs,
@@ -288,10 +302,12 @@ class _DotWork:
             lhs,
             rhs,
             kind,
-            batch=batch // runs,
+            batch=self._live_blocks(batch // runs, m, experts),
+            experts=experts,
             n_run=n if runs > 1 else 0,
             dots=at_once,
-            k_group=dot.axis.size if self.groups else max(self.reduced_groups, default=0),
+            k_group=dot.axis.size if self.groups else 0 if scaled else reduced,
+            scaled_group=scaled[0].group if scaled else 0,
             group_instructions=scaling if self.groups else 0,
             epilogue_instructions=instructions_of(self.nodes["epilogue"]) / outputs,
             output_bytes=sum(access.bytes for access in epilogue) / outputs,
@@ -299,9 +315,9 @@ class _DotWork:
             splittable=adds and not whole_rows and {it.axis.size for it in self.sums} == {steps},
             fixed_depth=max(map(fixed_depth, self.plan.dots)),
             any_schedule=True,
-            exact_products=all(d.format in (F32, I32) and not d.is_tf32 for d in self.plan.dots),
-            is_precise_fp8=kind == "float8" and dot.attributes.typed.get(IMPRECISE_TERMS, 0) < 32,
-            promoted_after=terms if kind == "float8" and terms < dot.axis.size else 0,
+            exact_products=all(map(_is_plain_sum, self.plan.dots)),
+            is_precise_fp8=is_fp8 and dot.attributes.typed.get(IMPRECISE_TERMS, 0) < 32,
+            promoted_after=terms if is_fp8 and terms < dot.axis.size else 0,
             has_one_loop=len(self.plan.dots) == 1
             and not (lhs.sweeps or rhs.sweeps or self.plan.overwritten)
             and not any(store.loops for store in self.plan.stores),
@@ -313,9 +329,23 @@ class _DotWork:
             ),
         )
 
+    def _live_blocks(self, blocks: int, m: int, experts: int) -> int:
+        """A block that is not skipped stores a row, and each expert has one that is not full."""
+        first = self.plan.stores[0]
+        scatter = first.original.scatter
+        by_block = [axis for axis in self.plan.grid if axis not in (self.m, self.n)]
+        if not (scatter and scatter.stride and experts and stores_if(self.plan.stores, by_block)):
+            return blocks
+        rows = scatter.rows
+        return blocks if scatter.combiner else min(blocks, rows, rows // m + experts + 1)
+
     def _operand(self, place: str, side: Expr, axis: Axis | None) -> Operand:
-        elements = _size({*side.grains, self.dot.axis, *self.groups})
-        found = [node for node in self.nodes[place] if isinstance(node, Load)]
+        nodes, grains = self.nodes[place], side.grains
+        rows = [it.operands[0] for it in nodes if isinstance(it, Op) and it.name == REPEATED]
+        if is_one_row := bool(axis and rows and all(axis not in row.grains for row in rows)):
+            nodes, grains = [node for node in nodes if axis not in node.grains], rows[0].grains
+        elements = _size({*grains, self.dot.axis, *self.groups})
+        found = [node for node in nodes if isinstance(node, Load)]
         if self.reduced_groups:  # A group's reduction and the dot read one tile, loaded once.
             found = list({(load.buffer, _values(load)): load for load in found}.values())
         loads = _loads(found, self.buffers)
@@ -323,25 +353,41 @@ class _DotWork:
         loops = {(node.height, node.axis.size) for node in swept if isinstance(node, Reduce)}
         operand = Operand(
             bits=max(8 * sum(access.bytes for access in loads) / elements, 1),
-            instructions=self.scale * instructions_of(self.nodes[place]) / elements,
-            reduces_groups=any(isinstance(node, Reduce) for node in self.nodes[place]),
+            instructions=self.scale * instructions_of(nodes) / elements,
+            reduces_groups=any(isinstance(node, Reduce) for node in nodes),
+            is_one_row=is_one_row,
             sweeps=sum(size for _, size in loops) / self.k,
             sweep_instructions=self.scale * instructions_of(swept) / elements,
         )
         if not loads:
             return operand
-        if operand.bits < side.format.bits:
+        scaled = scaled_sides(self.dot) or ()
+        own = Scaled.of(side, self.dot.axis)
+        if operand.bits < max((each.bits for each in scaled), default=side.format.bits) and not (
+            own and all(each.bits <= 8 for each in scaled)
+        ):
             operand = replace(
                 operand, instructions=max(operand.instructions, WIDENING_INSTRUCTIONS)
             )
-        if packed := packed_in(side, self.dot.axis, tuple(self.buffers)):
+        if not own and (packed := packed_in(side, self.dot.axis, tuple(self.buffers))):
             unpacking = instructions_of(expr.nodes(each.node for each in packed))
             after = max(0, instructions_of(self.nodes[place]) - unpacking) / elements
             operand = replace(operand, after_unpacking=self.scale * after)
         main = max(loads, key=lambda access: access.bytes)
         along_k = main.is_contiguous_along(self.dot.axis) or not main.is_contiguous_along(axis)
-        operand = replace(operand, is_strided=main.offset.is_affine)
+        operand = replace(operand, is_strided=main.offset.is_affine and not own)
         return replace(operand, along_k=along_k, vector_bytes=main.vector_bytes)
+
+
+def _is_plain_sum(dot: Dot) -> bool:
+    return dot.format in (F32, I32) and not dot.is_tf32 and not scaled_sides(dot)
+
+
+def _choices(nodes: Iterable[Expr]) -> int:
+    """How many matrices data may pick the largest load from, or 0 if it has no say."""
+    loads = [node for node in nodes if isinstance(node, Load)]
+    terms = max(loads, key=_values).offset.terms if loads else {}
+    return next((atom.bounds[1] + 1 for atom in terms if isinstance(atom, Loaded)), 0)
 
 
 def _steps(product: VectorProduct, buffers: Sequence[Buffer]) -> Steps:
@@ -404,6 +450,8 @@ def _rowwise(plan: Schedule, computation: Computation) -> Rowwise:
     along = [0, 0, 0]
     for access in large:
         axes = [axis for axis in access.offset.grains if access.is_contiguous_along(axis)]
+        if not (axes or last):  # Such as the even elements of pairs that are packed.
+            axes = sorted(access.offset.grains, key=lambda a: abs(access.offset.terms.get(a, 0)))
         axis = axes[0] if axes and (depth > 1 or axes[0] in grid) else last
         along[0 if axis in grid else 1 if axis == last else 2] += access.bytes
     share = bytes_moved(computation) / sum(along)

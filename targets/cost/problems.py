@@ -47,6 +47,8 @@ class Operand:
     """If it is packed integers, those of `instructions` that come after they are numbers."""
     is_strided: bool = True
     """Whether strides alone say where its elements are, which packed ones' do not."""
+    is_one_row: bool = False
+    """Whether it is computed for one row, which a mask then hands to some rows of each tile."""
 
     @property
     def fits_descriptor(self) -> bool:
@@ -63,7 +65,7 @@ class Matmul:
     lhs: Operand
     rhs: Operand
     kind: str
-    """Which matrix rate applies: one of `gpus.RATE_KINDS`."""
+    """Which matrix rate applies: one of `gpus.RATE_KINDS`, or float4."""
     batch: int = 1
     dots: int = 1
     k_group: int = 0
@@ -98,6 +100,20 @@ class Matmul:
     """If N is made of runs that no tile spans, such as the heads of attention, their length."""
     copied_bytes: float = 0
     """What other programs of the launch move, beside the product."""
+    experts: int = 0
+    """If data picks each product's right operand, how many there are to pick from."""
+    scaled_group: int = 0
+    """If the matrix instruction applies scales itself, how many elements along K share one."""
+
+    @property
+    def lhs_rows(self) -> int:
+        """How many different rows the left operand has."""
+        return 1 if self.lhs.is_one_row else self.m
+
+    @property
+    def rhs_share(self) -> float:
+        """Of the batch's right operands, how many can differ. The rest are found in L2."""
+        return min(1, self.experts / self.batch) if self.experts else 1
 
     @property
     def tiled_n(self) -> int:
@@ -107,6 +123,11 @@ class Matmul:
     @property
     def dot_bits(self) -> int:
         return _KIND_BITS[self.kind]
+
+    @property
+    def k_unit(self) -> int:
+        """A part of K is made of whole runs of this length."""
+        return max(self.k_group, self.scaled_group, 1)
 
     @property
     def has_few_rows(self) -> bool:
@@ -127,7 +148,7 @@ class Matmul:
     @property
     def bytes(self) -> float:
         """The least that it moves to and from memory."""
-        operands = (self.m * self.lhs.bits + self.n * self.rhs.bits) * self.k / 8
+        operands = (self.m * self.lhs.bits + self.n * self.rhs.bits * self.rhs_share) * self.k / 8
         return self.batch * (operands + self.m * self.n * self.output_bytes) + self.copied_bytes
 
 
@@ -199,11 +220,11 @@ class Rowwise:
 
 Problem = Matmul | Rowwise
 
-_KIND_BITS = {"float64": 64, "float32": 32, "tf32": 32, "float16": 16, "int8": 8, "float8": 8}
+_KIND_BITS = {"tf32": 32, "int8": 8} | {f"float{bits}": bits for bits in (4, 8, 16, 32, 64)}
 _TYPES = {"tf32": (32, "tf32")} | {
     row.torch_name: (row.bits, f"float{row.bits}" if row.is_float else "int8")
     for row in (FORMATS | NIBBLES).values()
-    if row.mantissa_bits or (not row.is_float and row.bits in (4, 8))
+    if (row.mantissa_bits and row.bits > 4) or ("int" in row.torch_name and row.bits in (4, 8))
 }
 LAYOUTS = ("NN", "NT", "TN", "TT")
 
