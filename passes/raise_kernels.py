@@ -27,9 +27,9 @@ from opt_fuse.passes.analysis.accesses import Accesses
 from opt_fuse.passes.analysis.back_end import as_compiled
 from opt_fuse.passes.analysis.invariance import check_replaceable
 from opt_fuse.passes.analysis.launch_order import WAS_FOLLOWED, triggering_launches
+from opt_fuse.passes.analysis.positions import unbounded_buffers
 from opt_fuse.passes.failures import contained
 from opt_fuse.passes.framework import HostPass, Policy, target_name
-from opt_fuse.passes.planning.gathers import unbounded_buffers
 from opt_fuse.passes.raising.launch import Address, HostDescriptor, LaunchShape, raise_launch
 from opt_fuse.passes.remarks import Reason, Refusal, Report
 from opt_fuse.support.errors import InvalidProgram

@@ -8,12 +8,13 @@ from functools import lru_cache
 
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.attributes import IntPredicate
-from opt_fuse.dialects_ext.expr import TRUE, Const, Expr, Gather, Iota, Load, Op, Scatter, Write
+from opt_fuse.dialects_ext.expr import TRUE, Expr, Gather, Iota, Load, Op, Scatter, Write
 from opt_fuse.dialects_ext.expr.index import ZERO, Axis, Index
 from opt_fuse.dialects_ext.expr.loaded import Loaded, holds
 from opt_fuse.dialects_ext.expr.ranges import Conditions
 from opt_fuse.dialects_ext.expr.tables import point_count
 from opt_fuse.dialects_ext.numerics.formats import I1, I32, I64
+from opt_fuse.passes.analysis.positions import span_of
 
 REPEATED = "fuse.repeated"
 """Its first operand, in every lane of its second. Only a plan holds this op."""
@@ -47,15 +48,6 @@ def positions_in(nodes: Sequence[Expr]) -> list[Expr]:
     """The data that says where these nodes read and write."""
     gathered = [node.position for node in nodes if isinstance(node, Gather)]
     return gathered + [it for n in nodes if isinstance(n, Scatter) for it in (n.row, n.mask)]
-
-
-def unbounded_buffers(writes: Sequence[Write]) -> set[int]:
-    """The slots for which only the data says whether each index stays inside."""
-    found = {write.buffer for write in writes if write.scatter and write.scatter.stride}
-    for node in expr.nodes(write.value for write in writes):
-        if isinstance(node, Gather) and _on_axis(node.position, node.axis.size)[1] is not TRUE:
-            found |= {each.buffer for each in expr.nodes([node.body]) if isinstance(each, Load)}
-    return found
 
 
 def _conditions(mask: Expr) -> Conditions:
@@ -94,7 +86,7 @@ def _masked(inside: Expr, value: Expr, zero: Expr) -> Expr:
 
 
 def _is_small_table(node: Gather) -> bool:
-    entries = min(node.axis.size, _span(node.position)[1] + 1)
+    entries = min(node.axis.size, span_of(node.position)[1] + 1)
     is_whole = node.body.grains.keys() == {node.axis} and not node.body.height
     reads = point_count(node.position.grains)
     return is_whole and entries <= _SMALL_TABLE and reads >= _READS_OF_AN_ENTRY * entries
@@ -113,7 +105,7 @@ def _picked(entries: Sequence[Expr], position: Expr) -> Expr:
 
 def _on_axis(position: Expr, size: int) -> tuple[Index, Expr]:
     """A position as an index that never leaves an axis, and whether it was on that."""
-    low, high = _span(position)
+    low, high = span_of(position)
     inside = TRUE
     if low < 0 or high >= size:
         if position.format.bits < (wide := I32 if size < 1 << 31 else I64).bits:
@@ -126,31 +118,3 @@ def _on_axis(position: Expr, size: int) -> tuple[Index, Expr]:
 
 def _compared(predicate: IntPredicate, left: Expr, right: Expr) -> Expr:
     return expr.op("arith.cmpi", [left, right], I1, {"predicate": predicate})
-
-
-def _span(value: Expr) -> tuple[int, int]:
-    """Limits of a signed integer, by the ops that unpack a code. They hold in padding too."""
-    half = 1 << value.format.bits - 1
-    match value:
-        case Const():
-            return int(value.number), int(value.number)
-        case Op(name="arith.extsi", operands=[narrow]) if narrow.format is not I1:
-            return _span(narrow)
-        case Op(name="arith.extui", operands=[narrow]):
-            low, high = _span(narrow)
-            return (low, high) if low >= 0 else (0, (1 << narrow.format.bits) - 1)
-        case Op(name="arith.andi", operands=sides) if masks := [
-            high for low, high in map(_span, sides) if low >= 0
-        ]:
-            return 0, min(masks)
-        case Op(name="arith.shrui", operands=[whole, Const() as count]) if (
-            0 < count.bits < value.format.bits
-        ):
-            low, high = _span(whole)
-            return 0, (high if low >= 0 else 2 * half - 1) >> count.bits
-        case Op(name="arith.minui", operands=[_, Const() as limit]) if limit.number >= 0:
-            return 0, int(limit.number)
-        case Op(name="arith.select", operands=[_, *sides]):
-            lows, highs = zip(*map(_span, sides), strict=True)
-            return min(lows), max(highs)
-    return -half, half - 1
