@@ -159,7 +159,7 @@ def _from_e2m1(code: Expr) -> Expr:
 
 
 def _to_e2m1(value: Expr) -> Expr:
-    """To nearest even, by an add at the spacing of its exponent. NaN gives -0, as in XLA."""
+    """To nearest even, by an add at the spacing of its exponent. NaN gives -0."""
     bits = bitcast(value, I32)
     size = arith("minsi", arith("andi", bits, 0x7FFFFFFF), const(6, F32).bits)
     exponent = arith("maxsi", arith("shrui", size, 23), 127)
