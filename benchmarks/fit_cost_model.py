@@ -30,7 +30,7 @@ from matmul_timings import (
 from opt_fuse import Tile
 from opt_fuse.dialects_ext import expr
 from opt_fuse.dialects_ext.expr.group import groups_of
-from opt_fuse.passes.planning.workload import instructions_of
+from opt_fuse.passes.planning.counting import instructions_of
 from opt_fuse.targets.cost import correction
 from opt_fuse.targets.cost.constants import FITTED_FILE, FITTED_VERSION, Constants
 from opt_fuse.targets.cost.model import DRAM_LATENCY_MICROSECONDS, estimate

@@ -30,9 +30,9 @@ from opt_fuse.passes.emission.indices import IndexEmitter
 from opt_fuse.passes.emission.scopes import Scopes, Tensor, spread, tensor_type
 from opt_fuse.passes.emission.values import ValueEmitter
 from opt_fuse.passes.planning.counters import COUNTERS
+from opt_fuse.passes.planning.dot_work import sums_over_k
 from opt_fuse.passes.planning.plan import KernelPlan
 from opt_fuse.passes.planning.split_k import check_parts, part_of, sums_of
-from opt_fuse.passes.planning.workload import sums_over_k
 
 
 def scratch_buffers(plan: KernelPlan, clears: bool) -> tuple[Buffer, ...]:

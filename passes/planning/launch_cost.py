@@ -15,8 +15,9 @@ from opt_fuse.dialects_ext.expr.group import Buffer, Computation
 from opt_fuse.dialects_ext.host import HostFunction, Launch, kernels_of
 from opt_fuse.dialects_ext.numerics.formats import shape_of
 from opt_fuse.passes.planning.counters import with_counters
+from opt_fuse.passes.planning.counting import bytes_moved
 from opt_fuse.passes.planning.plan import plan_kernel
-from opt_fuse.passes.planning.workload import bytes_moved, describe
+from opt_fuse.passes.planning.workload import describe
 from opt_fuse.passes.raise_kernels import LaunchReader
 from opt_fuse.passes.remarks import Refusal, Report
 from opt_fuse.targets.cost.constants import constants_for

@@ -12,9 +12,9 @@ from opt_fuse.dialects_ext.expr import Dot, Expr, Iota, Load, Op, Reduce
 from opt_fuse.dialects_ext.expr.index import Axis, Index
 from opt_fuse.dialects_ext.expr.scaled import Scaled, scaled_sides
 from opt_fuse.dialects_ext.numerics.formats import I32
+from opt_fuse.passes.planning.dot_work import sums_over_k
 from opt_fuse.passes.planning.gathers import REPEATED
 from opt_fuse.passes.planning.schedule import Schedule, Store, sides_of
-from opt_fuse.passes.planning.workload import sums_over_k
 
 _ROW = Axis("row", 1)
 

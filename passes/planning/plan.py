@@ -13,11 +13,12 @@ from opt_fuse.dialects_ext.expr.index import Axis, ceil_div
 from opt_fuse.dialects_ext.expr.scaled import scaled_sides
 from opt_fuse.passes.analysis.packed import Packed, packed_in
 from opt_fuse.passes.planning.buckets import Batch, bucketed
+from opt_fuse.passes.planning.dot_work import fixed_depth
 from opt_fuse.passes.planning.lone_row import has_scale_groups, with_row_axis
 from opt_fuse.passes.planning.schedule import Schedule, dots_in, sides_of
 from opt_fuse.passes.planning.sections import sections_of
 from opt_fuse.passes.planning.vector_product import VectorProduct, as_vector_product
-from opt_fuse.passes.planning.workload import describe, describe_bucket, fixed_depth
+from opt_fuse.passes.planning.workload import describe, describe_bucket
 from opt_fuse.targets.cost.footprint import is_grouped, lone_sweep_lanes
 from opt_fuse.targets.cost.model import Estimate
 from opt_fuse.targets.cost.movement import may_flatten

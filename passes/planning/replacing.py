@@ -18,14 +18,9 @@ from opt_fuse.dialects_ext.traits import Effect, traits_of
 from opt_fuse.passes.analysis.shuffles import shuffles_in
 from opt_fuse.passes.context import Context
 from opt_fuse.passes.planning.counters import with_counters
+from opt_fuse.passes.planning.counting import bytes_moved
 from opt_fuse.passes.planning.launch_cost import authors_tile, in_one_launch
-from opt_fuse.passes.planning.workload import (
-    bytes_moved,
-    describe,
-    describe_bucket,
-    top_of_bucket,
-    tuning_key,
-)
+from opt_fuse.passes.planning.workload import describe, describe_bucket, top_of_bucket, tuning_key
 from opt_fuse.passes.remarks import Reason
 from opt_fuse.targets.cost.constants import constants_for
 from opt_fuse.targets.cost.library import at_its_best, in_library

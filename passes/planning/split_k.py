@@ -17,9 +17,10 @@ from opt_fuse.dialects_ext.host import ALIGNMENT, Storage
 from opt_fuse.dialects_ext.host_ops import create_alloc
 from opt_fuse.dialects_ext.numerics import bounds
 from opt_fuse.passes.analysis.normal_form import normalize
+from opt_fuse.passes.planning.dot_work import sums_over_k
 from opt_fuse.passes.planning.plan import KernelPlan
 from opt_fuse.passes.planning.sections import check_schedule
-from opt_fuse.passes.planning.workload import describe, sums_over_k
+from opt_fuse.passes.planning.workload import describe
 from opt_fuse.passes.remarks import Reason
 from opt_fuse.targets.cost.problems import Matmul
 
